@@ -1,0 +1,52 @@
+"""Checking `tcp://` and `ipc://` addresses, and the files behind the latter."""
+
+import socket
+from pathlib import Path
+
+import zmq
+
+from tokenloom.protocol.errors import StartupError
+
+_MAX_PORT = 65_535
+
+
+def ipc_path(address: str) -> Path | None:
+    return Path(address.removeprefix("ipc://")) if address.startswith("ipc://") else None
+
+
+def tcp_host(address: str) -> str:
+    return address.removeprefix("tcp://").rpartition(":")[0]
+
+
+def is_wildcard(address: str) -> bool:
+    return address.startswith("tcp://") and tcp_host(address) in ("*", "0.0.0.0", "[::]")
+
+
+def dialable(address: str) -> str:
+    """The address at which this machine reaches a socket bound to `address`."""
+    return f"tcp://127.0.0.1:{address.rpartition(':')[2]}" if is_wildcard(address) else address
+
+
+def check_address(address: str) -> None:
+    if address.startswith("ipc://") and address != "ipc://":
+        if len(address.removeprefix("ipc://").encode()) > zmq.IPC_PATH_MAX_LEN:
+            raise StartupError(
+                f"the path in {address!r} is over {zmq.IPC_PATH_MAX_LEN} bytes; use a shorter one"
+            )
+        return
+    port = address.rpartition(":")[2]
+    valid_port = port.isascii() and port.isdigit() and 0 < int(port) <= _MAX_PORT
+    if not (address.startswith("tcp://") and tcp_host(address) and valid_port):
+        raise StartupError(f"{address!r} is not an address; write tcp://HOST:PORT or ipc://PATH")
+
+
+def is_listening(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
+
+
+def remove_stale_socket(address: str) -> None:
+    """Delete the file behind an ipc address, unless a process is listening on it."""
+    path = ipc_path(address)
+    if path and path.is_socket() and not is_listening(path):
+        path.unlink(missing_ok=True)

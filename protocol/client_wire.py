@@ -1,0 +1,123 @@
+"""Between a client and the router. These arrays grow only by appending fields with defaults."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from tokenloom.protocol import errors
+from tokenloom.protocol.outputs import FinishDetails
+from tokenloom.protocol.requests import SamplingParams
+
+
+class Message(Struct, array_like=True, tag=True):
+    pass
+
+
+class TextPrompt(Message):
+    text: str
+
+
+class ChatPrompt(Message):
+    messages: list[dict[str, Any]]
+
+
+class TokenPrompt(Message):
+    ids: list[int]
+
+
+Prompt = TextPrompt | ChatPrompt | TokenPrompt
+
+
+class Generate(Message):
+    call_id: int
+    prompt: Prompt
+    sampling: SamplingParams
+    stream: bool = True
+
+
+class Cancel(Message):
+    call_id: int
+
+
+class GetStatus(Message):
+    call_id: int
+
+
+class Ping(Message):
+    open_calls: list[int]
+
+
+class Pong(Message):
+    """`unknown_calls` will get no further message: they ended, or the router lost them."""
+
+    unknown_calls: list[int]
+
+
+class Chunk(Struct, array_like=True, omit_defaults=True):
+    """New text and tokens of one answer. The counts are totals so far."""
+
+    text: str
+    token_ids: list[int]
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int = 0
+    finish_reason: str | None = None
+    finish_details: FinishDetails | None = None
+    index: int = 0  # which of the `n` answers
+
+
+class Chunks(Message):
+    """One step's output for one client, by call id."""
+
+    rows: list[tuple[int, Chunk]]
+
+
+_FAILURES: dict[str, type[errors.TokenloomError]] = {
+    error.__name__: error
+    for error in (errors.InvalidRequest, errors.Overloaded, errors.RequestFailed)
+}
+
+
+class Failure(Message):
+    call_id: int
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, call_id: int, error: errors.TokenloomError) -> "Failure":
+        return cls(call_id, type(error).__name__, str(error))
+
+    def exception(self) -> errors.TokenloomError:
+        return _FAILURES.get(self.kind, errors.RequestFailed)(self.message)
+
+
+class WorkerStatus(Struct):
+    name: str
+    model: str
+    device: str
+    max_model_len: int
+    max_seqs: int
+    requests: int
+    running: int
+    waiting: int
+    kv_tokens_used: int
+    kv_tokens: int
+    generated_tokens: int
+
+
+class ClusterStatus(Struct):
+    ready: bool
+    workers: list[WorkerStatus]
+    detokenizers: int
+    open_requests: int
+    queued_requests: int
+    malformed_frames: int
+
+
+class Status(Message):
+    call_id: int
+    cluster: ClusterStatus
+
+
+FromClient = Generate | Cancel | GetStatus | Ping
+ToClient = Chunks | Failure | Status | Pong

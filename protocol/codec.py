@@ -1,0 +1,71 @@
+"""msgpack in and out. Whatever is wrong with the bytes, decoding raises `MalformedFrame`."""
+
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from tokenloom.protocol.control import (
+    Control,
+    ControlCall,
+    ControlReply,
+    TaggedControl,
+    UnknownControl,
+)
+from tokenloom.protocol.errors import MalformedFrame
+from tokenloom.protocol.outputs import BatchTokenIDOutSlim
+from tokenloom.protocol.requests import TokenizedGenerateReqInput
+
+_Message = TypeVar("_Message")
+
+# Besides its own error, msgspec lets through those of bad UTF-8, deep nesting, absurd lengths,
+# unhashable keys and out-of-range timestamps.
+_DECODE_ERRORS = (
+    msgspec.DecodeError,
+    ValueError,
+    RecursionError,
+    MemoryError,
+    TypeError,
+    OverflowError,
+)
+_MAX_REASON_LENGTH = 200
+
+encode = msgspec.msgpack.encode
+
+
+class Decoder(Generic[_Message]):
+    def __init__(self, message_type: Any) -> None:
+        self._decode = msgspec.msgpack.Decoder(message_type).decode
+
+    def __call__(self, payload: bytes) -> _Message:
+        try:
+            message: _Message = self._decode(payload)
+        except _DECODE_ERRORS as error:
+            # The reason can quote the sender's bytes, and it ends up in logs.
+            reason = str(error)[:_MAX_REASON_LENGTH].encode("unicode_escape").decode()
+            raise MalformedFrame(reason or type(error).__name__) from error
+        return message
+
+
+decode_request = Decoder[TokenizedGenerateReqInput](TokenizedGenerateReqInput)
+decode_abort = Decoder[list[str]](list[str])
+
+_decode_output = Decoder[BatchTokenIDOutSlim | ControlReply](BatchTokenIDOutSlim | ControlReply)
+_decode_call = Decoder[ControlCall](ControlCall)
+_decode_tagged = Decoder[TaggedControl](TaggedControl)
+_decode_unknown = Decoder[UnknownControl](UnknownControl)
+
+
+def decode_output(payload: bytes) -> BatchTokenIDOutSlim | ControlReply:
+    message = _decode_output(payload)
+    if isinstance(message, BatchTokenIDOutSlim):
+        message.check_columns()
+    return message
+
+
+def decode_control(payload: bytes) -> Control:
+    with suppress(MalformedFrame):
+        return _decode_call(payload)
+    with suppress(MalformedFrame):
+        return _decode_tagged(payload)
+    return _decode_unknown(payload)

@@ -1,0 +1,46 @@
+"""Between the router and a detokenizer, which also gets the workers' frames unchanged."""
+
+from tokenloom.protocol.client_wire import Message
+from tokenloom.protocol.outputs import BatchTokenIDOutSlim
+
+
+class DetokenizerHello(Message):
+    pass
+
+
+class Vocabulary(Message):
+    """All that is needed to turn ids into text."""
+
+    pieces: list[bytes]
+    control_ids: list[int]
+    end_ids: list[int]  # the model's whole end-of-generation set
+    adds_space: bool  # the tokenizer puts a dummy space before text, as SentencePiece does
+
+
+class OpenStream(Message):
+    rid: str
+    client: bytes
+    call_id: int
+    index: int
+    last_prompt_token: int
+    stop_strings: list[str]
+    stop_token_ids: list[int]
+    ignore_eos: bool
+    show_stop: bool
+    skip_special_tokens: bool
+
+
+class CloseStream(Message):
+    rid: str
+
+
+class Decoded(Message):
+    """Encoded messages for the router to pass on, by client, and the streams that they end."""
+
+    deliveries: list[tuple[bytes, bytes]]
+    finished: list[str]
+    failed: list[str]
+
+
+FromDetokenizer = DetokenizerHello | Decoded
+ToDetokenizer = Vocabulary | OpenStream | CloseStream | BatchTokenIDOutSlim

@@ -1,0 +1,33 @@
+"""Every exception that tokenloom raises on purpose."""
+
+
+class TokenloomError(Exception):
+    """Base of all our errors. The message is one line that names the cause."""
+
+
+class InvalidRequest(TokenloomError):
+    """The request cannot succeed as written."""
+
+
+class Overloaded(TokenloomError):
+    """A queue is at its limit. The same request may succeed later."""
+
+
+class RouterUnavailable(TokenloomError):
+    """No router answers at the client's address."""
+
+
+class RequestFailed(TokenloomError):
+    """The cluster accepted the request and could not finish it."""
+
+
+class StartupError(TokenloomError):
+    """A process cannot start with this model, address or setting."""
+
+
+class MalformedFrame(TokenloomError):
+    """Bytes from a socket are not the message that belongs there."""
+
+
+class RaggedColumns(MalformedFrame):
+    """The columns of an output frame disagree about how many entries there are."""

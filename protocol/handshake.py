@@ -1,0 +1,78 @@
+"""The maps that an engine and its frontend exchange before any request.
+
+Our additions sit under the key `tokenloom`, which other peers ignore. A peer gets our own
+message types only after it has sent that key.
+"""
+
+from typing import Any
+
+from msgspec import UNSET, Struct, UnsetType
+
+EXTENSION_VERSION = 1
+
+
+class EngineStatus(Struct):
+    """Engine to frontend: `HELLO`, and `READY` once it has the addresses."""
+
+    status: str
+    local: bool | None = None
+    headless: bool | None = None
+    parallel_config_hash: str | None = None
+
+
+class Addresses(Struct):
+    inputs: list[str]
+    outputs: list[str]
+    coordinator_input: str | None = None
+    coordinator_output: str | None = None
+    frontend_stats_publish_address: str | None = None
+
+
+class RouterFacts(Struct):
+    version: int = EXTENSION_VERSION
+    needs_vocabulary: bool = False
+
+
+class HandshakeInit(Struct):
+    """The frontend's answer to `HELLO`."""
+
+    addresses: Addresses
+    parallel_config: dict[str, Any] = {}
+    tokenloom: RouterFacts | UnsetType = UNSET
+
+
+class WorkerFacts(Struct):
+    version: int = EXTENSION_VERSION
+    model: str = ""
+    device: str = ""
+    vocabulary_hash: str = ""
+    vocabulary: bytes = b""  # a GGUF file without tensors; empty unless the router needs it
+
+
+class ReadyResponse(Struct):
+    """The engine's capacity: its first message on the input socket."""
+
+    max_model_len: int
+    num_gpu_blocks: int = 0
+    prefix_granularity: int = 1
+    dp_stats_address: str | None = None
+    dtype: str = "float16"
+    multimodal_encoder_dtype: str | None = None
+    vllm_version: str = ""
+    world_size: int = 1
+    data_parallel_size: int = 1
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    decode_context_parallel_size: int = 1
+    data_parallel_rank: int = 0
+    max_num_seqs: int = 0
+    max_num_batched_tokens: int = 0
+    instance_id: str = ""
+    kv_cache_size_tokens: int | None = None
+    kv_cache_max_concurrency: float | None = None
+    kv_events_config: dict[str, Any] | None = None
+    tokenloom: WorkerFacts | UnsetType = UNSET
+
+
+def engine_identity(index: int) -> bytes:
+    return index.to_bytes(2, "little")

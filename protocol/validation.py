@@ -1,0 +1,127 @@
+"""What makes a request invalid. The router checks to fail early; the worker trusts nobody."""
+
+from collections.abc import Collection
+
+from tokenloom.protocol import limits
+from tokenloom.protocol.errors import InvalidRequest
+from tokenloom.protocol.requests import SamplingParams
+
+_UNSUPPORTED = (
+    "json_schema",
+    "regex",
+    "ebnf",
+    "structural_tag",
+    "thinking_budget",
+    "custom_params",
+    "logprobs",
+)
+_MAX_ID_DIGITS = 10
+
+
+def check_size(size: int) -> None:
+    if size > limits.MAX_REQUEST_BYTES:
+        raise InvalidRequest(
+            f"the request takes {size:,} bytes and the limit is {limits.MAX_REQUEST_BYTES:,}; "
+            "shorten the prompt"
+        )
+
+
+def check_sampling(params: SamplingParams) -> None:
+    """Check all that can be checked without knowing the model."""
+    for name in _UNSUPPORTED:
+        if getattr(params, name) is not None:
+            raise InvalidRequest(f"{name} is not supported; leave it out")
+    _check_ranges(params)
+    _check_stops(params)
+    _check_logit_bias(params.logit_bias or {})
+
+
+def check_token_ids(prompt: list[int], params: SamplingParams, vocabulary_size: int) -> None:
+    if not prompt:
+        raise InvalidRequest("the prompt is empty; give at least one token")
+    _check_in_vocabulary("the prompt", prompt, vocabulary_size)
+    _check_in_vocabulary("stop_token_ids", params.stop_token_ids or (), vocabulary_size)
+    biased = [int(key) for key in params.logit_bias or ()]
+    _check_in_vocabulary("logit_bias", biased, vocabulary_size)
+
+
+def tokens_needed(prompt_tokens: int, max_new_tokens: int | None) -> int:
+    """The context that a request is sure to need."""
+    return prompt_tokens + (1 if max_new_tokens is None else max_new_tokens)
+
+
+def check_fits(prompt_tokens: int, max_new_tokens: int | None, context: int) -> None:
+    if tokens_needed(prompt_tokens, max_new_tokens) <= context:
+        return
+    if prompt_tokens >= context:
+        raise InvalidRequest(
+            f"the prompt has {prompt_tokens} tokens and the context holds {context}, answer "
+            "included; shorten the prompt or raise --max-model-len"
+        )
+    raise InvalidRequest(
+        f"{prompt_tokens} prompt tokens and max_new_tokens={max_new_tokens} exceed the context "
+        f"of {context}; ask for at most {context - prompt_tokens} or leave max_new_tokens out"
+    )
+
+
+def _check_ranges(p: SamplingParams) -> None:
+    # Each test is written so that NaN fails it.
+    hottest = limits.MAX_TEMPERATURE
+    rules = (
+        ("temperature", 0 <= p.temperature <= hottest, f"from 0 to {hottest:g}"),
+        ("top_p", 0 < p.top_p <= 1, "above 0 and at most 1"),
+        ("top_k", p.top_k == -1 or p.top_k >= 1, "at least 1, or -1 for off"),
+        ("min_p", 0 <= p.min_p <= 1, "from 0 to 1"),
+        ("frequency_penalty", -2 <= p.frequency_penalty <= 2, "from -2 to 2"),
+        ("presence_penalty", -2 <= p.presence_penalty <= 2, "from -2 to 2"),
+        ("repetition_penalty", 0 < p.repetition_penalty <= 2, "above 0 and at most 2"),
+        ("max_new_tokens", p.max_new_tokens is None or p.max_new_tokens >= 0, "at least 0"),
+        ("min_new_tokens", p.min_new_tokens >= 0, "at least 0"),
+        (
+            "min_new_tokens",
+            p.max_new_tokens is None or p.min_new_tokens <= p.max_new_tokens,
+            "at most max_new_tokens",
+        ),
+        ("n", 1 <= p.n <= limits.MAX_CHOICES, f"from 1 to {limits.MAX_CHOICES}"),
+        ("stream_interval", p.stream_interval is None or p.stream_interval >= 1, "at least 1"),
+    )
+    for name, holds, expected in rules:
+        if not holds:
+            raise InvalidRequest(f"{name} must be {expected}, not {getattr(p, name)}")
+
+
+def check_stop_strings(stops: Collection[str]) -> None:
+    _check_count("stop", stops, limits.MAX_STOP_STRINGS)
+    for stop in stops:
+        if not 0 < len(stop) <= limits.MAX_STOP_LENGTH:
+            raise InvalidRequest(
+                f"a stop string must have 1 to {limits.MAX_STOP_LENGTH} characters, not {len(stop)}"
+            )
+
+
+def _check_stops(params: SamplingParams) -> None:
+    check_stop_strings(params.stop_strings)
+    _check_count("stop_token_ids", params.stop_token_ids or (), limits.MAX_STOP_TOKEN_IDS)
+
+
+def _check_logit_bias(biases: dict[str, float]) -> None:
+    _check_count("logit_bias", biases, limits.MAX_LOGIT_BIAS_ENTRIES)
+    most = limits.MAX_LOGIT_BIAS
+    for key, bias in biases.items():
+        if not (key.isascii() and key.isdigit() and len(key) <= _MAX_ID_DIGITS):
+            raise InvalidRequest(f"the keys of logit_bias must be token ids, not {key[:20]!r}")
+        if not -most <= bias <= most:
+            raise InvalidRequest(f"logit_bias must be from {-most:g} to {most:g}, not {bias}")
+
+
+def _check_count(name: str, entries: Collection[object], limit: int) -> None:
+    if len(entries) > limit:
+        raise InvalidRequest(f"{name} has {len(entries)} entries; the limit is {limit}")
+
+
+def _check_in_vocabulary(name: str, ids: Collection[int], size: int) -> None:
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < size:
+            raise InvalidRequest(
+                f"{name} has token id {token}, outside the vocabulary (0 to {size - 1})"
+            )
