@@ -1,0 +1,38 @@
+"""The cores and memory that this process may use, container limits included."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical cores: a second ggml thread on one core only slows the first."""
+    counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        counts.append(len(os.sched_getaffinity(0)))
+    match _read_cgroup("cpu.max"):
+        case [quota, period] if quota.isdigit():
+            counts.append(int(quota) // int(period))
+    return max(1, min(counts))
+
+
+def available_memory() -> int:
+    available = psutil.virtual_memory().available
+    match _read_cgroup("memory.max"), _read_cgroup("memory.stat"):
+        case [limit], ["anon", used, *_] if limit.isdigit():
+            return min(available, int(limit) - int(used))
+    return available
+
+
+def format_size(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+
+
+def _read_cgroup(name: str) -> list[str]:
+    try:
+        return (_CGROUP / name).read_text().split()
+    except OSError:
+        return []

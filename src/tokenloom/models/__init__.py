@@ -1,0 +1,1 @@
+"""Model files and vocabularies, which both the router and the worker need."""

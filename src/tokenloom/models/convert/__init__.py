@@ -1,0 +1,1 @@
+"""Safetensors models of the Llama family to GGUF, without torch."""

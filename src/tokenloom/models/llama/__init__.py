@@ -1,0 +1,1 @@
+"""The part of llama.cpp's C API that reads files and vocabularies. It runs no model."""

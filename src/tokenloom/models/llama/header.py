@@ -1,0 +1,86 @@
+"""GGUF headers, through ggml's own reader: the `gguf` package takes seconds over a vocabulary."""
+
+import ctypes
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import c_char_p, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+from tokenloom.models.llama.library import c_function, take_error
+from tokenloom.protocol.errors import StartupError
+
+_SPLIT_NAME = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
+_SPLIT_KEYS = (b"split.no", b"split.count", b"split.tensors.count")
+_REFETCH = "download it again"
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", c_void_p))
+
+
+_open = c_function("gguf_init_from_file", c_void_p, c_char_p, _InitParams)
+_create = c_function("gguf_init_empty", c_void_p)
+_free = c_function("gguf_free", None, c_void_p)
+_copy_keys = c_function("gguf_set_kv", None, c_void_p, c_void_p)
+_remove_key = c_function("gguf_remove_key", c_int64, c_void_p, c_char_p)
+_header_size = c_function("gguf_get_meta_size", c_size_t, c_void_p)
+_write_header = c_function("gguf_get_meta_data", None, c_void_p, c_void_p)
+_data_offset = c_function("gguf_get_data_offset", c_size_t, c_void_p)
+_tensor_count = c_function("gguf_get_n_tensors", c_int64, c_void_p)
+_tensor_offset = c_function("gguf_get_tensor_offset", c_size_t, c_void_p, c_int64)
+_tensor_size = c_function("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
+
+
+def model_parts(path: Path) -> list[Path]:
+    """The files of a model, in order, given any one of them."""
+    split = _SPLIT_NAME.fullmatch(path.name)
+    if not split:
+        return [path]
+    stem, count = split.groups()
+    numbers = range(1, int(count) + 1)
+    return [path.with_name(f"{stem}-{number:05}-of-{count}.gguf") for number in numbers] or [path]
+
+
+def check_complete(path: Path) -> None:
+    with _header(path) as header:
+        ends = (
+            _data_offset(header) + _tensor_offset(header, index) + _tensor_size(header, index)
+            for index in range(_tensor_count(header))
+        )
+        expected = max(ends, default=0)
+    size = path.stat().st_size
+    if size < expected:
+        raise StartupError(f"{path} is truncated ({size:,} of {expected:,} bytes); {_REFETCH}")
+
+
+def without_tensors(path: Path) -> bytes:
+    """A GGUF file with only the model's metadata, which includes vocabulary and chat template."""
+    with _header(path) as header:
+        copy = _create()
+        _copy_keys(copy, header)
+    for key in _SPLIT_KEYS:
+        _remove_key(copy, key)
+    buffer = ctypes.create_string_buffer(_header_size(copy))
+    _write_header(copy, buffer)
+    _free(copy)
+    return buffer.raw
+
+
+@contextmanager
+def _header(path: Path) -> Iterator[int]:
+    try:
+        with path.open("rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        raise StartupError(f"cannot read the model file {path}: {error.strerror}") from None
+    if magic != b"GGUF":
+        raise StartupError(f"{path} is not a GGUF file; give a .gguf file, a folder or a repo")
+    header = _open(os.fsencode(path), _InitParams(no_alloc=True))
+    if not header:
+        raise StartupError(f"{path} is truncated or damaged ({take_error()}); {_REFETCH}")
+    try:
+        yield header
+    finally:
+        _free(header)

@@ -1,0 +1,58 @@
+"""Loading a model file through llama.cpp, with its log turned into one-line errors."""
+
+import ctypes
+import logging
+import os
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from tokenloom.protocol.errors import StartupError
+
+log = logging.getLogger("llama.cpp")
+
+# An empty device list, which keeps llama.cpp from touching any GPU.
+NO_DEVICES = ctypes.cast((ctypes.c_void_p * 1)(), ctypes.c_void_p)
+
+_GGML_LOG_ERROR = 4
+_errors: deque[str] = deque(maxlen=16)
+
+
+def _on_log(level: int, text: bytes, _user_data: Any) -> None:
+    line = text.decode(errors="replace").strip()
+    if level == _GGML_LOG_ERROR:
+        _errors.append(line)
+    if line.strip("."):
+        log.debug("%s", line)
+
+
+_log_callback = llama_cpp.llama_log_callback(_on_log)
+llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p())
+
+
+def take_error() -> str:
+    """The first error that llama.cpp logged since the last call, which is the cause."""
+    cause = _errors[0].split(": ", 1)[-1] if _errors else "llama.cpp gave no reason"
+    _errors.clear()
+    return " ".join(cause.split())
+
+
+def c_function(name: str, result: Any, *arguments: Any) -> Any:
+    """A ggml function that the binding leaves out. libllama links it in."""
+    return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
+
+
+def load_model(path: Path, params: Any) -> Any:
+    _errors.clear()
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+    if not model:
+        raise StartupError(f"cannot load {path}: {take_error()}")
+    return model
+
+
+def metadata(model: Any, key: str) -> str | None:
+    buffer: Any = ctypes.create_string_buffer(256)
+    found = llama_cpp.llama_model_meta_val_str(model, key.encode(), buffer, len(buffer)) >= 0
+    return buffer.value.decode(errors="replace") if found else None

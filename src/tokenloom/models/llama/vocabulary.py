@@ -1,0 +1,76 @@
+"""llama.cpp's vocabulary and tokenizer."""
+
+import ctypes
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from tokenloom.models.llama.library import NO_DEVICES, load_model
+from tokenloom.models.tokenizer import Tokenizer
+from tokenloom.protocol.errors import StartupError
+
+_HIDDEN = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+
+
+class LlamaTokenizer(Tokenizer):
+    """`encode` can crash or stall on odd text, so only a disposable process may call it."""
+
+    def __init__(self, model: Any) -> None:
+        self._vocab: Any = llama_cpp.llama_model_get_vocab(model)
+        vocab = self._vocab
+        if llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
+            raise StartupError("the model has no vocabulary; use a GGUF file of a text model")
+        ids = range(llama_cpp.llama_vocab_n_tokens(vocab))
+        self.pieces = _read_pieces(vocab, ids)
+        self.control_ids = [i for i in ids if llama_cpp.llama_vocab_get_attr(vocab, i) & _HIDDEN]
+        self.end_ids = [i for i in ids if llama_cpp.llama_vocab_is_eog(vocab, i)]
+        bos, eos = llama_cpp.llama_vocab_bos(vocab), llama_cpp.llama_vocab_eos(vocab)
+        self.bos_id = bos if bos in ids else None
+        self.eos_id = eos if eos in ids else None
+        self.adds_bos = llama_cpp.llama_vocab_get_add_bos(vocab)
+        template = llama_cpp.llama_model_chat_template(model, None)
+        self.chat_template = template.decode(errors="replace") if template else None
+
+    @classmethod
+    def from_gguf(cls, contents: bytes) -> "LlamaTokenizer":
+        params = llama_cpp.llama_model_default_params()
+        params.vocab_only = True
+        params.devices = NO_DEVICES
+        # A file without a name, so that nothing is left behind if loading kills the process.
+        with tempfile.TemporaryFile() as file:
+            file.write(contents)
+            file.seek(0)
+            return cls(load_model(Path(f"/dev/fd/{file.fileno()}"), params))
+
+    @property
+    def suppressed_ids(self) -> list[int]:
+        """Tokens that the model's makers say must never be generated."""
+        count = ctypes.c_int32()
+        ids: Any = llama_cpp.llama_vocab_get_suppress_tokens(self._vocab, ctypes.pointer(count))
+        return [i for i in ids[: count.value] if 0 <= i < len(self.pieces)] if ids else []
+
+    def encode(self, text: str, parse_control: bool) -> list[int]:
+        data = text.encode()
+        capacity = len(data) + 1
+        while True:
+            ids = (llama_cpp.llama_token * capacity)()
+            count = llama_cpp.llama_tokenize(
+                self._vocab, data, len(data), ids, capacity, False, parse_control
+            )
+            if count >= 0:
+                return ids[:count]
+            capacity = -count
+
+
+def _read_pieces(vocab: Any, ids: range) -> list[bytes]:
+    pieces = []
+    buffer: Any = ctypes.create_string_buffer(256)
+    for token in ids:
+        while (
+            size := llama_cpp.llama_token_to_piece(vocab, token, buffer, len(buffer), 0, True)
+        ) < 0:
+            buffer = ctypes.create_string_buffer(-size)
+        pieces.append(buffer[:size])
+    return pieces

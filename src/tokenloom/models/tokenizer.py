@@ -1,0 +1,50 @@
+"""What the rest of the system needs from a tokenizer, whichever file it came from."""
+
+import hashlib
+from abc import ABC, abstractmethod
+
+from msgspec import Struct
+
+from tokenloom.protocol.codec import encode
+from tokenloom.protocol.detokenizer_wire import Vocabulary
+
+
+class GgufVocabulary(Struct, tag=True):
+    """A GGUF file without its tensors."""
+
+    contents: bytes
+
+
+class TokenizerFolder(Struct, tag=True):
+    """A folder with a tokenizer.json."""
+
+    path: str
+
+
+TokenizerSource = GgufVocabulary | TokenizerFolder
+
+
+class Tokenizer(ABC):
+    pieces: list[bytes]
+    control_ids: list[int]
+    end_ids: list[int]
+    bos_id: int | None
+    eos_id: int | None
+    adds_bos: bool
+    chat_template: str | None
+
+    @abstractmethod
+    def encode(self, text: str, parse_control: bool) -> list[int]:
+        """Ids without an added BOS. Unless `parse_control`, control spellings are plain text."""
+
+    def vocabulary(self) -> Vocabulary:
+        round_trip = b"".join(self.pieces[token] for token in self.encode("a", False))
+        return Vocabulary(self.pieces, self.control_ids, self.end_ids, round_trip == b" a")
+
+
+def vocabulary_hash(pieces: list[bytes]) -> str:
+    """Equal for vocabularies whose ids mean the same text, however they are padded."""
+    size = len(pieces)
+    while size and not pieces[size - 1]:
+        size -= 1
+    return hashlib.sha256(encode(pieces[:size])).hexdigest()[:16]
