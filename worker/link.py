@@ -1,0 +1,115 @@
+"""The worker's connection to one frontend, from the handshake until it closes."""
+
+import logging
+from collections.abc import Callable
+
+import zmq
+
+from tokenloom.protocol import sockets
+from tokenloom.protocol.codec import Decoder, encode
+from tokenloom.protocol.errors import MalformedFrame, StartupError
+from tokenloom.protocol.handshake import (
+    EngineStatus,
+    HandshakeInit,
+    ReadyResponse,
+    engine_identity,
+)
+from tokenloom.protocol.outputs import ENGINE_CORE_DEAD
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_MS = 5000
+_FLUSH_MS = 500
+
+_decode_init = Decoder[HandshakeInit](HandshakeInit)
+
+
+class LinkLost(Exception):
+    """The frontend is gone, and has forgotten our requests."""
+
+
+class Link:
+    def __init__(
+        self, address: str, index: int, describe: Callable[[HandshakeInit], ReadyResponse]
+    ) -> None:
+        """Wait for a frontend at `address` and register with it."""
+        self._identity = engine_identity(index)
+        init = self._shake_hands(address)
+        self._input = self._dealer()
+        self._output = sockets.open_socket(zmq.PUSH)
+        self._monitor = sockets.Monitor(
+            self._input, zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
+        )
+        self._waiter = sockets.Waiter(self._monitor.socket, self._input)
+        try:
+            self._register(init, describe(init))
+        except BaseException:
+            self.close()
+            raise
+
+    def receive(self, wait: bool) -> list[bytes] | None:
+        """The next message, if there is one."""
+        ready = self._waiter.wait(-1 if wait else 0)
+        if not ready:
+            return None
+        if ready[0] is not self._input:
+            raise LinkLost("the connection closed")
+        return self._input.recv_multipart()
+
+    def send(self, payload: bytes) -> None:
+        if not sockets.try_send(self._output, payload):
+            # Leaving tells the frontend that these requests are lost. Dropping a frame would not.
+            raise LinkLost("it has stopped reading")
+
+    def say_goodbye(self) -> None:
+        sockets.try_send(self._output, ENGINE_CORE_DEAD)
+
+    def close(self) -> None:
+        self._monitor.close()
+        self._input.close()
+        self._output.close(linger=_FLUSH_MS)
+
+    def _dealer(self) -> sockets.Socket:
+        socket = sockets.open_socket(zmq.DEALER)
+        socket.identity = self._identity
+        return socket
+
+    def _shake_hands(self, address: str) -> HandshakeInit:
+        local = address.startswith(("ipc://", "tcp://127.", "tcp://localhost:"))
+        with self._dealer() as socket:
+            monitor = sockets.Monitor(socket)
+            try:
+                sockets.connect(socket, address)
+                socket.send(encode(EngineStatus("HELLO", local, headless=True)))
+                init = _await_init(socket, monitor, address)
+                socket.send(encode(EngineStatus("READY", local, headless=True)))
+                socket.linger = _FLUSH_MS
+                return init
+            finally:
+                monitor.close()
+
+    def _register(self, init: HandshakeInit, ready: ReadyResponse) -> None:
+        try:
+            sockets.connect(self._input, init.addresses.inputs[0])
+            sockets.connect(self._output, init.addresses.outputs[0])
+        except (IndexError, StartupError):
+            raise LinkLost("its handshake gave no usable addresses") from None
+        self._input.send(encode(ready))
+        connected = self._monitor.socket.poll(_PATIENCE_MS) and (
+            next(self._monitor.events())[0] == zmq.EVENT_HANDSHAKE_SUCCEEDED
+        )
+        if not connected:
+            raise LinkLost(f"its input socket {init.addresses.inputs[0]!r} cannot be reached")
+
+
+def _await_init(socket: sockets.Socket, monitor: sockets.Monitor, address: str) -> HandshakeInit:
+    waiter = sockets.Waiter(socket, monitor.socket)
+    if not waiter.wait(_PATIENCE_MS):
+        log.info("waiting for a router at %s", address)
+        waiter.wait()
+    if not sockets.has_message(socket):
+        raise LinkLost("the connection closed during the handshake")
+    try:
+        return _decode_init(socket.recv_multipart()[0])
+    except MalformedFrame as error:
+        raise LinkLost(f"its answer is not a handshake: {error}") from None

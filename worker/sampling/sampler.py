@@ -1,0 +1,114 @@
+"""Temperature, then top-k, top-p and min-p, with no sort of the vocabulary."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.protocol.requests import SamplingParams
+from tokenloom.worker.sampling import noise
+
+Logits = NDArray[np.float32]
+
+_LANES = 1024  # the row is read as a matrix this wide, because NumPy reduces columns fastest
+_MAX_SPARSE_K = 256
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+class NoTokenAllowed(Exception):
+    """The logits hold a NaN, or nothing finite."""
+
+
+class Sampler:
+    def __init__(self, vocabulary_size: int) -> None:
+        self._size = vocabulary_size
+        # A draw over the whole vocabulary picks a group and then a member: two short races.
+        groups = math.isqrt(vocabulary_size)
+        members = -(-vocabulary_size // groups)
+        self._grid = np.zeros((members, groups), np.float32)
+        self._weights = self._grid.reshape(-1)[:vocabulary_size]
+        self._keep = np.empty(vocabulary_size, np.bool_)
+        self._tickets = noise.make_tickets(max(vocabulary_size, groups + members))
+
+    def sample(self, logits: Logits, params: SamplingParams, seed: int, position: int) -> int:
+        if params.is_greedy:
+            return _best(logits)
+        key = noise.derive(noise.derive(seed, 0), position)
+        if 0 < params.top_k <= _MAX_SPARSE_K:
+            return self._among_top_k(logits, params, key)
+        return self._among_all(logits, params, key)
+
+    def _among_top_k(self, logits: Logits, params: SamplingParams, key: int) -> int:
+        ids = top_ids(logits, params.top_k)
+        values = logits[ids]
+        weights = np.exp((values - values[0]) / params.temperature)
+        count = len(ids)
+        if params.top_p < 1:
+            mass = weights.cumsum()
+            count = int(mass.searchsorted(params.top_p * mass[-1])) + 1
+        if params.min_p:
+            count = min(count, int(np.count_nonzero(weights >= params.min_p)))
+        if count == 1:
+            return int(ids[0])
+        race = weights[:count] * noise.speeds(self._tickets[ids[:count]], key)
+        return int(ids[race.argmin()])
+
+    def _among_all(self, logits: Logits, params: SamplingParams, key: int) -> int:
+        best = _best(logits)
+        weights = self._weights
+        np.subtract(logits, logits[best], out=weights)
+        if params.temperature != 1:
+            weights *= 1 / params.temperature
+        np.exp(weights, out=weights)
+        if 0 < params.top_k < self._size:
+            weights *= logits >= np.partition(logits, -params.top_k)[-params.top_k]
+        sums = self._grid.sum(axis=0)
+        nucleus_mass = params.top_p * float(sums.sum())
+        if params.min_p:
+            weights *= np.greater_equal(weights, params.min_p, out=self._keep)
+            sums = self._grid.sum(axis=0)
+
+        # Top-p by rejection. A token is in the nucleus if the likelier ones weigh less than it
+        # may. If not, the nucleus is among those likelier ones, so the next round has only them.
+        while True:
+            token = self._draw(sums, key)
+            if params.top_p == 1 or weights[token] == 1:
+                return token
+            weights *= np.greater(weights, weights[token], out=self._keep)
+            sums = self._grid.sum(axis=0)
+            if float(sums.sum()) < nucleus_mass:
+                return token
+            key = noise.derive(key, 0)
+
+    def _draw(self, sums: Logits, key: int) -> int:
+        members, groups = self._grid.shape
+        speeds = noise.speeds(self._tickets[: groups + members], key)
+        group = int((sums * speeds[:groups]).argmin())
+        member = int((self._grid[:, group] * speeds[groups:]).argmin())
+        return member * groups + group
+
+
+def top_ids(logits: Logits, k: int) -> NDArray[np.intp]:
+    """The k likeliest tokens that are allowed at all, likeliest first."""
+    lanes = min(_LANES, len(logits))
+    whole = len(logits) - len(logits) % lanes
+    # k lanes each hold a value this large, so the top k are all at least this large.
+    maxima = np.maximum.reduce(logits[:whole].reshape(-1, lanes))
+    maxima.sort()
+    floor = max(float(maxima[-k]), _LOWEST) if k <= lanes else _LOWEST
+    (ids,) = (logits >= floor).nonzero()
+    if not len(ids) or not maxima[-1] < math.inf:
+        raise NoTokenAllowed
+    if len(ids) > _LANES:  # many ties
+        ids = np.sort(ids[np.argpartition(logits[ids], -k)[-k:]])
+    ids = ids[(-logits[ids]).argsort(kind="stable")[:k]]
+    if logits[ids[0]] == math.inf:
+        raise NoTokenAllowed
+    return ids
+
+
+def _best(logits: Logits) -> int:
+    token = int(logits.argmax())
+    if not math.isfinite(logits[token]):
+        raise NoTokenAllowed
+    return token
