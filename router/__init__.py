@@ -1,0 +1,1 @@
+"""The router, its client and the detokenizer."""

@@ -1,0 +1,1 @@
+"""The client that frontends embed. It imports only pyzmq and msgspec."""

@@ -1,0 +1,92 @@
+"""From a caller's arguments to a `Generate` message."""
+
+import difflib
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+import msgspec
+
+from tokenloom.protocol.client_wire import ChatPrompt, Generate, Prompt, TextPrompt, TokenPrompt
+from tokenloom.protocol.codec import encode
+from tokenloom.protocol.errors import InvalidRequest
+from tokenloom.protocol.requests import SamplingParams
+from tokenloom.protocol.validation import check_size
+
+PromptInput = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `generate` and `stream`. None means the default."""
+
+    max_new_tokens: int | None
+    min_new_tokens: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    no_stop_trim: bool | None
+    skip_special_tokens: bool | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    seed: int | None
+    n: int | None
+    stream_interval: int | None
+
+
+def encode_generate(
+    call_id: int, prompt: PromptInput, options: Mapping[str, Any], stream: bool
+) -> tuple[bytes, int]:
+    """The message's bytes, and how many answers it asks for."""
+    try:
+        sampling = _sampling(options)
+        payload = encode(Generate(call_id, _prompt(prompt), sampling, stream))
+    except (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InvalidRequest(f"the request cannot be sent: {error}") from None
+    check_size(len(payload))
+    return payload, sampling.n
+
+
+def _sampling(options: Mapping[str, Any]) -> SamplingParams:
+    values = {}
+    for name, value in options.items():
+        if name not in _FIELD_TYPES:
+            close = difflib.get_close_matches(name, list(Options.__annotations__), n=1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise InvalidRequest(f"there is no option {name}{hint}")
+        if value is None:
+            continue
+        if name == "logit_bias" and isinstance(value, Mapping):
+            value = {str(token): bias for token, bias in value.items()}
+        try:
+            plain = msgspec.to_builtins(value, enc_hook=_from_numpy)
+            values[name] = msgspec.convert(plain, _FIELD_TYPES[name])
+        except (msgspec.ValidationError, TypeError) as error:
+            raise InvalidRequest(f"{name} has the wrong type: {error}") from None
+    return SamplingParams(**values)
+
+
+def _from_numpy(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"{type(value).__name__} cannot be sent")
+
+
+def _prompt(prompt: Any) -> Prompt:
+    if isinstance(prompt, str):
+        return TextPrompt(prompt)
+    if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping):
+        items = list(prompt)
+        if items and all(isinstance(item, Mapping) for item in items):
+            return ChatPrompt([dict(item) for item in items])
+        if all(hasattr(item, "__index__") for item in items):
+            return TokenPrompt([operator.index(item) for item in items])
+    raise InvalidRequest("a prompt is a string, a list of token ids or a list of chat messages")
+
+
+_FIELD_TYPES = {field.name: field.type for field in msgspec.structs.fields(SamplingParams)}

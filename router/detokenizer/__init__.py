@@ -1,0 +1,1 @@
+"""Token ids to text, in a process of its own."""

@@ -1,0 +1,78 @@
+"""Who is in the cluster: workers, detokenizers, and the vocabulary that they share."""
+
+import logging
+
+from tokenloom.models.tokenizer import GgufVocabulary, vocabulary_hash
+from tokenloom.protocol.codec import encode
+from tokenloom.protocol.detokenizer_wire import Vocabulary
+from tokenloom.protocol.handshake import ReadyResponse
+from tokenloom.protocol.requests import MessageType
+from tokenloom.router.effects import Effects
+from tokenloom.router.records import Worker, WorkerKey
+
+log = logging.getLogger(__name__)
+
+
+class Members:
+    def __init__(self, effects: Effects, fixed_vocabulary: Vocabulary | None) -> None:
+        """Without `fixed_vocabulary`, the first worker of an empty cluster supplies it."""
+        self._effects = effects
+        self._fixed = fixed_vocabulary is not None
+        self._hash = vocabulary_hash(fixed_vocabulary.pieces) if fixed_vocabulary else None
+        self._source = b""
+        self.vocabulary = fixed_vocabulary
+        self.workers: dict[WorkerKey, Worker] = {}
+        self.detokenizers: dict[bytes, int] = {}  # to the number of streams that each has open
+
+    @property
+    def needs_vocabulary(self) -> bool:
+        return not self._fixed and not (self.workers and self._source)
+
+    @property
+    def longest_context(self) -> int:
+        return max(worker.ready.max_model_len for worker in self.workers.values())
+
+    def missing(self) -> str | None:
+        """What keeps the cluster from serving, with the fix."""
+        if not self.workers:
+            return "no worker has joined the router; start one with `tokenloom worker MODEL`"
+        if self.vocabulary is None:
+            return "no worker has supplied a vocabulary; start the router with --model"
+        if not self.detokenizers:
+            return "the router has no detokenizer; start one with `tokenloom detokenizer`"
+        return None
+
+    def add_worker(self, key: WorkerKey, ready: ReadyResponse) -> None:
+        worker = Worker(key, ready)
+        if facts := ready.tokenloom:
+            source, facts.vocabulary = facts.vocabulary, b""
+            if source and self.needs_vocabulary and source != self._source:
+                self._source, self._hash, self.vocabulary = source, facts.vocabulary_hash, None
+                self._effects.load_tokenizer(GgufVocabulary(source))
+            elif self._hash not in (None, facts.vocabulary_hash):
+                owner = "the router's --model" if self._fixed else "the other workers"
+                self._refuse(worker, f"its vocabulary is not that of {owner}; use the same model")
+                return
+        self.workers[key] = worker
+        log.info("worker %r joined", worker.name[:80])
+
+    def add_detokenizer(self, peer: bytes) -> None:
+        self.detokenizers[peer] = 0
+        if self.vocabulary:
+            self._effects.send_peer(peer, encode(self.vocabulary))
+
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        payload = encode(vocabulary)
+        for peer in self.detokenizers:
+            self._effects.send_peer(peer, payload)
+
+    def reject_vocabulary(self, reason: str) -> None:
+        for worker in [worker for worker in self.workers.values() if worker.ready.tokenloom]:
+            del self.workers[worker.key]
+            self._refuse(worker, f"the vocabulary does not load: {reason}")
+        self._source, self._hash = b"", None
+
+    def _refuse(self, worker: Worker, reason: str) -> None:
+        log.warning("refused worker %r: %s", worker.name[:80], reason)
+        self._effects.send_worker(worker.key, MessageType.REFUSE, encode(reason))

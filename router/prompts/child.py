@@ -1,0 +1,56 @@
+"""A tokenizer process. The first message on its pipe is the source; each later one, a prompt.
+
+It answers each with the result, or with a string that says what was wrong.
+"""
+
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from tokenloom.lifecycle import exit_with_parent
+from tokenloom.models.tokenizer import GgufVocabulary, Tokenizer, TokenizerSource
+from tokenloom.protocol.client_wire import ChatPrompt, TextPrompt
+from tokenloom.protocol.codec import Decoder, encode
+from tokenloom.protocol.errors import TokenloomError
+from tokenloom.router.prompts.encoder import PromptEncoder
+
+_decode_source = Decoder[TokenizerSource](TokenizerSource)
+_decode_prompt = Decoder[TextPrompt | ChatPrompt](TextPrompt | ChatPrompt)
+
+
+def load_tokenizer(source: TokenizerSource) -> Tokenizer:
+    # Each back end is slow to import, and only one is needed.
+    if isinstance(source, GgufVocabulary):
+        from tokenloom.models.llama.vocabulary import LlamaTokenizer
+
+        return LlamaTokenizer.from_gguf(source.contents)
+    from tokenloom.models.hf_tokenizer import HfTokenizer
+
+    return HfTokenizer(Path(source.path))
+
+
+def _serve(pipe: Connection) -> None:
+    source = _decode_source(pipe.recv_bytes())
+    try:
+        tokenizer = load_tokenizer(source)
+    except Exception as error:  # `tokenizers` raises plain Exception
+        pipe.send_bytes(encode(str(error)))
+        return
+    encoder = PromptEncoder(tokenizer)
+    pipe.send_bytes(encode(tokenizer.vocabulary()))
+    while True:
+        try:
+            reply: list[int] | str = encoder.encode(_decode_prompt(pipe.recv_bytes()))
+        except TokenloomError as error:
+            reply = str(error)
+        except RecursionError:
+            reply = "the messages are nested too deeply"
+        pipe.send_bytes(encode(reply))
+
+
+if __name__ == "__main__":
+    exit_with_parent()
+    try:
+        _serve(Connection(int(sys.argv[1])))
+    except (EOFError, ConnectionError):
+        sys.exit()
