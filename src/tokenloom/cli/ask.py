@@ -1,0 +1,159 @@
+"""Commands that talk to a running cluster."""
+
+import re
+import sys
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+import msgspec
+from cyclopts import Parameter
+
+from tokenloom.protocol.client_wire import ClusterStatus
+from tokenloom.protocol.errors import InvalidRequest
+from tokenloom.protocol.limits import ROUTER_ADDRESS
+from tokenloom.router.client.blocking import BlockingRouterClient
+from tokenloom.router.client.options import PromptInput
+
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    max_new_tokens: int | None = None
+    """Most tokens in an answer. Default: until the model stops or the context is full."""
+    temperature: float = 0.7
+    """0 always takes the likeliest token."""
+    top_p: float = 0.9
+    """Sample among the likeliest tokens that make up this much probability."""
+    top_k: int | None = None
+    """Sample among this many likeliest tokens."""
+    min_p: float | None = None
+    """Skip tokens less likely than this share of the likeliest."""
+    repetition_penalty: float | None = None
+    """Above 1, discourages tokens that have appeared."""
+    seed: int | None = None
+    """Makes sampling repeatable."""
+    stop: list[str] | None = None
+    """End the answer before this text. May be repeated."""
+
+
+RouterFlag = Annotated[str, Parameter(help="The router's --listen address.")]
+SamplingFlags = Annotated[Sampling | None, Parameter(name="*")]
+Switch = Annotated[bool, Parameter(negative=())]
+
+
+def generate(
+    prompt: str,
+    *,
+    chat: Switch = False,
+    router: RouterFlag = ROUTER_ADDRESS,
+    sampling: SamplingFlags = None,
+) -> None:
+    """Stream a continuation of PROMPT.
+
+    Parameters
+    ----------
+    prompt
+        The text to continue.
+    chat
+        Send it as a user's message, through the model's chat template.
+    """
+    with BlockingRouterClient(router) as client:
+        _stream(client, [{"role": "user", "content": prompt}] if chat else prompt, sampling)
+
+
+def chat(
+    *,
+    system: str | None = None,
+    router: RouterFlag = ROUTER_ADDRESS,
+    sampling: SamplingFlags = None,
+) -> None:
+    """Hold a conversation, one message a line. Ctrl-D ends it.
+
+    Parameters
+    ----------
+    system
+        The system message.
+    """
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` line editing)
+    history = [{"role": "system", "content": system}] if system else []
+    with BlockingRouterClient(router) as client, suppress(EOFError):
+        client.status()  # fail before anything is typed
+        while True:
+            line = input("> " if interactive else "")
+            if not line.strip():
+                continue
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                history = [
+                    *asked,
+                    {"role": "assistant", "content": _stream(client, asked, sampling)},
+                ]
+            except InvalidRequest as error:
+                if not interactive:
+                    raise
+                print(f"error: {printable(str(error))}", file=sys.stderr)
+
+
+def status(*, json: Switch = False, router: RouterFlag = ROUTER_ADDRESS) -> None:
+    """Show the workers and their load.
+
+    Parameters
+    ----------
+    json
+        Print JSON.
+    """
+    with BlockingRouterClient(router) as client:
+        cluster = client.status()
+    if json:
+        print(msgspec.json.format(msgspec.json.encode(cluster).decode()))
+    else:
+        _print_table(cluster)
+
+
+def printable(text: str) -> str:
+    """Text that cannot send commands to a terminal."""
+    return _TERMINAL_CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def _stream(client: BlockingRouterClient, prompt: PromptInput, sampling: Sampling | None) -> str:
+    options: Any = asdict(sampling or Sampling())
+    answer = ""
+    try:
+        for chunk in client.stream(prompt, **options):
+            answer += chunk.text
+            print(printable(chunk.text) if sys.stdout.isatty() else chunk.text, end="", flush=True)
+    except BaseException:
+        if answer:
+            print()
+        raise
+    print()
+    return answer
+
+
+def _print_table(cluster: ClusterStatus) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(
+        f"{'ready' if cluster.ready else 'not ready'}: workers {len(cluster.workers)}, "
+        f"detokenizers {cluster.detokenizers}, open requests {cluster.open_requests}, "
+        f"queued {cluster.queued_requests}"
+    )
+    table = Table(box=None, pad_edge=False)
+    for heading in ("worker", "model", "device", "requests", "KV tokens", "generated"):
+        table.add_column(heading, overflow="fold")
+    for worker in cluster.workers:
+        table.add_row(
+            *map(printable, (worker.name, worker.model, worker.device)),
+            f"{worker.requests}/{worker.max_seqs}",
+            f"{worker.kv_tokens_used}/{worker.kv_tokens}",
+            str(worker.generated_tokens),
+        )
+    if cluster.workers:
+        console.print(table)
