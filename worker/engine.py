@@ -23,6 +23,8 @@ class Engine:
         self._sampler = Sampler(model.vocabulary_size)
         self._requests: dict[str, Request] = {}
         self._frame = BatchTokenIDOutSlim.empty()
+        self._due: dict[Request, None] = {}  # running, with tokens for the next frame
+        self._urgent = False
 
     @property
     def has_work(self) -> bool:
@@ -74,11 +76,18 @@ class Engine:
         for row, request in enumerate(sampling):
             self._advance(request, logits[row])
 
-    def take_frame(self) -> BatchTokenIDOutSlim | None:
-        """All that has happened since the last frame, if anything has."""
+    def take_frame(self, only_if_urgent: bool = False) -> BatchTokenIDOutSlim | None:
+        """All that has happened since the last frame, if anything has.
+
+        Urgent are an ending, a first token, and the tokens of a request with a `stream_interval`.
+        """
         frame = self._frame
-        if not frame.rids:
+        if not frame.rids and (not self._due or (only_if_urgent and not self._urgent)):
             return None
+        for request in self._due:
+            self._report(request, None)
+        self._due.clear()
+        self._urgent = False
         self._frame = BatchTokenIDOutSlim.empty()
         frame.num_running = len(self._scheduler.running)
         frame.num_waiting = len(self._scheduler.waiting)
@@ -107,7 +116,9 @@ class Engine:
         if finish := request.append(token):
             self._finish(request, finish)
         elif len(request.tokens) - request.sent >= request.send_interval:
-            self._report(request, None)
+            self._due[request] = None
+            if request.generated == 1 or request.params.stream_interval:
+                self._urgent = True
 
     def _recover(self, plan: Plan[Request], error: DecodeError) -> None:
         if isinstance(error, NoKvCacheSlot) and self._scheduler.make_room():
@@ -118,6 +129,7 @@ class Engine:
 
     def _finish(self, request: Request, finish: FinishDetails) -> None:
         del self._requests[request.rid]
+        self._due.pop(request, None)
         self._scheduler.remove(request)
         self._report(request, finish)
 

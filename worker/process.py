@@ -25,6 +25,9 @@ from tokenloom.worker.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
+# Each frame wakes the router, the detokenizer and a client, and each of those stalls all of
+# ggml's threads by taking a core from one. So steps that are quicker than this share a frame.
+_CPU_FRAME_GAP_SECONDS = 0.04
 _REJOIN_PAUSE_SECONDS = 0.2
 _MESSAGES_PER_STEP = 256  # so that a flood cannot stall running requests
 
@@ -52,6 +55,7 @@ class Worker:
             context, Scheduler(shape.slots, shape.kv_tokens, shape.batch_tokens), facts
         )
         self._dropped = DroppedFrames()
+        self._frame_gap = 0.0 if model.gpu_layers == model.layers else _CPU_FRAME_GAP_SECONDS
         log.info(
             "%s: %s, %d threads, %d slots, %d KV tokens (%s), context %d",
             model.name,
@@ -78,14 +82,15 @@ class Worker:
                 time.sleep(_REJOIN_PAUSE_SECONDS)
 
     def _serve(self, link: Link) -> None:
-        engine = self._engine
+        next_frame = 0.0
         try:
             while True:
-                self._take_messages(link)
-                engine.step()
-                if frame := engine.take_frame():
-                    frame.engine_index = self._index
-                    link.send(encode(frame))
+                if self._take_messages(link):
+                    self._send_frame(link)  # nothing is held across a prefill, which may be long
+                self._engine.step()
+                now = time.monotonic()
+                if self._send_frame(link, only_if_urgent=now < next_frame):
+                    next_frame = now + self._frame_gap
         except LinkLost:
             raise
         except BaseException:
@@ -94,17 +99,23 @@ class Worker:
         finally:
             link.close()
 
-    def _take_messages(self, link: Link) -> None:
-        wait = not self._engine.has_work
-        for _ in range(_MESSAGES_PER_STEP):
-            frames = link.receive(wait)
+    def _send_frame(self, link: Link, only_if_urgent: bool = False) -> bool:
+        frame = self._engine.take_frame(only_if_urgent)
+        if frame:
+            frame.engine_index = self._index
+            link.send(encode(frame))
+        return frame is not None
+
+    def _take_messages(self, link: Link) -> int:
+        for taken in range(_MESSAGES_PER_STEP):
+            frames = link.receive(wait=not taken and not self._engine.has_work)
             if frames is None:
-                return
-            wait = False
+                return taken
             try:
                 self._handle(frames)
             except MalformedFrame as error:
                 self._dropped.record("the frontend", error)
+        return _MESSAGES_PER_STEP
 
     def _handle(self, frames: list[bytes]) -> None:
         match frames:

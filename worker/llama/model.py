@@ -12,6 +12,7 @@ from tokenloom.models.llama.library import NO_DEVICES, c_function, load_model, m
 from tokenloom.models.llama.vocabulary import LlamaTokenizer
 from tokenloom.protocol.errors import StartupError
 
+_COPY_BELOW_SHARE = 0.25
 _GPU_DEVICE_TYPES = (1, 2)  # discrete, integrated
 
 _device_count = c_function("ggml_backend_dev_count", c_size_t)
@@ -41,7 +42,7 @@ class Model:
         params: Any = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
         if not self.gpus:
-            _check_weights_fit(path)
+            params.load_mode = _cpu_load_mode(path)
             params.devices = NO_DEVICES
         self.handle = handle = load_model(path, params)
         self._check_generates_text(path)
@@ -80,11 +81,13 @@ class Model:
             )
 
 
-def _check_weights_fit(path: Path) -> None:
-    # Linux would grant the memory and kill the process once it is touched.
+def _cpu_load_mode(path: Path) -> int:
+    """A private copy decodes faster; a mapping is shared between workers. Copy if that is cheap."""
     size = sum(part.stat().st_size for part in model_parts(path))
     if size > (available := available_memory()):
         raise StartupError(
             f"not enough memory: the weights take {format_size(size)} and "
             f"{format_size(available)} is available; use a smaller model or quantisation"
         )
+    is_small = size < available * _COPY_BELOW_SHARE
+    return llama_cpp.LLAMA_LOAD_MODE_NONE if is_small else llama_cpp.LLAMA_LOAD_MODE_AUTO

@@ -1,0 +1,1 @@
+"""Speed against llama-server and against a bare decode loop. Run `make bench`."""
