@@ -61,12 +61,16 @@ async def compare(
             peer = await stack.enter_async_context(LlamaServer.start(binary, path, settings, flag))
             systems[name] = peer
         print(f"llama-server: {peer.features}\n")
-        print("| streams | sampler | tokenloom | floor | llama-server | of floor | of llama-server |")
+        print(
+            "| streams | sampler | tokenloom | floor | llama-server | of floor | of llama-server |"
+        )
         print("|---|---|---|---|---|---|---|", flush=True)
         results = {}
         for count in streams:
             for sampler in samplers:
-                results[f"{count} {sampler}"] = speeds = await _race(systems, count, sampler, rounds)
+                results[f"{count} {sampler}"] = speeds = await _race(
+                    systems, count, sampler, rounds
+                )
                 print(_row(count, sampler, speeds), flush=True)
         await asyncio.sleep(1)
         before = cluster.cpu_seconds()

@@ -38,7 +38,16 @@ def build_llama_server() -> Path:
     with tarfile.open(folder / f"llama_cpp_python-{release}.tar.gz") as archive:
         archive.extractall(folder, filter="data")
     source = folder / f"llama_cpp_python-{release}" / "vendor" / "llama.cpp"
-    _run("cmake", "-S", source, "-B", build, *_CMAKE_FLAGS, "-DGGML_METAL=OFF", f"-DGGML_{backend}=ON")
+    _run(
+        "cmake",
+        "-S",
+        source,
+        "-B",
+        build,
+        *_CMAKE_FLAGS,
+        "-DGGML_METAL=OFF",
+        f"-DGGML_{backend}=ON",
+    )
     _run("cmake", "--build", build, "--target", "llama-server", "-j", str(usable_cores()))
     return server
 

@@ -99,7 +99,9 @@ class LlamaServer:
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         try:
-            async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector) as http:
+            async with aiohttp.ClientSession(
+                f"http://127.0.0.1:{port}", connector=connector
+            ) as http:
                 while process.poll() is None:
                     if await _is_healthy(http):
                         yield cls(http, features)

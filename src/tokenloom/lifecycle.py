@@ -12,23 +12,32 @@ from typing import Any
 
 _LIFELINE_VARIABLE = "_TOKENLOOM_LIFELINE"
 _GRACE_SECONDS = 3.0
+_RETRY_SECONDS = 0.02
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class Stop(BaseException):
+class Stop(SystemExit):
     """Raised in the main thread on a stop signal, so that `finally` blocks run."""
 
-    def __init__(self, signal_number: int) -> None:
-        self.signal_number = signal_number
 
+def stop_on_signals(is_server: bool) -> None:
+    """Being told to stop is how a server ends. For anything else it is an interruption."""
 
-def stop_on_signals() -> None:
     def stop(number: int, _frame: FrameType | None) -> None:
         # A second Ctrl-C must not interrupt the clean-up.
         for each in _STOP_SIGNALS:
             signal.signal(each, lambda *_: None)
-        raise Stop(number)
+        raise Stop(0 if is_server else 128 + number)
 
+    def retry_swallowed_stop(event: "sys.UnraisableHookArgs") -> None:
+        # An exception cannot leave a callback from C, or a finalizer.
+        if not isinstance(event.exc_value, Stop):
+            sys.__unraisablehook__(event)
+            return
+        signal.signal(signal.SIGTERM, stop)
+        threading.Timer(_RETRY_SECONDS, os.kill, [os.getpid(), signal.SIGTERM]).start()
+
+    sys.unraisablehook = retry_swallowed_stop
     for number in _STOP_SIGNALS:
         under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not under_nohup:

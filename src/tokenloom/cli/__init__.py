@@ -10,7 +10,7 @@ from importlib.metadata import version
 import cyclopts
 
 from tokenloom.cli import ask, launch
-from tokenloom.lifecycle import Stop, exit_with_parent, stop_on_signals
+from tokenloom.lifecycle import exit_with_parent, stop_on_signals
 from tokenloom.protocol.errors import TokenloomError
 from tokenloom.supervisor import EXPLAINED_EXIT, ChildExplained
 
@@ -49,10 +49,11 @@ def _set_up_logging(prefix: str) -> None:
 
 
 def main() -> None:
-    stop_on_signals()
+    command = sys.argv[1] if sys.argv[1:] else ""
+    stop_on_signals(is_server=command in (server.__name__ for server in _SERVERS))
     exit_with_parent()
     app = _build_app()
-    command = sys.argv[1] if sys.argv[1:] and sys.argv[1] in app else ""
+    command = command if command in app else ""
     prefix = f"tokenloom {command}".strip()
     try:
         _set_up_logging(prefix)
@@ -68,10 +69,6 @@ def main() -> None:
     except BrokenPipeError:  # `| head` has read enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
-    except Stop as stop:
-        # Being told to stop is how a server ends; for anything else it is an interruption.
-        is_server = command in (server.__name__ for server in _SERVERS)
-        sys.exit(0 if is_server else 128 + stop.signal_number)
 
 
 def _exit(prefix: str, message: str, status: int) -> None:

@@ -1,0 +1,161 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.support.processes import free_address
+from tokenloom import (
+    BlockingRouterClient,
+    InvalidRequest,
+    RequestFailed,
+    RouterClient,
+    RouterUnavailable,
+)
+
+SHORT = {"max_new_tokens": 4, "temperature": 0, "ignore_eos": True}
+
+
+def test_importing_the_client_loads_only_pyzmq_and_msgspec():
+    script = (
+        "import sys; before = set(sys.modules); import tokenloom;"
+        "print(*{name.partition('.')[0] for name, module in sys.modules.items()"
+        " if name not in before and 'site-packages' in (getattr(module, '__file__', '') or '')})"
+    )
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert loaded - {"tokenloom", "typing_extensions"} == {"zmq", "msgspec"}
+
+
+async def test_5000_streams_share_one_connection_and_survive_a_pause(tiny_client):
+    expected = [(await tiny_client.generate([n], **SHORT)).token_ids for n in range(50)]
+    descriptors = psutil.Process().num_fds()
+
+    async def stream(n):
+        return [t async for chunk in tiny_client.stream([n % 50], **SHORT) for t in chunk.token_ids]
+
+    streams = asyncio.gather(*map(stream, range(5000)))
+    await asyncio.sleep(0)
+    assert psutil.Process().num_fds() <= descriptors
+    resume = subprocess.Popen(["sh", "-c", f"sleep 2; kill -CONT {os.getpid()}"])
+    os.kill(os.getpid(), signal.SIGSTOP)
+    resume.wait()
+    assert await streams == expected * 100
+
+
+@pytest.mark.parametrize("how", ["leave the loop", "cancel the task", "close the client"])
+async def test_abandoning_a_request_stops_it_on_the_worker(client, real_cluster, how):
+    before = real_cluster.idle().workers[0].generated_tokens
+    started = asyncio.Event()
+
+    async def read():
+        async for _ in client.stream("Hi", ignore_eos=True):
+            started.set()
+            if how == "leave the loop":
+                break
+
+    task = asyncio.create_task(read())
+    await started.wait()
+    if how == "cancel the task":
+        task.cancel()
+    elif how == "close the client":
+        await client.close()
+        with pytest.raises(RequestFailed, match="closed"):
+            await task
+    status = await asyncio.to_thread(real_cluster.idle)
+    assert status.workers[0].generated_tokens - before < 200  # of a possible 2,000
+
+
+async def test_a_stream_that_nobody_reads_delays_nobody_and_loses_nothing(tiny_client):
+    options = SHORT | {"max_new_tokens": 300}
+    unread = tiny_client.stream([1], **options)
+    first = await anext(unread)
+    done = await tiny_client.generate([1], **options)
+    assert first.token_ids + [t async for c in unread for t in c.token_ids] == done.token_ids
+
+
+async def test_with_no_router_a_call_names_the_address():
+    address = free_address()
+    async with RouterClient(address, timeout=0.4) as client:
+        for call in (client.generate("Hi"), client.status()):
+            with pytest.raises(RouterUnavailable, match=address):
+                await call
+    with pytest.raises(RouterUnavailable, match="tcp://HOST:PORT"):
+        await RouterClient("localhost:30400").status()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        ("Hi", {"max_tokens": 5}, "did you mean max_new_tokens"),
+        ("Hi", {"temperature": "hot"}, "temperature"),
+        ("Hi", {"temperature": float("nan")}, "temperature"),
+        ("Hi", {"seed": 2**70}, "cannot be sent"),
+        ("Hi", {"stop": [""]}, "stop string"),
+        ("", {}, "empty"),
+        ([], {}, "empty"),
+        ([10**6], {}, "outside the vocabulary"),
+        (["a", "b"], {}, "a prompt is"),
+        ({"role": "user"}, {}, "a prompt is"),
+        ([{1: 2}], {}, "does not decode"),
+        ([{"content": "Hi"}], {}, "role"),
+        ("\ud800", {}, "cannot be sent"),
+        pytest.param("x" * (5 << 20), {}, "limit", id="huge"),
+    ],
+    ids=ascii,
+)
+async def test_bad_input_gets_its_cause_and_harms_nobody(tiny_client, prompt, options, cause):
+    healthy = asyncio.create_task(tiny_client.generate("Hi", **SHORT))
+    with pytest.raises(InvalidRequest, match=cause):
+        await tiny_client.generate(prompt, **options)
+    assert (await healthy).completion_tokens == 4
+
+
+async def test_text_that_crashes_llama_cpps_tokenizer_fails_alone(tiny_client):
+    for _ in range(2):
+        with pytest.raises(InvalidRequest, match=r"tokenizer crashed|has 400000 tokens"):
+            await tiny_client.generate("!" * 400_000)
+    with pytest.raises(InvalidRequest, match="has 30001 tokens"):
+        await tiny_client.generate("x" + " a" * 30_000)
+    assert (await tiny_client.generate("Hi\0", **SHORT)).prompt_tokens == 3
+
+
+async def test_numpy_values_are_accepted(tiny_client):
+    done = await tiny_client.generate(np.arange(3), max_new_tokens=np.int64(2), ignore_eos=True)
+    assert (done.prompt_tokens, done.completion_tokens) == (3, 2)
+
+
+def test_one_async_client_serves_successive_event_loops(tiny_cluster):
+    client = RouterClient(tiny_cluster.listen)
+    assert asyncio.run(client.generate("a", **SHORT)) == asyncio.run(client.generate("a", **SHORT))
+    asyncio.run(client.close())
+
+
+def test_the_blocking_client_is_shared_by_threads(tiny_cluster):
+    with BlockingRouterClient(tiny_cluster.listen) as client, ThreadPoolExecutor(8) as pool:
+        whole = list(pool.map(lambda n: client.generate([n], **SHORT).text, range(16)))
+        streamed = pool.map(lambda n: [c.text for c in client.stream([n], **SHORT)], range(16))
+        assert ["".join(texts) for texts in streamed] == whole
+        with pytest.raises(InvalidRequest):
+            next(client.stream([]))
+
+
+def test_leaving_a_blocking_stream_aborts_it(real_cluster):
+    before = real_cluster.idle().workers[0].generated_tokens
+    for _ in real_cluster.client.stream("Hi", ignore_eos=True):
+        break
+    assert real_cluster.idle().workers[0].generated_tokens - before < 200
+
+
+def test_the_blocking_client_survives_a_fork(tiny_cluster):
+    script = (
+        "import os, sys, tokenloom; client = tokenloom.BlockingRouterClient(sys.argv[1]);"
+        "client.status(); child = os.fork(); print(client.status().ready, flush=True);"
+        "os.wait() if child else os._exit(0)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, tiny_cluster.listen], text=True)
+    assert output.count("True") == 2

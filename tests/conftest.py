@@ -1,0 +1,69 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.processes import Cluster
+from tests.support.tiny_models import write_gguf
+from tokenloom import RouterClient
+from tokenloom.cli.launch import DEFAULT_MODEL
+from tokenloom.models.resolve import resolve_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# A developer's own settings must not reach the processes under test.
+for name in [name for name in os.environ if name.startswith("TOKENLOOM_")]:
+    if name != "TOKENLOOM_CACHE_DIR":
+        del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return json.loads(Path(__file__).with_name("reference.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def f32_model():
+    return resolve_model(f"{DEFAULT_MODEL}:F32")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_gguf(tmp_path_factory.mktemp("tiny") / "tiny.gguf", "llama")
+
+
+@pytest.fixture(scope="session")
+def real_cluster(f32_model):
+    with Cluster() as cluster:
+        cluster.serve(f32_model, "--kv-tokens=2048")
+        cluster.ready()
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def tiny_cluster(tiny_model):
+    with Cluster() as cluster:
+        cluster.supervisor = cluster.serve(tiny_model, "--threads=1", "--kv-tokens=4096")
+        cluster.ready()
+        yield cluster
+
+
+@pytest.fixture
+async def client(real_cluster):
+    async with RouterClient(real_cluster.listen) as connected:
+        yield connected
+
+
+@pytest.fixture
+async def tiny_client(tiny_cluster):
+    async with RouterClient(tiny_cluster.listen) as connected:
+        yield connected
+
+
+@pytest.fixture
+def cluster():
+    with Cluster() as empty:
+        yield empty

@@ -1,0 +1,107 @@
+"""Real tokenloom processes for tests. They end with the test run, however that ends."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tokenloom import BlockingRouterClient, RouterUnavailable
+from tokenloom.lifecycle import Child
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+
+
+def wait_until(condition, seconds=60):
+    """The deadline only turns a hang into a failure. It measures nothing."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def run_cli(*arguments, **options):
+    command = [sys.executable, "-m", "tokenloom", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+class Cluster:
+    """Processes that share one pair of addresses and one log."""
+
+    def __init__(self, transport="tcp"):
+        # Not pytest's tmp_path, which can be too long for a socket.
+        self._scratch = tempfile.TemporaryDirectory(prefix="loom")
+        self.folder = Path(self._scratch.name)
+        self._log = self.folder / "log"
+        self._children = []
+        self.listen, self.handshake = (
+            free_address() if transport == "tcp" else f"ipc://{self.folder}/{name}"
+            for name in ("listen", "handshake")
+        )
+        self.client = BlockingRouterClient(self.listen)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        for child in reversed(self._children):
+            child.stop()
+        print(self.log)
+        self._scratch.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text() if self._log.exists() else ""
+
+    def start(self, *arguments, module="tokenloom"):
+        with self._log.open("a") as log:
+            child = Child(str(arguments[0]), module, list(map(str, arguments)), stderr=log)
+        self._children.append(child)
+        return child.process
+
+    def serve(self, model, *flags):
+        return self.start("serve", model, *self._addresses(), *flags)
+
+    def router(self, *flags):
+        return self.start("router", *self._addresses(), *flags)
+
+    def worker(self, model, *flags):
+        return self.start("worker", model, "--connect", self.handshake, "--threads=1", *flags)
+
+    def wait_for(self, condition):
+        def check():
+            with suppress(RouterUnavailable):
+                status = self.client.status()
+                return status if condition(status) else None
+
+        return wait_until(check)
+
+    def ready(self, workers=1):
+        return self.wait_for(lambda status: status.ready and len(status.workers) == workers)
+
+    def idle(self):
+        """Wait until the router and, by their last frames, the workers hold no request."""
+        return self.wait_for(
+            lambda status: (
+                not status.open_requests
+                and not any(w.requests or w.running or w.kv_tokens_used for w in status.workers)
+            )
+        )
+
+    def _addresses(self):
+        return "--listen", self.listen, "--handshake", self.handshake

@@ -1,0 +1,132 @@
+import pytest
+
+from tests.support.fake_engine import Rig
+from tests.support.golden import golden
+from tokenloom.protocol import limits
+from tokenloom.protocol.codec import decode_request
+from tokenloom.protocol.outputs import FinishDetails
+from tokenloom.worker.errors import Unknown
+
+NAN = float("nan")
+BUSY = {"temperature": 0.9, "frequency_penalty": 0.3, "repetition_penalty": 1.2, "seed": 7}
+
+
+def test_one_decode_and_one_frame_serve_all_requests():
+    rig = Rig().add("a").add("b", [4] * 10)
+    frame = rig.step()
+    assert (frame.rids, len(rig.backend.batches)) == (["a", "b"], 1)
+    assert (frame.num_running, frame.kv_active_pages, frame.kv_total_pages) == (2, 13, 1024)
+
+
+@pytest.mark.parametrize("real_cells", [1024, 600], ids=["counted", "refused by the cache"])
+def test_requests_that_outgrow_the_cache_together_give_what_they_give_alone(real_cells):
+    together = Rig(real_cells=real_cells)
+    for n in range(4):
+        together.add(str(n), [n] * 100, max_new_tokens=400, **BUSY)
+    together.run()
+    assert together.scheduler.preemptions and not together.backend.slots
+    for n in range(4):
+        alone = Rig().add("x", [n] * 100, max_new_tokens=400, **BUSY).run()
+        assert together.tokens(str(n)) == alone.tokens("x")
+        assert together.finish(str(n)) == FinishDetails("length", length=400)
+
+
+def test_abort_frees_the_cache_at_the_next_step():
+    rig = Rig().add("a")
+    rig.step()
+    rig.engine.abort(["a", "unknown"])
+    rig.step()
+    assert rig.finish("a").type == "abort" and not rig.backend.slots
+
+
+@pytest.mark.parametrize("end", [48, 49])
+def test_every_end_token_stops_unless_ignored_or_too_early(end):
+    bias = {"logit_bias": {str(end): 100}}
+    rig = Rig().add("stops", ignore_eos=False, **bias).add("ignores", **bias)
+    rig.add("waits", ignore_eos=False, min_new_tokens=3, **bias)
+    rig.add("listed", stop_token_ids=[end], **bias).run()
+    assert rig.finish("stops") == rig.finish("listed") == FinishDetails("stop", matched=end)
+    assert rig.tokens("ignores") == [end] * 8
+    assert rig.tokens("waits").index(end) == 3
+
+
+def test_a_full_context_ends_with_length():
+    rig = Rig(kv_tokens=64).add("a", [1] * 58, max_new_tokens=None).run()
+    assert rig.finish("a") == FinishDetails("length", length=6)
+
+
+def test_a_missing_seed_comes_from_the_id():
+    rig, again = Rig().add("a").add("b").run(), Rig().add("a").run()
+    assert again.tokens("a") == rig.tokens("a") != rig.tokens("b")
+
+
+def test_stream_interval_groups_tokens():
+    rig = Rig().add("a", stream_interval=3).run()
+    assert [len(row.output_ids) for row in rig.rows["a"]] == [3, 3, 2]
+
+
+def test_only_first_and_last_tokens_are_urgent():
+    engine = Rig().add("a", max_new_tokens=4).engine
+    sent = []
+    for _ in range(4):
+        engine.step()
+        frame = engine.take_frame(only_if_urgent=True)
+        sent.append(frame and len(frame.output_ids[0]))
+    assert sent == [1, None, None, 3]
+
+
+def test_a_failed_decode_ends_its_own_requests_only():
+    rig = Rig(slots=1).add("a").add("b")
+    rig.backend.fail_with = Unknown(-3)
+    rig.run()
+    assert "code -3" in rig.finish("a").message
+    assert rig.tokens("b") == Rig().add("b").run().tokens("b")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"prompt": []}, "empty"),
+        ({"prompt": [1, 50]}, "token id 50"),
+        ({"prompt": [-1]}, "token id -1"),
+        ({"prompt": [1] * 1024}, "1024 tokens"),
+        ({"stop_token_ids": [2**40]}, "stop_token_ids"),
+        ({"logit_bias": {"50": 1}}, "logit_bias"),
+        ({"logit_bias": {"²": 1}}, "logit_bias"),
+        ({"logit_bias": {"1": NAN}}, "logit_bias"),
+        *(
+            ({name: value}, name)
+            for name in ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty")
+            for value in (NAN, float("inf"), -3)
+        ),
+        ({"frequency_penalty": 2.5}, "frequency_penalty"),
+        ({"top_k": 0}, "top_k"),
+        ({"max_new_tokens": -1}, "max_new_tokens"),
+        ({"min_new_tokens": 9}, "min_new_tokens"),
+        ({"n": 2}, "n must be 1"),
+        ({"fields": {"custom_logit_processor": "code"}}, "custom_logit_processor"),
+        ({"fields": {"validation_error": "rejected upstream"}}, "rejected upstream"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_an_invalid_request_is_aborted_with_its_cause(options, cause):
+    rig = Rig().add("good").add("bad", **options).run()
+    assert cause in rig.finish("bad").message and rig.finish("bad").status_code == 400
+    assert len(rig.tokens("good")) == 8
+
+
+def test_a_duplicate_id_is_refused_and_the_first_goes_on():
+    rig = Rig().add("a").add("a").run()
+    assert "duplicate" in rig.rows["a"][0].finish_details.message
+    assert len(rig.tokens("a")) == 8
+
+
+def test_the_queue_is_bounded(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_WORKER_REQUESTS", 1)
+    assert Rig().add("a").add("b").run().finish("b").status_code == 503
+
+
+def test_the_golden_multimodal_request_is_refused_by_name():
+    rig = Rig()
+    rig.engine.add("a", decode_request(golden("generate_multimodal")[1]))
+    assert "multimodal_inputs" in rig.run().finish("a").message

@@ -1,0 +1,257 @@
+"""The router's state and the detokenizer's, wired together without sockets."""
+
+from collections import Counter, defaultdict, deque
+
+import pytest
+
+from tokenloom.protocol import limits
+from tokenloom.protocol.client_wire import (
+    Cancel,
+    Chunks,
+    Failure,
+    Generate,
+    Ping,
+    Pong,
+    TextPrompt,
+    ToClient,
+    TokenPrompt,
+)
+from tokenloom.protocol.codec import Decoder, decode_abort, decode_request, encode
+from tokenloom.protocol.detokenizer_wire import (
+    CloseStream,
+    DetokenizerHello,
+    OpenStream,
+    ToDetokenizer,
+    Vocabulary,
+)
+from tokenloom.protocol.handshake import ReadyResponse, WorkerFacts
+from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
+from tokenloom.protocol.requests import MessageType, SamplingParams
+from tokenloom.router.detokenizer.streams import Streams
+from tokenloom.router.records import WorkerKey
+from tokenloom.router.state import RouterState
+
+VOCABULARY = Vocabulary(
+    [b"<s>", b"</s>", b" Good", b" morning", b"["], [0, 1], [1], adds_space=True
+)
+LENGTH = FinishDetails("length", length=1)
+
+
+class World:
+    def __init__(self, workers=1, vocabulary=VOCABULARY):
+        self.state = RouterState(self, "r", vocabulary)
+        self.streams = Streams(VOCABULARY)
+        self.mail = deque()
+        self.replies = defaultdict(list)
+        self.running = {}
+        self.refused, self.loaded, self.jobs = [], [], {}
+        self.tell(DetokenizerHello(), b"detokenizer")
+        for index in range(workers):
+            self.join(index)
+
+    def send_peer(self, peer, payload):
+        self.mail.append((peer, payload))
+
+    def send_worker(self, worker, kind, payload):
+        if kind == MessageType.ADD:
+            request = decode_request(payload)
+            self.running[request.rid] = (worker.lane, request)
+        elif kind == MessageType.ABORT:
+            del self.running[decode_abort(payload)[0]]
+        else:
+            self.refused.append(worker.lane)
+
+    def load_tokenizer(self, source):
+        self.loaded.append(source.contents)
+
+    def tokenize(self, job, prompt):
+        self.jobs[job] = prompt
+
+    def cancel_tokenize(self, job):
+        del self.jobs[job]
+
+    def join(self, index, max_model_len=100, **fields):
+        ready = ReadyResponse(max_model_len, max_num_seqs=4, **fields)
+        self.state.worker_joined(WorkerKey(index, b""), ready)
+        self.settle()
+
+    def tell(self, message, peer=b"client"):
+        self.state.peer_message(peer, message, len(encode(message)), now=0)
+        self.settle()
+
+    def ask(self, call_id, prompt=(2,), peer=b"client", **sampling):
+        prompt = TextPrompt(prompt) if isinstance(prompt, str) else TokenPrompt(list(prompt))
+        self.tell(Generate(call_id, prompt, SamplingParams(**sampling)), peer)
+
+    def emit(self, tokens, finish=None, rid=None):
+        rid = rid or next(iter(self.running))
+        frame = BatchTokenIDOutSlim.empty()
+        frame.add_row(rid, tokens, finish)
+        if finish:
+            del self.running[rid]
+        self.state.worker_frame(WorkerKey(0, b""), frame, encode(frame))
+        self.settle()
+
+    def settle(self):
+        while self.mail:
+            peer, payload = self.mail.popleft()
+            if peer != b"detokenizer":
+                self.replies[peer].append(Decoder(ToClient)(payload))
+                continue
+            match message := Decoder(ToDetokenizer)(payload):
+                case OpenStream():
+                    self.streams.open(message)
+                case CloseStream():
+                    self.streams.close(message.rid)
+                case BatchTokenIDOutSlim():
+                    self.state.peer_message(peer, self.streams.decode(message), 0, now=0)
+
+    @property
+    def chunks(self):
+        batches = [reply for reply in self.replies[b"client"] if isinstance(reply, Chunks)]
+        return [chunk for batch in batches for _, chunk in batch.rows]
+
+    @property
+    def failure(self):
+        (failure,) = [reply for reply in self.replies[b"client"] if isinstance(reply, Failure)]
+        return f"{failure.kind}: {failure.message}"
+
+    def assert_nothing_is_left(self):
+        status = self.state.status()
+        assert not (
+            status.open_requests or status.queued_requests or self.jobs or len(self.streams)
+        )
+        assert not any(worker.requests for worker in status.workers)
+
+
+def test_a_burst_is_spread_and_the_rest_waits_for_whoever_frees_up():
+    world = World(workers=4)
+    for call_id in range(200):
+        world.ask(call_id)
+    assert Counter(lane for lane, _ in world.running.values()) == dict.fromkeys(range(4), 6)
+    world.join(4)
+    assert len(world.running) == 30
+    while world.running:
+        world.emit([2], LENGTH)
+    assert len(world.chunks) == 200
+    world.assert_nothing_is_left()
+
+
+def test_a_stop_string_aborts_on_the_worker_and_late_tokens_do_not_count():
+    world = World()
+    world.ask(0, stop="morn")
+    (rid,) = world.running
+    world.emit([2, 3, 2])
+    assert not world.running
+    world.emit([2], rid=rid)
+    (chunk,) = world.chunks
+    assert (chunk.text, chunk.token_ids, chunk.completion_tokens) == (" Good ", [2, 3], 2)
+    assert chunk.finish_details == FinishDetails("stop", matched="morn")
+    world.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "token", "text"), [([0, 2], 3, " morning"), ([0], 4, "["), ([0], 2, "Good")]
+)
+def test_only_the_dummy_space_is_removed(prompt, token, text):
+    world = World()
+    world.ask(0, prompt)
+    world.emit([token], LENGTH)
+    assert world.chunks[0].text == text
+
+
+@pytest.mark.parametrize("ending", ["cancel", "disconnect"])
+def test_an_abandoned_call_is_released_at_every_stage(ending):
+    world = World()
+    for call_id in range(8):  # running and queued
+        world.ask(call_id)
+    world.ask(8, "being tokenized")
+    if ending == "cancel":
+        for call_id in range(9):
+            world.tell(Cancel(call_id))
+    else:
+        world.state.peer_lost(b"client")
+        world.settle()
+    assert not world.running
+    world.assert_nothing_is_left()
+
+
+def test_clients_cannot_touch_each_others_calls():
+    world = World()
+    world.ask(0)
+    world.tell(Cancel(0), b"other")
+    world.tell(Ping([0]), b"other")
+    world.tell(Ping([0, 1]))
+    assert len(world.running) == 1
+    assert (world.replies[b"other"], world.replies[b"client"]) == ([Pong([0])], [Pong([1])])
+
+
+def test_a_lost_worker_fails_its_calls_after_their_held_text():
+    world = World()
+    world.ask(0, stop=" Good bye")
+    world.emit([2])
+    world.state.worker_lost(WorkerKey(0, b""))
+    world.settle()
+    assert "".join(chunk.text for chunk in world.chunks) == " Good"
+    assert world.failure.startswith("RequestFailed: the worker was lost")
+    world.assert_nothing_is_left()
+
+
+def test_a_token_outside_the_vocabulary_fails_its_request():
+    world = World()
+    world.ask(0)
+    world.emit([-1])
+    assert "token -1" in world.failure and not world.running
+
+
+def test_what_cannot_fit_is_refused_with_both_numbers():
+    world = World(workers=0)
+    world.ask(0, [2] * 150)
+    world.join(0)
+    assert "150 tokens" in world.failure and "100" in world.failure
+    world.join(1, max_model_len=200)
+    world.ask(1, [2] * 150)
+    assert [lane for lane, _ in world.running.values()] == [1]
+
+
+def test_a_call_waits_a_limited_time_for_a_worker():
+    world = World(workers=0)
+    world.ask(0)
+    for now in (0, limits.CLUSTER_WAIT_SECONDS - 1, limits.CLUSTER_WAIT_SECONDS):
+        assert world.state.needs_ticks
+        world.state.tick(now)
+    world.settle()
+    assert "tokenloom worker" in world.failure and not world.state.needs_ticks
+
+
+@pytest.mark.parametrize(
+    ("limit", "value"), [("MAX_OPEN_REQUESTS", 1), ("MAX_OPEN_REQUEST_BYTES", 200)]
+)
+def test_open_requests_are_bounded(monkeypatch, limit, value):
+    monkeypatch.setattr(limits, limit, value)
+    world = World()
+    world.ask(0)
+    world.ask(1)
+    assert world.failure.startswith("Overloaded") and len(world.running) == 1
+
+
+def test_n_fans_out_with_a_seed_each_and_one_failure_ends_all():
+    world = World()
+    world.ask(0, n=3, seed=5)
+    params = [request.sampling_params for _, request in world.running.values()]
+    assert [(p.n, p.seed) for p in params] == [(1, 5), (1, 6), (1, 7)]
+    world.emit([], FinishDetails.aborted("bad", 400))
+    assert world.failure == "InvalidRequest: bad" and not world.running
+    world.assert_nothing_is_left()
+
+
+def test_the_first_worker_of_an_empty_cluster_sets_the_vocabulary():
+    world = World(workers=0, vocabulary=None)
+    world.ask(0, "parked")
+    world.join(0, tokenloom=WorkerFacts(vocabulary_hash="a", vocabulary=b"A"))
+    world.join(1, tokenloom=WorkerFacts(vocabulary_hash="b", vocabulary=b"B"))
+    world.state.vocabulary_loaded(VOCABULARY)
+    assert (world.loaded, world.refused, len(world.jobs)) == ([b"A"], [1], 1)
+    world.state.worker_lost(WorkerKey(0, b""))
+    world.join(1, tokenloom=WorkerFacts(vocabulary_hash="b", vocabulary=b"B"))
+    assert world.loaded == [b"A", b"B"]
