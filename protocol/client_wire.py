@@ -33,6 +33,9 @@ class Generate(Message):
     prompt: Prompt
     sampling: SamplingParams
     stream: bool = True
+    return_logprob: bool = False
+    logprob_start_len: int = -1
+    top_logprobs_num: int = 0
 
 
 class Cancel(Message):
@@ -64,6 +67,12 @@ class Chunk(Struct, array_like=True, omit_defaults=True):
     finish_reason: str | None = None
     finish_details: FinishDetails | None = None
     index: int = 0  # which of the `n` answers
+    output_token_logprobs: list[float] | None = None
+    output_top_logprobs: tuple[list[list[float]], list[list[int]]] | None = None
+    input_token_logprobs: tuple[list[float | None], list[int]] | None = None
+    input_top_logprobs: tuple[list[list[float] | None], list[list[int] | None]] | None = None
+    spec_verify_ct: int | None = None
+    accept_draft_tokens: float | None = None
 
 
 class Chunks(Message):

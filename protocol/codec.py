@@ -12,7 +12,7 @@ from tokenloom.protocol.control import (
     TaggedControl,
     UnknownControl,
 )
-from tokenloom.protocol.errors import MalformedFrame
+from tokenloom.protocol.errors import MalformedFrame, one_line
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim
 from tokenloom.protocol.requests import TokenizedGenerateReqInput
 
@@ -28,7 +28,6 @@ _DECODE_ERRORS = (
     TypeError,
     OverflowError,
 )
-_MAX_REASON_LENGTH = 200
 
 encode = msgspec.msgpack.encode
 
@@ -41,9 +40,7 @@ class Decoder(Generic[_Message]):
         try:
             message: _Message = self._decode(payload)
         except _DECODE_ERRORS as error:
-            # The reason can quote the sender's bytes, and it ends up in logs.
-            reason = str(error)[:_MAX_REASON_LENGTH].encode("unicode_escape").decode()
-            raise MalformedFrame(reason or type(error).__name__) from error
+            raise MalformedFrame(one_line(str(error)) or type(error).__name__) from error
         return message
 
 

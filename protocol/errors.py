@@ -1,5 +1,7 @@
 """Every exception that tokenloom raises on purpose."""
 
+_MAX_QUOTED = 300
+
 
 class TokenloomError(Exception):
     """Base of all our errors. The message is one line that names the cause."""
@@ -31,3 +33,8 @@ class MalformedFrame(TokenloomError):
 
 class RaggedColumns(MalformedFrame):
     """The columns of an output frame disagree about how many entries there are."""
+
+
+def one_line(text: str) -> str:
+    """Somebody else's text, made short and safe for a log."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:_MAX_QUOTED])

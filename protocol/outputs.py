@@ -1,16 +1,25 @@
 """Engine to frontend: one columnar frame per step, and a view of one request's row in it."""
 
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from tokenloom.protocol.errors import RaggedColumns
+from tokenloom.protocol.errors import (
+    InvalidRequest,
+    Overloaded,
+    RaggedColumns,
+    RequestFailed,
+    TokenloomError,
+)
 
 ENGINE_CORE_DEAD = b"ENGINE_CORE_DEAD"
 
 _Cell = TypeVar("_Cell")
 _Values = TypeVar("_Values")
 _Ids = TypeVar("_Ids")
+
+_ERRORS: dict[int, type[TokenloomError]] = {400: InvalidRequest, 503: Overloaded}
 
 _FULL_COLUMNS = (
     "output_ids",
@@ -25,11 +34,12 @@ _OPTIONAL_PAIRS = tuple(
     (f"{name}_val", f"{name}_idx")
     for name in ("input_token_logprobs", "input_top_logprobs", "output_top_logprobs")
 )
+_LOGPROB_COLUMNS = tuple(name for pair in _OPTIONAL_PAIRS for name in pair)
 _OPTIONAL_COLUMNS = (
     "finish_reason_details",
     "spec_verify_ct",
     "accept_draft_tokens",
-    *(name for pair in _OPTIONAL_PAIRS for name in pair),
+    *_LOGPROB_COLUMNS,
 )
 
 
@@ -47,6 +57,16 @@ class FinishDetails(Struct, omit_defaults=True, frozen=True):
     def aborted(cls, message: str, status_code: int) -> "FinishDetails":
         """`status_code` is HTTP's: 400 if the request is at fault, 503 if it may be retried."""
         return cls("abort", message=message, status_code=status_code)
+
+    @classmethod
+    def of_error(cls, error: TokenloomError) -> "FinishDetails":
+        statuses = (status for status, kind in _ERRORS.items() if isinstance(error, kind))
+        return cls.aborted(str(error), next(statuses, 500))
+
+    def error(self) -> TokenloomError:
+        """What a caller should see for this abort."""
+        message = self.message or "the worker aborted the request and gave no reason; see its log"
+        return _ERRORS.get(self.status_code or 500, RequestFailed)(message)
 
 
 class BatchTokenIDOutSlim(Struct, array_like=True, tag=True):
@@ -94,6 +114,29 @@ class BatchTokenIDOutSlim(Struct, array_like=True, tag=True):
         self.cached_tokens.append(0)
         self.output_token_logprobs_val.append([])
         self.output_token_logprobs_idx.append([])
+        if self.input_token_logprobs_val or self.output_top_logprobs_val:
+            for name in _LOGPROB_COLUMNS:
+                if column := getattr(self, name):
+                    column.append([])
+
+    def set_last(self, name: str, value: list[Any]) -> None:
+        """Fill the last row of a logprob column, which stays empty until a row needs it."""
+        column = getattr(self, name)
+        column += ([] for _ in range(len(self.rids) - len(column)))
+        column[-1] = value
+
+    def single_rows(self) -> Iterator["BatchTokenIDOutSlim"]:
+        """The same news, as one frame for each request."""
+        for row in range(len(self.rids)):
+            columns = ("rids", *_FULL_COLUMNS, *_OPTIONAL_COLUMNS)
+            yield structs.replace(self, **{c: getattr(self, c)[row : row + 1] for c in columns})
+
+    @property
+    def has_extras(self) -> bool:
+        """Whether any row has logprobs or speculation counts. Most frames have neither."""
+        return any(self.output_token_logprobs_val) or any(
+            getattr(self, name) for name in _OPTIONAL_COLUMNS[1:]
+        )
 
     def check_columns(self) -> None:
         """Raise `RaggedColumns` unless every column has one entry per request."""

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 _GREEDY_BELOW = 1e-6
+_GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 
 
 class MessageType(bytes, Enum):
@@ -51,6 +52,11 @@ class SamplingParams(Struct, array_like=True):
     @property
     def is_greedy(self) -> bool:
         return self.temperature < _GREEDY_BELOW or self.top_k == 1
+
+    @property
+    def grammars(self) -> dict[str, str]:
+        """The grammar fields that are set, by name. A valid request has at most one."""
+        return {name: text for name in _GRAMMARS if (text := getattr(self, name)) is not None}
 
     @property
     def stop_strings(self) -> list[str]:

@@ -6,15 +6,6 @@ from tokenloom.protocol import limits
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.requests import SamplingParams
 
-_UNSUPPORTED = (
-    "json_schema",
-    "regex",
-    "ebnf",
-    "structural_tag",
-    "thinking_budget",
-    "custom_params",
-    "logprobs",
-)
 _MAX_ID_DIGITS = 10
 
 
@@ -28,9 +19,9 @@ def check_size(size: int) -> None:
 
 def check_sampling(params: SamplingParams) -> None:
     """Check all that can be checked without knowing the model."""
-    for name in _UNSUPPORTED:
-        if getattr(params, name) is not None:
-            raise InvalidRequest(f"{name} is not supported; leave it out")
+    if params.custom_params:
+        raise InvalidRequest("custom_params has no keys that tokenloom knows; leave it out")
+    _check_grammar(params)
     _check_ranges(params)
     _check_stops(params)
     _check_logit_bias(params.logit_bias or {})
@@ -43,6 +34,25 @@ def check_token_ids(prompt: list[int], params: SamplingParams, vocabulary_size: 
     _check_in_vocabulary("stop_token_ids", params.stop_token_ids or (), vocabulary_size)
     biased = [int(key) for key in params.logit_bias or ()]
     _check_in_vocabulary("logit_bias", biased, vocabulary_size)
+
+
+def check_logprobs(prompt_tokens: int, start: int, top: int, params: SamplingParams) -> None:
+    most = limits.MAX_TOP_LOGPROBS
+    counts = {"top_logprobs_num": top, "logprobs": params.logprobs or 0}
+    for name, count in counts.items():
+        if not 0 <= count <= most:
+            raise InvalidRequest(f"{name} must be from 0 to {most}, not {count}")
+    if not -1 <= start < prompt_tokens:
+        raise InvalidRequest(
+            f"logprob_start_len must be -1 or a position in the prompt's {prompt_tokens} tokens, "
+            f"not {start}"
+        )
+    values = (prompt_tokens - start) * (1 + max(counts.values()))
+    if start >= 0 and values > limits.MAX_PROMPT_LOGPROBS:
+        raise InvalidRequest(
+            f"that is {values:,} prompt logprobs and the limit is {limits.MAX_PROMPT_LOGPROBS:,}; "
+            "raise logprob_start_len or lower top_logprobs_num"
+        )
 
 
 def tokens_needed(prompt_tokens: int, max_new_tokens: int | None) -> int:
@@ -82,12 +92,27 @@ def _check_ranges(p: SamplingParams) -> None:
             p.max_new_tokens is None or p.min_new_tokens <= p.max_new_tokens,
             "at most max_new_tokens",
         ),
+        ("thinking_budget", p.thinking_budget is None or p.thinking_budget >= 0, "at least 0"),
         ("n", 1 <= p.n <= limits.MAX_CHOICES, f"from 1 to {limits.MAX_CHOICES}"),
         ("stream_interval", p.stream_interval is None or p.stream_interval >= 1, "at least 1"),
     )
     for name, holds, expected in rules:
         if not holds:
             raise InvalidRequest(f"{name} must be {expected}, not {getattr(p, name)}")
+
+
+def _check_grammar(params: SamplingParams) -> None:
+    grammars = params.grammars
+    if len(grammars) > 1:
+        raise InvalidRequest(f"give one grammar, not {' and '.join(grammars)}")
+    for name, text in grammars.items():
+        if len(text) > limits.MAX_GRAMMAR_LENGTH:
+            raise InvalidRequest(
+                f"{name} has {len(text):,} characters; the limit is {limits.MAX_GRAMMAR_LENGTH:,}"
+            )
+        if params.stop_strings or params.thinking_budget is not None:
+            other = "stop" if params.stop_strings else "thinking_budget"
+            raise InvalidRequest(f"{other} could break the output of {name}; leave one of them out")
 
 
 def check_stop_strings(stops: Collection[str]) -> None:

@@ -145,7 +145,9 @@ class EngineSockets:
 
     def _on_output(self, lane: _Lane) -> None:
         payload = lane.output.recv()
-        if payload == ENGINE_CORE_DEAD:  # it does not say which, but that engine's socket closes
+        if payload == ENGINE_CORE_DEAD:
+            if len(lane.workers) == 1:  # otherwise it is whichever closes its socket next
+                self._state.worker_lost(lane.workers.popitem()[1])
             return
         frame = decode_output(payload)
         if isinstance(frame, BatchTokenIDOutSlim):

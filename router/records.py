@@ -59,6 +59,7 @@ class Worker:
     def status(self) -> WorkerStatus:
         ready, facts = self.ready, self.ready.tokenloom
         load = self.last_frame or BatchTokenIDOutSlim.empty()
+        used = load.kv_active_pages * ready.prefix_granularity
         return WorkerStatus(
             name=self.name,
             model=facts.model if facts else "",
@@ -68,7 +69,7 @@ class Worker:
             requests=len(self.requests),
             running=load.num_running,
             waiting=load.num_waiting,
-            kv_tokens_used=min(load.kv_active_pages * ready.prefix_granularity, self.kv_tokens),
+            kv_tokens_used=max(0, min(used, self.kv_tokens)),
             kv_tokens=self.kv_tokens,
             generated_tokens=self.generated_tokens,
         )

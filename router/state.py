@@ -207,6 +207,8 @@ class RouterState:
             if members.workers:
                 validation.check_fits(len(prompt), sampling.max_new_tokens, members.longest_context)
             validation.check_token_ids(prompt, sampling, len(members.vocabulary.pieces))
+            start, top = call.message.logprob_start_len, call.message.top_logprobs_num
+            validation.check_logprobs(len(prompt), start, top, sampling)
         except InvalidRequest as error:
             self._fail(call, error)
             return
@@ -235,6 +237,10 @@ class RouterState:
                 self._fail(request.call, error)
 
     def _place(self, request: Request, worker: Worker) -> None:
+        if request.call.message.sampling.thinking_budget is not None and not worker.ready.tokenloom:
+            reason = "thinking_budget needs a tokenloom worker; other engines ignore it"
+            self._fail(request.call, InvalidRequest(reason))
+            return
         del self._queue[request.rid]
         detokenizers = self.members.detokenizers
         request.detokenizer = min(detokenizers, key=detokenizers.__getitem__)

@@ -12,7 +12,8 @@ _SEED_RANGE = 2**63
 def for_worker(request: Request) -> TokenizedGenerateReqInput:
     message = request.call.message
     sampling = message.sampling
-    seed = sampling.seed
+    seed, also, start = sampling.seed, sampling.logprobs, message.logprob_start_len
+    top = max(message.top_logprobs_num, also or 0)
     return TokenizedGenerateReqInput(
         rid=request.rid,
         input_ids=request.prompt,
@@ -20,9 +21,13 @@ def for_worker(request: Request) -> TokenizedGenerateReqInput:
             sampling,
             n=1,
             seed=None if seed is None else (seed + request.index) % _SEED_RANGE,
+            logprobs=None,
             stop=None,
             stop_strs=None,
         ),
+        return_logprob=message.return_logprob or top > 0 or start >= 0 or also is not None,
+        logprob_start_len=start,
+        top_logprobs_num=top,
         # Stop strings are found in the text, so the sooner it comes the less is wasted.
         stream=message.stream or bool(sampling.stop_strings),
     )

@@ -8,13 +8,14 @@ from tokenloom.worker.sampling.sampler import Logits
 class Batch:
     """The rows of one decode, as columns."""
 
-    __slots__ = ("outputs", "positions", "slots", "tokens")
+    __slots__ = ("outputs", "owners", "positions", "slots", "tokens")
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.slots: list[int] = []
         self.outputs: list[int] = []  # the rows whose logits are wanted, ascending
+        self.owners: dict[int, str] = {}  # the request in each slot
 
     def add(self, slot: int, start: int, tokens: list[int], outputs: int) -> None:
         """Append tokens of one sequence, and ask for the logits of the last `outputs` of them."""

@@ -26,6 +26,8 @@ class WorkerConfig:
     """Most tokens in one step. Fewer keeps streams smoother while long prompts arrive."""
     kv_type: Literal["f16", "f32"] | None = None
     """Type of the KV cache. Default: f32 for an F32 model, else f16."""
+    plugin: tuple[str, ...] = ()
+    """A decode hook or tensor callback, as module:object[:name=value,...]. May be repeated."""
 
     def __post_init__(self) -> None:
         ranges = (

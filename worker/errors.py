@@ -1,10 +1,10 @@
 """How a decode step can fail."""
 
-from tokenloom.protocol.errors import TokenloomError
+from tokenloom.protocol.errors import TokenloomError, one_line
 
 
 class DecodeError(TokenloomError):
-    """`code` is what `llama_decode` returned, or would have."""
+    """`code` is what `llama_decode` returned or would have; from -4 down they are ours."""
 
     code: int
 
@@ -29,3 +29,21 @@ class Unknown(DecodeError):
         super().__init__(
             f"llama_decode failed with code {code}" + (f": {reason}" if reason else "")
         )
+
+
+class VetoedByDecodeHook(DecodeError):
+    code = -4
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"vetoed by the decode hook {one_line(reason)}")
+
+
+class TensorCallback(DecodeError):
+    """A plugin raised `failure` while it was looking at the tensor `tensor`."""
+
+    code = -5
+
+    def __init__(self, tensor: str, failure: BaseException) -> None:
+        self.tensor = tensor
+        self.failure = self.__cause__ = failure
+        super().__init__(f"a tensor callback failed at {tensor}: {one_line(repr(failure))}")

@@ -35,6 +35,7 @@ class Link:
         """Wait for a frontend at `address` and register with it."""
         self._identity = engine_identity(index)
         init = self._shake_hands(address)
+        self.is_our_router = bool(init.tokenloom)
         self._input = self._dealer()
         self._output = sockets.open_socket(zmq.PUSH)
         self._monitor = sockets.Monitor(
@@ -47,9 +48,9 @@ class Link:
             self.close()
             raise
 
-    def receive(self, wait: bool) -> list[bytes] | None:
-        """The next message, if there is one."""
-        ready = self._waiter.wait(-1 if wait else 0)
+    def receive(self, wait_ms: int) -> list[bytes] | None:
+        """The next message, if one comes in time. -1 waits for ever."""
+        ready = self._waiter.wait(wait_ms)
         if not ready:
             return None
         if ready[0] is not self._input:

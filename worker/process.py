@@ -1,33 +1,28 @@
-"""The worker process: load the model, join a frontend, and feed the device."""
+"""The worker process: join a frontend, and feed the device."""
 
 import gc
 import logging
-import os
 import secrets
-import socket
 import time
 from pathlib import Path
+from typing import Any
 
-from tokenloom.models.llama.header import without_tensors
-from tokenloom.models.tokenizer import vocabulary_hash
-from tokenloom.protocol.codec import Decoder, decode_abort, decode_request, encode
+from tokenloom.protocol import limits
+from tokenloom.protocol.codec import Decoder, decode_abort, decode_control, decode_request, encode
 from tokenloom.protocol.dropped import DroppedFrames
 from tokenloom.protocol.errors import MalformedFrame, StartupError
-from tokenloom.protocol.handshake import HandshakeInit, ReadyResponse, WorkerFacts
 from tokenloom.protocol.requests import MessageType
+from tokenloom.worker.assembly import LoadedModel
 from tokenloom.worker.config import WorkerConfig
-from tokenloom.worker.engine import Engine
+from tokenloom.worker.control import Controller
 from tokenloom.worker.link import Link, LinkLost
-from tokenloom.worker.llama.model import Model, cpu_features
-from tokenloom.worker.llama.sizing import open_context
-from tokenloom.worker.request import ModelFacts
-from tokenloom.worker.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
 # Each frame wakes the router, the detokenizer and a client, and each of those stalls all of
 # ggml's threads by taking a core from one. So steps that are quicker than this share a frame.
 _CPU_FRAME_GAP_SECONDS = 0.04
+_GRAMMAR_POLL_MS = 2
 _REJOIN_PAUSE_SECONDS = 0.2
 _MESSAGES_PER_STEP = 256  # so that a flood cannot stall running requests
 
@@ -36,49 +31,24 @@ _decode_reason = Decoder[str](str)
 
 class Worker:
     def __init__(self, path: Path, config: WorkerConfig, index: int | None) -> None:
-        self._path = path
         # The wire cannot hand out indexes, and equal ones collide on the frontend's sockets.
         self._index = secrets.randbelow(1 << 16) if index is None else index
-        self._model = model = Model(path, config.gpu_layers)
-        context = open_context(model, config)
-        self._shape = shape = context.shape
-        self._max_model_len = config.max_model_len or min(
-            model.trained_context or shape.kv_tokens, shape.kv_tokens
-        )
-        facts = ModelFacts(
-            len(model.tokenizer.pieces),
-            self._max_model_len,
-            frozenset(model.tokenizer.end_ids),
-            tuple(model.tokenizer.suppressed_ids),
-        )
-        self._engine = Engine(
-            context, Scheduler(shape.slots, shape.kv_tokens, shape.batch_tokens), facts
-        )
+        self._model = LoadedModel(path, config, self._index)
+        self._engine = self._model.engine
+        self._controller = Controller(self._engine, self._index, self._facts)
         self._dropped = DroppedFrames()
-        self._frame_gap = 0.0 if model.gpu_layers == model.layers else _CPU_FRAME_GAP_SECONDS
-        log.info(
-            "%s: %s, %d threads, %d slots, %d KV tokens (%s), context %d",
-            model.name,
-            model.placement,
-            shape.threads,
-            shape.slots,
-            shape.kv_tokens,
-            shape.kv_type,
-            self._max_model_len,
-        )
-        log.debug("%s", cpu_features())
-        if 0 < model.trained_context < self._max_model_len:
-            log.warning("the model was trained on only %d tokens of context", model.trained_context)
+        self._frame_gap = _CPU_FRAME_GAP_SECONDS if self._model.uses_cpu else 0.0
 
     def run(self, address: str) -> None:
         gc.freeze()  # a full collection over the vocabulary would stall a step
         while True:
             try:
-                self._serve(Link(address, self._index, self._describe))
+                self._serve(Link(address, self._index, self._model.ready_response))
             except LinkLost as reason:
                 log.warning("lost the router at %s: %s; joining again", address, reason)
-                self._engine.abort_all()
+                self._engine.abort_all("the frontend is gone")
                 self._engine.take_frame()
+                self._controller.reset()
                 time.sleep(_REJOIN_PAUSE_SECONDS)
 
     def _serve(self, link: Link) -> None:
@@ -91,6 +61,9 @@ class Worker:
                 now = time.monotonic()
                 if self._send_frame(link, only_if_urgent=now < next_frame):
                     next_frame = now + self._frame_gap
+                if self._controller.has_replies:
+                    for reply in self._controller.replies():
+                        link.send(encode(reply))
         except LinkLost:
             raise
         except BaseException:
@@ -101,55 +74,49 @@ class Worker:
 
     def _send_frame(self, link: Link, only_if_urgent: bool = False) -> bool:
         frame = self._engine.take_frame(only_if_urgent)
-        if frame:
-            frame.engine_index = self._index
-            link.send(encode(frame))
-        return frame is not None
+        if frame is None:
+            return False
+        frame.engine_index = self._index
+        payload = encode(frame)
+        # Several long prompts' logprobs can together be more than a socket accepts.
+        is_large = len(payload) > limits.MAX_FRAME_BYTES // 2
+        for part in map(encode, frame.single_rows()) if is_large else [payload]:
+            link.send(part)
+        return True
 
     def _take_messages(self, link: Link) -> int:
+        engine = self._engine
+        wait_ms = 0 if engine.has_work else _GRAMMAR_POLL_MS if engine.awaits_grammar else -1
         for taken in range(_MESSAGES_PER_STEP):
-            frames = link.receive(wait=not taken and not self._engine.has_work)
+            frames = link.receive(0 if taken else wait_ms)
             if frames is None:
                 return taken
             try:
-                self._handle(frames)
+                self._handle(frames, link)
             except MalformedFrame as error:
                 self._dropped.record("the frontend", error)
         return _MESSAGES_PER_STEP
 
-    def _handle(self, frames: list[bytes]) -> None:
+    def _handle(self, frames: list[bytes], link: Link) -> None:
         match frames:
             case [MessageType.ADD, payload, *_]:
                 request = decode_request(payload)
-                if request.rid is None:
-                    raise MalformedFrame("a request has no id")
+                if request.rid is None or len(request.rid) > limits.MAX_RID_LENGTH:
+                    raise MalformedFrame("a request has no id, or too long a one")
                 self._engine.add(request.rid, request)
-            case [MessageType.ABORT, payload]:
+            case [MessageType.ABORT, payload, *_]:
                 self._engine.abort(decode_abort(payload))
-            case [MessageType.REFUSE, payload]:
+            case [MessageType.CONTROL, payload, *_]:
+                self._controller.handle(decode_control(payload))
+            case [MessageType.REFUSE, payload] if link.is_our_router:
                 raise StartupError(f"the router refused this worker: {_decode_reason(payload)}")
             case _:
                 raise MalformedFrame("unknown message type")
 
-    def _describe(self, init: HandshakeInit) -> ReadyResponse:
-        shape = self._shape
-        ready = ReadyResponse(
-            max_model_len=self._max_model_len,
-            num_gpu_blocks=shape.kv_tokens,
-            dtype="float32" if shape.kv_type == "f32" else "float16",
-            vllm_version="tokenloom",
-            data_parallel_rank=self._index,
-            max_num_seqs=shape.slots,
-            max_num_batched_tokens=shape.batch_tokens,
-            instance_id=f"{socket.gethostname()}-{os.getpid()}",
-            kv_cache_size_tokens=shape.kv_tokens,
-            kv_cache_max_concurrency=shape.kv_tokens / self._max_model_len,
-        )
-        if init.tokenloom:
-            ready.tokenloom = WorkerFacts(
-                model=self._model.name,
-                device=self._model.placement,
-                vocabulary_hash=vocabulary_hash(self._model.tokenizer.pieces),
-                vocabulary=without_tensors(self._path) if init.tokenloom.needs_vocabulary else b"",
-            )
-        return ready
+    def _facts(self) -> dict[str, Any]:
+        ready = self._model.ready_response()
+        return {
+            "max_model_len": ready.max_model_len,
+            "max_num_seqs": ready.max_num_seqs,
+            "malformed_frames": self._dropped.count,
+        }

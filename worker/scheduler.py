@@ -16,6 +16,8 @@ class Sequence:
     tokens: list[int]
     computed: int = field(default=0, init=False)
     slot: int = field(default=0, init=False)  # meaningful only while it runs
+    # The first position whose logits are still wanted. None means only the last.
+    wanted_from: int | None = field(default=None, init=False)
 
     @property
     def pending(self) -> int:
@@ -26,11 +28,12 @@ S = TypeVar("S", bound=Sequence)
 
 
 class Span(NamedTuple, Generic[S]):
-    """`sequence.tokens[start:end]`, to be computed in this step."""
+    """`sequence.tokens[start:end]`, to be computed now, with logits for the last `outputs`."""
 
     sequence: S
     start: int
     end: int
+    outputs: int
 
 
 class Plan(NamedTuple, Generic[S]):
@@ -39,7 +42,9 @@ class Plan(NamedTuple, Generic[S]):
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, slots: int, kv_tokens: int, batch_tokens: int) -> None:
+    def __init__(self, slots: int, kv_tokens: int, batch_tokens: int, scored_rows: int = 1) -> None:
+        """`scored_rows` bounds a step's rows of logits, beyond one for each sequence."""
+        self._scored_rows = scored_rows
         self.kv_tokens = kv_tokens
         self.batch_tokens = batch_tokens
         self.running: list[S] = []  # oldest first
@@ -79,7 +84,7 @@ class Scheduler(Generic[S]):
         return Plan(wipe_slots, self._spend_budget())
 
     def record(self, plan: Plan[S]) -> None:
-        for sequence, _, end in plan.spans:
+        for sequence, _, end, _ in plan.spans:
             sequence.computed = end
 
     def make_room(self) -> bool:
@@ -106,12 +111,20 @@ class Scheduler(Generic[S]):
         prefilling = []
         for sequence in self.running:
             if len(sequence.tokens) == sequence.computed + 1:
-                spans.append(Span(sequence, sequence.computed, sequence.computed + 1))
+                spans.append(Span(sequence, sequence.computed, sequence.computed + 1, 1))
             else:
                 prefilling.append(sequence)
-        if prefilling:
-            shares = _share_budget(prefilling, self.batch_tokens - len(spans))
-            spans += [Span(s, s.computed, s.computed + share) for s, share in shares if share]
+        if not prefilling:
+            return spans
+        spare_rows = self._scored_rows
+        for sequence, share in _share_budget(prefilling, self.batch_tokens - len(spans)):
+            start, wanted = sequence.computed, sequence.wanted_from
+            first_output = max(start, len(sequence.tokens) - 1 if wanted is None else wanted)
+            end = min(start + share, first_output + 1 + spare_rows)
+            outputs = max(0, end - first_output)
+            spare_rows -= max(0, outputs - 1)
+            if end > start:
+                spans.append(Span(sequence, start, end, outputs))
         return spans
 
     def _preempt_newest(self) -> None:

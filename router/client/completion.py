@@ -16,6 +16,12 @@ class Completion:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    output_token_logprobs: list[float] | None
+    output_top_logprobs: tuple[list[list[float]], list[list[int]]] | None
+    input_token_logprobs: tuple[list[float | None], list[int]] | None
+    input_top_logprobs: tuple[list[list[float] | None], list[list[int] | None]] | None
+    spec_verify_ct: int | None
+    accept_draft_tokens: float | None
     _others: list["Completion"] = field(default_factory=list, repr=False)
 
     @property
@@ -35,6 +41,11 @@ def join_chunks(chunks: Iterable[Chunk]) -> Completion:
 
 def _join(chunks: list[Chunk]) -> Completion:
     last = chunks[-1]
+    logprobs = [value for chunk in chunks for value in chunk.output_token_logprobs or ()]
+    tops = [chunk.output_top_logprobs for chunk in chunks if chunk.output_top_logprobs]
+    top_values = [row for values, _ in tops for row in values]
+    top_ids = [row for _, ids in tops for row in ids]
+    scored = next((chunk for chunk in chunks if chunk.input_token_logprobs), last)
     return Completion(
         text="".join(chunk.text for chunk in chunks),
         token_ids=[token for chunk in chunks for token in chunk.token_ids],
@@ -43,4 +54,10 @@ def _join(chunks: list[Chunk]) -> Completion:
         prompt_tokens=last.prompt_tokens,
         completion_tokens=last.completion_tokens,
         cached_tokens=last.cached_tokens,
+        output_token_logprobs=logprobs or None,
+        output_top_logprobs=(top_values, top_ids) if tops else None,
+        input_token_logprobs=scored.input_token_logprobs,
+        input_top_logprobs=scored.input_top_logprobs,
+        spec_verify_ct=last.spec_verify_ct,
+        accept_draft_tokens=last.accept_draft_tokens,
     )

@@ -1,6 +1,7 @@
 """From a caller's arguments to a `Generate` message."""
 
 import difflib
+import json
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
@@ -14,6 +15,13 @@ from tokenloom.protocol.requests import SamplingParams
 from tokenloom.protocol.validation import check_size
 
 PromptInput = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+_REQUEST_FIELDS = ("return_logprob", "logprob_start_len", "top_logprobs_num")
+_FIELD_TYPES = {
+    field.name: field.type
+    for struct in (SamplingParams, Generate)
+    for field in msgspec.structs.fields(struct)
+}
 
 
 class Options(TypedDict, total=False):
@@ -37,6 +45,15 @@ class Options(TypedDict, total=False):
     seed: int | None
     n: int | None
     stream_interval: int | None
+    thinking_budget: int | None
+    return_logprob: bool | None
+    top_logprobs_num: int | None
+    logprobs: int | None
+    logprob_start_len: int | None
+    json_schema: str | Mapping[str, Any] | None
+    regex: str | None
+    ebnf: str | None
+    structural_tag: str | Mapping[str, Any] | None
 
 
 def encode_generate(
@@ -44,18 +61,20 @@ def encode_generate(
 ) -> tuple[bytes, int]:
     """The message's bytes, and how many answers it asks for."""
     try:
-        sampling = _sampling(options)
-        payload = encode(Generate(call_id, _prompt(prompt), sampling, stream))
+        values = _checked(options)
+        fields = {name: values.pop(name) for name in _REQUEST_FIELDS if name in values}
+        sampling = SamplingParams(**values)
+        payload = encode(Generate(call_id, _prompt(prompt), sampling, stream, **fields))
     except (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequest(f"the request cannot be sent: {error}") from None
     check_size(len(payload))
     return payload, sampling.n
 
 
-def _sampling(options: Mapping[str, Any]) -> SamplingParams:
+def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     values = {}
     for name, value in options.items():
-        if name not in _FIELD_TYPES:
+        if name not in Options.__annotations__:
             close = difflib.get_close_matches(name, list(Options.__annotations__), n=1)
             hint = f"; did you mean {close[0]}?" if close else ""
             raise InvalidRequest(f"there is no option {name}{hint}")
@@ -63,12 +82,14 @@ def _sampling(options: Mapping[str, Any]) -> SamplingParams:
             continue
         if name == "logit_bias" and isinstance(value, Mapping):
             value = {str(token): bias for token, bias in value.items()}
+        elif name in ("json_schema", "structural_tag") and isinstance(value, Mapping):
+            value = json.dumps(value)
         try:
             plain = msgspec.to_builtins(value, enc_hook=_from_numpy)
             values[name] = msgspec.convert(plain, _FIELD_TYPES[name])
         except (msgspec.ValidationError, TypeError) as error:
             raise InvalidRequest(f"{name} has the wrong type: {error}") from None
-    return SamplingParams(**values)
+    return values
 
 
 def _from_numpy(value: Any) -> Any:
@@ -87,6 +108,3 @@ def _prompt(prompt: Any) -> Prompt:
         if all(hasattr(item, "__index__") for item in items):
             return TokenPrompt([operator.index(item) for item in items])
     raise InvalidRequest("a prompt is a string, a list of token ids or a list of chat messages")
-
-
-_FIELD_TYPES = {field.name: field.type for field in msgspec.structs.fields(SamplingParams)}

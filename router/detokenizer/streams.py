@@ -5,7 +5,6 @@ from collections import defaultdict
 from tokenloom.protocol.client_wire import Chunk, Chunks, Failure
 from tokenloom.protocol.codec import encode
 from tokenloom.protocol.detokenizer_wire import Decoded, OpenStream, Vocabulary
-from tokenloom.protocol.errors import InvalidRequest, Overloaded, RequestFailed, TokenloomError
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails, RequestOutput
 from tokenloom.router.detokenizer.decoders import (
     SequenceDecoder,
@@ -16,7 +15,7 @@ from tokenloom.router.detokenizer.decoders import (
     Text,
 )
 
-_ERROR_OF_STATUS: dict[int | None, type[TokenloomError]] = {400: InvalidRequest, 503: Overloaded}
+_ABORT = FinishDetails("abort")
 
 
 class _Stream:
@@ -27,7 +26,7 @@ class _Stream:
         self.decoder = decoder
         self.tokens = 0
 
-    def advance(self, output: RequestOutput) -> Chunk:
+    def advance(self, output: RequestOutput, has_extras: bool) -> Chunk:
         """Tokens that the worker made after a stop string are dropped, and not counted."""
         ids = output.output_ids
         text = ""
@@ -45,7 +44,7 @@ class _Stream:
             text += self.decoder.finish()
             details = output.finish_details or FinishDetails(reason)
         self.tokens += len(ids)
-        return Chunk(
+        chunk = Chunk(
             text,
             ids,
             output.prompt_tokens,
@@ -55,6 +54,9 @@ class _Stream:
             details,
             self.opening.index,
         )
+        if has_extras:
+            _copy_extras(output, chunk)
+        return chunk
 
 
 class Streams:
@@ -95,19 +97,20 @@ class Streams:
         decoded = Decoded([], [], [])
         rows: defaultdict[bytes, list[tuple[int, Chunk]]] = defaultdict(list)
         failures = []
+        has_extras = frame.has_extras
         for output in frame.outputs():
             rid = output.rid
             stream = self._streams.get(rid)
             if stream is None:  # it has stopped, or belongs to another detokenizer
                 continue
             opening = stream.opening
-            chunk = self._advance(stream, output)
+            chunk = self._advance(stream, output, has_extras)
             if chunk.finish_reason is None:
                 rows[opening.client].append((opening.call_id, chunk))
                 continue
             del self._streams[rid]
             if chunk.finish_reason == "abort":
-                failure = Failure.of(opening.call_id, _error_of(chunk.finish_details))
+                failure = Failure.of(opening.call_id, (chunk.finish_details or _ABORT).error())
                 failures.append((opening.client, encode(failure)))
                 decoded.failed.append(rid)
                 chunk.finish_reason = chunk.finish_details = None
@@ -120,7 +123,7 @@ class Streams:
         decoded.deliveries += failures
         return decoded
 
-    def _advance(self, stream: _Stream, output: RequestOutput) -> Chunk:
+    def _advance(self, stream: _Stream, output: RequestOutput, has_extras: bool) -> Chunk:
         size = len(self._plain_pieces)
         for token in output.output_ids:
             if not 0 <= token < size:
@@ -128,10 +131,15 @@ class Streams:
                 return Chunk(
                     "", [], 0, stream.tokens, 0, "abort", FinishDetails.aborted(reason, 500)
                 )
-        return stream.advance(output)
+        return stream.advance(output, has_extras)
 
 
-def _error_of(details: FinishDetails | None) -> TokenloomError:
-    if details is None or not details.message:
-        return RequestFailed("the worker aborted the request and gave no reason; see its log")
-    return _ERROR_OF_STATUS.get(details.status_code, RequestFailed)(details.message)
+def _copy_extras(output: RequestOutput, chunk: Chunk) -> None:
+    kept = len(chunk.token_ids)
+    chunk.output_token_logprobs = output.output_token_logprobs[:kept] or None
+    if top := output.output_top_logprobs:
+        chunk.output_top_logprobs = top[0][:kept], top[1][:kept]
+    chunk.input_token_logprobs = output.input_token_logprobs
+    chunk.input_top_logprobs = output.input_top_logprobs
+    chunk.spec_verify_ct = output.spec_verify_ct
+    chunk.accept_draft_tokens = output.accept_draft_tokens

@@ -47,7 +47,8 @@ def supervise(model: Path, workers: int, listen: str, handshake: str, config: Wo
     config = replace(config, threads=config.threads or max(1, usable_cores() // workers))
     flags = [
         f"--{name.replace('_', '-')}={value}"
-        for name, value in asdict(config).items()
+        for name, values in asdict(config).items()
+        for value in (values if isinstance(values, tuple) else [values])
         if value is not None
     ]
     router_address = addresses.dialable(listen)

@@ -4,14 +4,29 @@ from collections import defaultdict
 
 import numpy as np
 
+from tokenloom.models.tokenizer import Tokenizer
 from tokenloom.protocol.requests import SamplingParams, TokenizedGenerateReqInput
 from tokenloom.worker.engine import Engine
 from tokenloom.worker.errors import NoKvCacheSlot
-from tokenloom.worker.request import ModelFacts
+from tokenloom.worker.intake import Intake
 from tokenloom.worker.scheduler import Scheduler
 
 VOCABULARY = 50
-END_IDS = frozenset([48, 49])
+
+
+class FakeTokenizer(Tokenizer):
+    """One character a token, then two end tokens."""
+
+    def __init__(self):
+        self.letters = 'abcdefghijklmnopqrstuvwxyz0123456789 {}[]":,<>/-'
+        self.pieces = [letter.encode() for letter in self.letters] + [b"<eos>", b"<eot>"]
+        self.control_ids = self.end_ids = [48, 49]
+
+    def encode(self, text, parse_control=False):
+        return [self.letters.index(letter) for letter in text if letter in self.letters]
+
+
+TOKENIZER = FakeTokenizer()
 
 
 class FakeBackend:
@@ -52,10 +67,8 @@ def generate_message(rid, prompt=(1, 2, 3), fields=None, **sampling):
 class Rig:
     def __init__(self, kv_tokens=1024, real_cells=None, slots=8):
         self.backend = FakeBackend(real_cells or kv_tokens)
-        self.scheduler = Scheduler(slots, kv_tokens, batch_tokens=64)
-        self.engine = Engine(
-            self.backend, self.scheduler, ModelFacts(VOCABULARY, kv_tokens, END_IDS)
-        )
+        self.scheduler = Scheduler(slots, kv_tokens, batch_tokens=64, scored_rows=10)
+        self.engine = Engine(self.backend, self.scheduler, Intake(TOKENIZER, kv_tokens, 0))
         self.rows = defaultdict(list)
 
     def add(self, rid, *arguments, **options):
@@ -71,12 +84,15 @@ class Rig:
 
     def run(self):
         self.step()
-        while self.engine.has_work:
+        while self.engine.has_work or self.engine.awaits_grammar:
             self.step()
         return self
 
     def tokens(self, rid):
         return [token for row in self.rows[rid] for token in row.output_ids]
+
+    def text(self, rid):
+        return b"".join(TOKENIZER.pieces[token] for token in self.tokens(rid)).decode()
 
     def finish(self, rid):
         (details,) = [row.finish_details for row in self.rows[rid] if row.finish_reason]

@@ -97,7 +97,7 @@ def test_every_sequence_ends_and_the_cache_is_never_misused(slots, budget, reque
         plan = step(scheduler)
         for slot in plan.wipe_slots:
             cache.pop(slot, None)
-        for sequence, start, end in plan.spans:
+        for sequence, start, end, _ in plan.spans:
             assert cache.get(sequence.slot, (sequence, 0)) == (sequence, start)
             assert start < end and 0 <= sequence.slot < slots
             cache[sequence.slot] = (sequence, end)

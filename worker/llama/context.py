@@ -11,6 +11,7 @@ from tokenloom.models.llama.library import take_error
 from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.backend import Batch
 from tokenloom.worker.errors import NoKvCacheSlot, NTokensZero, Unknown
+from tokenloom.worker.llama.graph import Observer, evaluation_callback
 from tokenloom.worker.llama.model import Model
 from tokenloom.worker.sampling.sampler import Logits
 
@@ -23,14 +24,18 @@ class ContextShape:
     kv_tokens: int
     slots: int
     batch_tokens: int
+    scored_rows: int  # of logits in a step, beyond one for each slot
     threads: int
     kv_type: str
 
 
 class Context:
-    def __init__(self, model: Model, shape: ContextShape) -> None:
+    def __init__(self, model: Model, shape: ContextShape, observer: Observer | None = None) -> None:
         self.shape = shape
-        self._handle: Any = llama_cpp.llama_init_from_model(model.handle, _params(shape))
+        self._params = _params(shape)  # kept, because it keeps the callback alive
+        if observer:
+            self._params.cb_eval = evaluation_callback(observer)
+        self._handle: Any = llama_cpp.llama_init_from_model(model.handle, self._params)
         if not self._handle:
             raise StartupError(
                 f"cannot make a KV cache of {shape.kv_tokens} tokens ({take_error()}); "
@@ -50,7 +55,11 @@ class Context:
         if not rows:
             raise NTokensZero
         # llama.cpp reports bad tokens, slots and positions, but aborts on these.
-        if rows > self._max_rows or outputs > self.shape.slots or min(batch.positions) < 0:
+        if (
+            rows > self._max_rows
+            or outputs > self._params.n_outputs_max
+            or min(batch.positions) < 0
+        ):
             raise Unknown(_INVALID_BATCH, "too many rows or outputs, or a negative position")
         code = llama_cpp.llama_decode(self._handle, self._batch.fill(batch))
         if code == NoKvCacheSlot.code:
@@ -88,7 +97,8 @@ def _params(shape: ContextShape) -> Any:
     params: Any = llama_cpp.llama_context_default_params()
     params.n_ctx = max(shape.kv_tokens, shape.batch_tokens)
     params.n_batch = params.n_ubatch = shape.batch_tokens
-    params.n_seq_max = params.n_outputs_max = shape.slots
+    params.n_seq_max = shape.slots
+    params.n_outputs_max = min(shape.slots + shape.scored_rows, shape.batch_tokens)
     params.n_threads = params.n_threads_batch = shape.threads
     params.kv_unified = True  # one pool, so any request can use all of it
     params.type_k = params.type_v = _KV_TYPES[shape.kv_type]

@@ -51,6 +51,9 @@ class Model:
         self.tokenizer = LlamaTokenizer(handle)
         self.trained_context = llama_cpp.llama_model_n_ctx_train(handle)
         self.is_f32 = llama_cpp.llama_model_ftype(handle) == llama_cpp.LLAMA_FTYPE_ALL_F32
+        self.is_recurrent = bool(
+            llama_cpp.llama_model_is_recurrent(handle) or llama_cpp.llama_model_is_hybrid(handle)
+        )
         self.size = llama_cpp.llama_model_size(handle)
         # llama.cpp counts the output head as a layer.
         self.layers = llama_cpp.llama_model_n_layer(handle) + 1

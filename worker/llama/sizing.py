@@ -8,19 +8,23 @@ from tokenloom.worker.backend import Batch
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.errors import DecodeError
 from tokenloom.worker.llama.context import Context, ContextShape
+from tokenloom.worker.llama.graph import Observer
 from tokenloom.worker.llama.model import Model
 
 _DEFAULT_KV_TOKENS = 16_384
 _LEAST_KV_TOKENS = 512
+_SCORED_LOGITS_BYTES = 64 << 20
 _MEMORY_SHARE = 0.9  # the rest is for compute buffers
 
 
-def open_context(model: Model, config: WorkerConfig) -> Context:
+def open_context(model: Model, config: WorkerConfig, observer: Observer | None = None) -> Context:
     """With no size given, the default is halved until it fits."""
+    row_bytes = 4 * len(model.tokenizer.pieces)
     shape = ContextShape(
         kv_tokens=config.kv_tokens or max(_DEFAULT_KV_TOKENS, config.max_model_len or 0),
         slots=config.max_seqs,
         batch_tokens=config.batch_tokens,
+        scored_rows=max(1, min(_SCORED_LOGITS_BYTES // row_bytes, config.batch_tokens // 2)),
         threads=config.threads or usable_cores(),
         kv_type=config.kv_type or ("f32" if model.is_f32 else "f16"),
     )
@@ -29,7 +33,7 @@ def open_context(model: Model, config: WorkerConfig) -> Context:
     while True:
         try:
             _check_host_memory(model, shape, per_token * shape.kv_tokens + per_slot * shape.slots)
-            return Context(model, shape)
+            return Context(model, shape, observer)
         except StartupError:
             if shape.kv_tokens <= least:
                 raise

@@ -31,10 +31,15 @@ class Adjustments:
     """The repetition penalty covers prompt and output; the other two cover the output."""
 
     def __init__(
-        self, params: SamplingParams, prompt: list[int], stop_ids: Collection[int]
+        self,
+        params: SamplingParams,
+        prompt: list[int],
+        stop_ids: Collection[int],
+        banned_ids: Collection[int] = (),
     ) -> None:
         self._params = params
         biases = {int(key): bias for key, bias in (params.logit_bias or {}).items()}
+        biases |= dict.fromkeys(banned_ids, -np.inf)
         self._bias_ids = np.fromiter(biases, np.intp)
         self._biases = np.fromiter(biases.values(), np.float32)
         self._stop_ids = np.fromiter(stop_ids, np.intp)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.protocol.errors import RequestFailed
 from tokenloom.protocol.requests import SamplingParams
 from tokenloom.worker.sampling import noise
 
@@ -15,8 +16,9 @@ _MAX_SPARSE_K = 256
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-class NoTokenAllowed(Exception):
-    """The logits hold a NaN, or nothing finite."""
+class NoTokenAllowed(RequestFailed):
+    def __init__(self) -> None:
+        super().__init__("no token can be sampled: the logits are not finite, or all are banned")
 
 
 class Sampler:

@@ -2,6 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -28,6 +29,7 @@ class Tokenizer(ABC):
     pieces: list[bytes]
     control_ids: list[int]
     end_ids: list[int]
+    suppressed_ids: Sequence[int] = ()  # which the model's makers say must never be generated
     bos_id: int | None
     eos_id: int | None
     adds_bos: bool

@@ -15,7 +15,7 @@ _HIDDEN = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOW
 
 
 class LlamaTokenizer(Tokenizer):
-    """`encode` can crash or stall on odd text, so only a disposable process may call it."""
+    """`encode` can crash or stall on long, odd text. Give that only to a disposable process."""
 
     def __init__(self, model: Any) -> None:
         self._vocab: Any = llama_cpp.llama_model_get_vocab(model)
@@ -26,6 +26,10 @@ class LlamaTokenizer(Tokenizer):
         self.pieces = _read_pieces(vocab, ids)
         self.control_ids = [i for i in ids if llama_cpp.llama_vocab_get_attr(vocab, i) & _HIDDEN]
         self.end_ids = [i for i in ids if llama_cpp.llama_vocab_is_eog(vocab, i)]
+        count = ctypes.c_int32()
+        suppressed: Any = llama_cpp.llama_vocab_get_suppress_tokens(vocab, ctypes.pointer(count))
+        if suppressed:
+            self.suppressed_ids = [i for i in suppressed[: count.value] if i in ids]
         bos, eos = llama_cpp.llama_vocab_bos(vocab), llama_cpp.llama_vocab_eos(vocab)
         self.bos_id = bos if bos in ids else None
         self.eos_id = eos if eos in ids else None
@@ -43,13 +47,6 @@ class LlamaTokenizer(Tokenizer):
             file.write(contents)
             file.seek(0)
             return cls(load_model(Path(f"/dev/fd/{file.fileno()}"), params))
-
-    @property
-    def suppressed_ids(self) -> list[int]:
-        """Tokens that the model's makers say must never be generated."""
-        count = ctypes.c_int32()
-        ids: Any = llama_cpp.llama_vocab_get_suppress_tokens(self._vocab, ctypes.pointer(count))
-        return [i for i in ids[: count.value] if 0 <= i < len(self.pieces)] if ids else []
 
     def encode(self, text: str, parse_control: bool) -> list[int]:
         data = text.encode()

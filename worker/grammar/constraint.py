@@ -1,0 +1,59 @@
+"""One request's way through its grammar."""
+
+import time
+from collections.abc import Collection
+
+import llguidance
+import numpy as np
+
+from tokenloom.protocol import limits
+from tokenloom.protocol.errors import InvalidRequest
+from tokenloom.worker.sampling.sampler import Logits
+
+
+class GrammarConstraint:
+    """Its methods raise `InvalidRequest` when the grammar cannot go on."""
+
+    def __init__(
+        self, matcher: llguidance.LLMatcher, stop_ids: Collection[int], end_ids: Collection[int]
+    ) -> None:
+        self._matcher = matcher
+        self._stop_ids = stop_ids
+        self._stops = np.fromiter(stop_ids, np.intp)
+        self._ignored_ends = [token for token in end_ids if token not in stop_ids]
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped() and self._matcher.is_accepting()
+
+    def mask(self, logits: Logits) -> None:
+        started = time.thread_time()
+        matcher = self._matcher
+        banned = np.frombuffer(matcher.compute_logit_bias(), np.uint8) == 0
+        self._check(started)
+        banned[self._stops] = not matcher.is_accepting()  # so that whatever stops is valid
+        banned[self._ignored_ends] = True
+        if banned.all():
+            raise InvalidRequest("the grammar reached a state where no token is allowed")
+        np.putmask(logits, banned, -np.inf)
+
+    def record(self, token: int) -> None:
+        started = time.thread_time()
+        self._matcher.consume_token(token)
+        self._check(started)
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next, whatever the model thinks."""
+        started = time.thread_time()
+        tokens = self._matcher.compute_ff_tokens()
+        self._check(started)
+        stop = next((i for i, token in enumerate(tokens) if token in self._stop_ids), len(tokens))
+        return tokens[:stop]
+
+    def _check(self, started: float) -> None:
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().strip().partition("\n")[0][:200]
+            raise InvalidRequest(f"the grammar cannot go on: {reason}")
+        # Every other request has been waiting, so this must not happen at each token.
+        if time.thread_time() - started > limits.GRAMMAR_STEP_SECONDS:
+            raise InvalidRequest("the grammar takes too long for one token; simplify it")

@@ -1,0 +1,53 @@
+"""The model's raw log-softmax, before temperature, penalties, bias and grammars."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenloom.protocol.outputs import BatchTokenIDOutSlim
+from tokenloom.worker.sampling.sampler import Logits, top_ids
+
+
+class Score(NamedTuple):
+    token: int
+    logprob: float
+    top_logprobs: list[float]
+    top_ids: list[int]
+
+
+def score(logits: Logits, token: int, top: int) -> Score:
+    ids = top_ids(logits, max(top, 1))
+    best = logits[ids[0]]
+    shifted = logits - best
+    normaliser = float(best) + float(np.log(np.exp(shifted, out=shifted).sum()))
+    values = [value - normaliser for value in logits[ids[:top]].tolist()]
+    return Score(token, float(logits[token]) - normaliser, values, ids[:top].tolist())
+
+
+class LogprobRecord:
+    """A request's scores that have not been sent."""
+
+    def __init__(self, top: int, first_prompt_token: int | None) -> None:
+        self.top = top
+        self.prompt: list[Score] = []
+        self.output: list[Score] = []
+        self._first_prompt_token = first_prompt_token
+
+    def fill_last_row(self, frame: BatchTokenIDOutSlim, prompt_is_scored: bool) -> None:
+        output, self.output = self.output, []
+        frame.output_token_logprobs_val[-1] = [each.logprob for each in output]
+        frame.output_token_logprobs_idx[-1] = [each.token for each in output]
+        if self.top:
+            frame.set_last("output_top_logprobs_val", [each.top_logprobs for each in output])
+            frame.set_last("output_top_logprobs_idx", [each.top_ids for each in output])
+        if self._first_prompt_token is None or not prompt_is_scored:
+            return
+        first, self._first_prompt_token = self._first_prompt_token, None
+        prompt, self.prompt = self.prompt, []
+        frame.set_last("input_token_logprobs_val", [None, *(each.logprob for each in prompt)])
+        frame.set_last("input_token_logprobs_idx", [first, *(each.token for each in prompt)])
+        if self.top:
+            frame.set_last(
+                "input_top_logprobs_val", [None, *(each.top_logprobs for each in prompt)]
+            )
+            frame.set_last("input_top_logprobs_idx", [None, *(each.top_ids for each in prompt)])
