@@ -1,10 +1,11 @@
 import pytest
 
-from tests.support.fake_engine import Rig
+from tests.support.fake_engine import TOKENIZER, Rig
 from tests.support.golden import golden
 from tokenloom.protocol import limits
 from tokenloom.protocol.codec import decode_request
 from tokenloom.protocol.outputs import FinishDetails
+from tokenloom.protocol.requests import SamplingParams, TokenizedGenerateReqInput
 from tokenloom.worker.errors import Unknown
 
 NAN = float("nan")
@@ -130,3 +131,62 @@ def test_the_golden_multimodal_request_is_refused_by_name():
     rig = Rig()
     rig.engine.add("a", decode_request(golden("generate_multimodal")[1]))
     assert "multimodal_inputs" in rig.run().finish("a").message
+
+
+# Fields that say nothing about the answer, or that only a frontend's text handling reads.
+NOT_THE_WORKERS = {
+    *("rid", "input_ids", "sampling_params", "http_worker_ipc", "input_text", "created_time"),
+    *("skip_special_tokens", "spaces_between_special_tokens", "no_stop_trim"),
+    *("stop_str_max_len", "is_normalized"),
+}
+OTHER_VALUES = {
+    **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), 0.3),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty"), -2),
+    **dict.fromkeys(("top_k", "thinking_budget", "stream_interval", "seed"), 2),
+    **dict.fromkeys(("logprobs", "n", "logprob_start_len", "top_logprobs_num"), 2),
+    **dict.fromkeys(("bootstrap_port", "bootstrap_room", "data_parallel_rank"), 2),
+    **dict.fromkeys(("stop", "stop_strs", "regex", "bootstrap_host", "validation_error"), "x"),
+    **dict.fromkeys(("custom_logit_processor", "session_params", "multimodal_inputs"), "x"),
+    **dict.fromkeys(("token_ids_logprob", "input_ids_unpadded", "input_embeds"), (1,)),
+    **dict.fromkeys(("input_multi_ids", "input_extra_infos"), (1,)),
+    **dict.fromkeys(("return_logprob", "return_hidden_states", "ignore_eos"), True),
+    "stream": False,
+    "min_new_tokens": 300,
+    "max_new_tokens": 30,
+    "stop_token_ids": list(range(25)),
+    "logit_bias": {"1": 9},
+    "custom_params": {"x": 1},
+    "json_schema": '{"type": "null"}',
+    "ebnf": 'root ::= "x"',
+    "structural_tag": '{"format": {"type": "const_string", "value": "x"}}',
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    sorted(
+        {*SamplingParams.__struct_fields__, *TokenizedGenerateReqInput.__struct_fields__}
+        - NOT_THE_WORKERS
+    ),
+)
+def test_every_field_changes_the_answer_or_is_refused_by_name(name):
+    usual = {"prompt": TOKENIZER.encode("<think>"), "max_new_tokens": 300, "ignore_eos": False}
+    usual["min_new_tokens"] = 30
+    changed = {name: OTHER_VALUES[name]}
+    if name not in SamplingParams.__struct_fields__:
+        changed = {"fields": changed}
+    plain, other = Rig().add("a", **usual).run(), Rig().add("a", **usual | changed).run()
+    assert other.rows != plain.rows
+    if other.finish("a").type == "abort" and name != "validation_error":
+        assert name in other.finish("a").message
+
+
+def test_scoring_needs_few_rows_of_logits_at_a_time_and_survives_preemption():
+    scored = {"fields": {"logprob_start_len": 0}, "max_new_tokens": 0}
+    prompt = [n % 47 for n in range(200)]
+    alone = Rig().add("a", prompt, **scored).run()
+    pressed = Rig(real_cells=230).add("old", [5] * 60, max_new_tokens=100)
+    pressed.add("a", prompt, **scored).run()
+    assert max(len(batch.outputs) for batch in alone.backend.batches) == 11
+    assert pressed.scheduler.preemptions
+    assert pressed.rows["a"][0].input_token_logprobs == alone.rows["a"][0].input_token_logprobs

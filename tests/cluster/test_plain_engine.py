@@ -1,0 +1,33 @@
+"""Our router in front of an engine that has none of our extensions."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.plain_wire import PlainEngine
+from tokenloom import InvalidRequest, RequestFailed
+
+
+def test_the_router_serves_from_a_plain_engine(cluster, tiny_model):
+    cluster.router("--model", tiny_model)
+    with PlainEngine(cluster.handshake) as engine, ThreadPoolExecutor() as pool:
+        cluster.ready()
+        answer = pool.submit(cluster.client.generate, "Hi", stop="!")
+        kind, (tag, rid, _, _, prompt, sampling, *_) = engine.receive()
+        assert (kind, tag, prompt) == (b"\x00", "TokenizedGenerateReqInput", list(b"Hi"))
+        assert (len(sampling), sampling[1], sampling[20]) == (29, None, None)
+        engine.emit(rid, list(b"Hel"), prompt_tokens=2)
+        engine.emit(rid, list(b"lo! And"), prompt_tokens=2)
+        assert (answer.result().text, answer.result().finish_reason) == ("Hello", "stop")
+        assert engine.receive() == (b"\x01", [rid])
+
+        with pytest.raises(InvalidRequest, match="thinking_budget"):
+            cluster.client.generate("Hi", thinking_budget=3)
+
+        answer = pool.submit(cluster.client.generate, "Hi")
+        engine.emit(engine.receive()[1][1], [], finish="abort")
+        with pytest.raises(RequestFailed, match="gave no reason"):
+            answer.result()
+
+        engine.output.send(b"ENGINE_CORE_DEAD")
+        cluster.wait_for(lambda status: not status.workers)

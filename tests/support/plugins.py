@@ -1,0 +1,43 @@
+"""Plugins for tests."""
+
+from pathlib import Path
+
+from tokenloom.worker.plugins import Plugin, Veto
+
+VETO_BEFORE, VETO_AFTER, BREAK, BREAK_AND_VETO = 1, 2, 3, 4
+
+
+class StepLog(Plugin):
+    """A line for each step, with the ids of its requests."""
+
+    def __init__(self, path):
+        self._file = Path(path).open("w", buffering=1)  # noqa: SIM115 (lives as long as the worker)
+
+    def after_decode(self, rows):
+        print(*set(rows.request_ids), file=self._file)
+
+
+class Trap(Plugin):
+    """Misbehaves when a marked token is at position 5."""
+
+    tensors = ("l_out-0",)
+
+    def before_decode(self, rows):
+        if self._has(rows, VETO_BEFORE):
+            raise Veto("not this prompt")
+
+    def on_tensor(self, tensor):
+        if self._has(tensor.rows, BREAK) or self._has(tensor.rows, BREAK_AND_VETO):
+            raise ZeroDivisionError("my mistake")
+
+    def after_decode(self, rows):
+        if self._has(rows, VETO_AFTER) or self._has(rows, BREAK_AND_VETO):
+            raise Veto("on second thoughts")
+
+    @staticmethod
+    def _has(rows, token):
+        return (5, token) in zip(rows.positions, rows.tokens, strict=True)
+
+
+def springing(token):
+    return [9, 9, 9, 9, 9, token]
