@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from tokenloom.hardware import usable_cores
-from tokenloom.worker.llama.model import gpu_names
+from tokenloom.worker.llama.devices import find_gpus
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -26,7 +26,7 @@ _CMAKE_FLAGS = (
 
 def build_llama_server() -> Path:
     release = version("llama-cpp-python")
-    backend = ("METAL" if sys.platform == "darwin" else "CUDA") if gpu_names() else "CPU"
+    backend = ("METAL" if sys.platform == "darwin" else "CUDA") if find_gpus() else "CPU"
     folder = ROOT / "build" / f"peer-{release}"
     build = folder / backend.lower()
     server = build / "bin" / "llama-server"

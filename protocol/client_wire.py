@@ -112,6 +112,12 @@ class WorkerStatus(Struct):
     kv_tokens_used: int
     kv_tokens: int
     generated_tokens: int
+    prefilled_tokens: int
+    cached_tokens: dict[str, int]  # by tier: device, host, disk
+    preemptions: int
+    spec_verify_ct: int
+    accept_draft_tokens: float  # per verify round
+    draft_acceptance: float  # the share of drafted tokens
 
 
 class ClusterStatus(Struct):

@@ -14,6 +14,7 @@ from tokenloom.protocol.control import (
 )
 from tokenloom.protocol.errors import MalformedFrame, one_line
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim
+from tokenloom.protocol.reports import WorkerReport
 from tokenloom.protocol.requests import TokenizedGenerateReqInput
 
 _Message = TypeVar("_Message")
@@ -47,13 +48,14 @@ class Decoder(Generic[_Message]):
 decode_request = Decoder[TokenizedGenerateReqInput](TokenizedGenerateReqInput)
 decode_abort = Decoder[list[str]](list[str])
 
-_decode_output = Decoder[BatchTokenIDOutSlim | ControlReply](BatchTokenIDOutSlim | ControlReply)
+_Output = BatchTokenIDOutSlim | WorkerReport | ControlReply
+_decode_output = Decoder[_Output](_Output)
 _decode_call = Decoder[ControlCall](ControlCall)
 _decode_tagged = Decoder[TaggedControl](TaggedControl)
 _decode_unknown = Decoder[UnknownControl](UnknownControl)
 
 
-def decode_output(payload: bytes) -> BatchTokenIDOutSlim | ControlReply:
+def decode_output(payload: bytes) -> _Output:
     message = _decode_output(payload)
     if isinstance(message, BatchTokenIDOutSlim):
         message.check_columns()

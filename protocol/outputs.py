@@ -104,6 +104,7 @@ class BatchTokenIDOutSlim(Struct, array_like=True, tag=True):
         finish: FinishDetails | None = None,
         prompt_tokens: int = 0,
         completion_tokens: int = 0,
+        cached_tokens: int = 0,
     ) -> None:
         self.rids.append(rid)
         self.output_ids.append(output_ids)
@@ -111,9 +112,12 @@ class BatchTokenIDOutSlim(Struct, array_like=True, tag=True):
         self.finish_reason_details.append(finish)
         self.prompt_tokens.append(prompt_tokens)
         self.completion_tokens.append(completion_tokens)
-        self.cached_tokens.append(0)
+        self.cached_tokens.append(cached_tokens)
         self.output_token_logprobs_val.append([])
         self.output_token_logprobs_idx.append([])
+        if self.spec_verify_ct:
+            self.spec_verify_ct.append(0)
+            self.accept_draft_tokens.append(None)
         if self.input_token_logprobs_val or self.output_top_logprobs_val:
             for name in _LOGPROB_COLUMNS:
                 if column := getattr(self, name):
@@ -124,6 +128,12 @@ class BatchTokenIDOutSlim(Struct, array_like=True, tag=True):
         column = getattr(self, name)
         column += ([] for _ in range(len(self.rids) - len(column)))
         column[-1] = value
+
+    def set_last_speculation(self, rounds: int, accepted_per_round: float | None) -> None:
+        if not self.spec_verify_ct:
+            self.spec_verify_ct = [0] * len(self.rids)
+            self.accept_draft_tokens = [None] * len(self.rids)
+        self.spec_verify_ct[-1], self.accept_draft_tokens[-1] = rounds, accepted_per_round
 
     def single_rows(self) -> Iterator["BatchTokenIDOutSlim"]:
         """The same news, as one frame for each request."""

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.errors import InvalidRequest
+from tokenloom.protocol.reports import SALT_PARAMETER
 from tokenloom.protocol.requests import SamplingParams
 
 _MAX_ID_DIGITS = 10
@@ -19,8 +20,7 @@ def check_size(size: int) -> None:
 
 def check_sampling(params: SamplingParams) -> None:
     """Check all that can be checked without knowing the model."""
-    if params.custom_params:
-        raise InvalidRequest("custom_params has no keys that tokenloom knows; leave it out")
+    _check_custom(params.custom_params or {})
     _check_grammar(params)
     _check_ranges(params)
     _check_stops(params)
@@ -99,6 +99,16 @@ def _check_ranges(p: SamplingParams) -> None:
     for name, holds, expected in rules:
         if not holds:
             raise InvalidRequest(f"{name} must be {expected}, not {getattr(p, name)}")
+
+
+def _check_custom(custom: dict[str, object]) -> None:
+    if custom.keys() - {SALT_PARAMETER}:
+        raise InvalidRequest(f"custom_params may hold only {SALT_PARAMETER}")
+    salt = custom.get(SALT_PARAMETER, "")
+    if not isinstance(salt, str) or len(salt) > limits.MAX_SALT_LENGTH:
+        raise InvalidRequest(
+            f"{SALT_PARAMETER} must be a string of at most {limits.MAX_SALT_LENGTH} characters"
+        )
 
 
 def _check_grammar(params: SamplingParams) -> None:

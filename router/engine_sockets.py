@@ -24,6 +24,7 @@ from tokenloom.protocol.handshake import (
     engine_identity,
 )
 from tokenloom.protocol.outputs import ENGINE_CORE_DEAD, BatchTokenIDOutSlim
+from tokenloom.protocol.reports import WorkerReport
 from tokenloom.protocol.requests import MessageType
 from tokenloom.router.records import WorkerKey
 from tokenloom.router.state import RouterState
@@ -149,10 +150,13 @@ class EngineSockets:
             if len(lane.workers) == 1:  # otherwise it is whichever closes its socket next
                 self._state.worker_lost(lane.workers.popitem()[1])
             return
-        frame = decode_output(payload)
-        if isinstance(frame, BatchTokenIDOutSlim):
-            key = WorkerKey(lane.number, engine_identity(frame.engine_index % 2**16))
-            self._state.worker_frame(key, frame, payload)
+        message = decode_output(payload)
+        if isinstance(message, BatchTokenIDOutSlim | WorkerReport):
+            key = WorkerKey(lane.number, engine_identity(message.engine_index % 2**16))
+            if isinstance(message, WorkerReport):
+                self._state.worker_report(key, message)
+            else:
+                self._state.worker_frame(key, message, payload)
 
 
 def _reachable(address: str, hello: zmq.Frame) -> str:

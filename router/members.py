@@ -1,6 +1,7 @@
 """Who is in the cluster: workers, detokenizers, and the vocabulary that they share."""
 
 import logging
+from collections import Counter
 
 from tokenloom.models.tokenizer import GgufVocabulary, vocabulary_hash
 from tokenloom.protocol.codec import encode
@@ -8,15 +9,20 @@ from tokenloom.protocol.detokenizer_wire import Vocabulary
 from tokenloom.protocol.handshake import ReadyResponse
 from tokenloom.protocol.requests import MessageType
 from tokenloom.router.effects import Effects
+from tokenloom.router.placement import Placer
 from tokenloom.router.records import Worker, WorkerKey
 
 log = logging.getLogger(__name__)
 
 
 class Members:
-    def __init__(self, effects: Effects, fixed_vocabulary: Vocabulary | None) -> None:
+    def __init__(
+        self, effects: Effects, fixed_vocabulary: Vocabulary | None, placer: Placer
+    ) -> None:
         """Without `fixed_vocabulary`, the first worker of an empty cluster supplies it."""
         self._effects = effects
+        self._placer = placer
+        self._contexts = Counter[int]()  # how many workers have each length
         self._fixed = fixed_vocabulary is not None
         self._hash = vocabulary_hash(fixed_vocabulary.pieces) if fixed_vocabulary else None
         self._source = b""
@@ -30,7 +36,7 @@ class Members:
 
     @property
     def longest_context(self) -> int:
-        return max(worker.ready.max_model_len for worker in self.workers.values())
+        return max(self._contexts)
 
     def missing(self) -> str | None:
         """What keeps the cluster from serving, with the fix."""
@@ -54,7 +60,21 @@ class Members:
                 self._refuse(worker, f"its vocabulary is not that of {owner}; use the same model")
                 return
         self.workers[key] = worker
+        self._contexts[ready.max_model_len] += 1
+        self._placer.add_worker(worker)
         log.info("worker %r joined", worker.name[:80])
+
+    def remove_worker(self, worker: Worker) -> None:
+        del self.workers[worker.key]
+        self._contexts -= Counter([worker.ready.max_model_len])
+        self._placer.remove_worker(worker)
+
+    def detokenizer_for(self, worker: Worker) -> bytes:
+        """With workers enough to share out, each keeps to one, so its frames are read once."""
+        load = self.detokenizers
+        if worker.detokenizer not in load or not worker.requests or len(self.workers) < len(load):
+            worker.detokenizer = min(load, key=load.__getitem__)
+        return worker.detokenizer
 
     def add_detokenizer(self, peer: bytes) -> None:
         self.detokenizers[peer] = 0
@@ -69,7 +89,7 @@ class Members:
 
     def reject_vocabulary(self, reason: str) -> None:
         for worker in [worker for worker in self.workers.values() if worker.ready.tokenloom]:
-            del self.workers[worker.key]
+            self.remove_worker(worker)
             self._refuse(worker, f"the vocabulary does not load: {reason}")
         self._source, self._hash = b"", None
 

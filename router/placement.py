@@ -1,24 +1,175 @@
-"""Which worker takes a request."""
+"""Which waiting request goes to which worker next. One that nobody should take yet stays here."""
 
-from collections.abc import Iterable
+import itertools
+import math
+import random
+from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
-from tokenloom.router.records import Worker
+from tokenloom.protocol.reports import WorkerReport
+from tokenloom.router.cache_index import CacheIndex
+from tokenloom.router.records import Policy, Request, Worker
 
-
-def least_loaded(workers: Iterable[Worker], context_needed: int) -> Worker | None:
-    """None if all are full: the request then waits in the router, for whichever frees up first."""
-    candidates = [
-        worker
-        for worker in workers
-        if worker.ready.max_model_len >= context_needed and len(worker.requests) < _capacity(worker)
-    ]
-    return min(
-        candidates,
-        key=lambda worker: (len(worker.requests) / worker.slots, worker.last_placed),
-        default=None,
-    )
+_WINDOW = 32  # waiting requests that are looked at for a free slot
+_SAMPLE = 8  # of a large cluster's free workers, and again of those that hold a prefix
+_USUAL_ANSWER = 256  # tokens
+_PREFILL_WEIGHT = 1.5  # its own prefill also holds up the worker's other requests
 
 
-def _capacity(worker: Worker) -> int:
-    # A few beyond its slots, so that a freed slot is filled without a round trip.
-    return worker.slots + 1 + worker.slots // 4
+class Placement(NamedTuple):
+    request: Request
+    worker: Worker
+    uncached: int
+
+
+class _Estimate(NamedTuple):
+    seconds: float
+    last_placed: int
+    uncached: int
+    worker: Worker
+
+
+class Placer:
+    def __init__(self, policy: Policy = "cache-aware") -> None:
+        self.index = CacheIndex()
+        self._policy = policy
+        self._workers: dict[Worker, None] = {}
+        self._free: list[Worker] = []
+        self._places: dict[Worker, int] = {}  # in `_free`
+        self._serial = itertools.count(1)
+        self._random = random.Random(0)
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._free)
+
+    def add_worker(self, worker: Worker) -> None:
+        self._workers[worker] = None
+        for each in [*itertools.islice(self._workers, 1), worker]:
+            self._refresh(each)
+
+    def remove_worker(self, worker: Worker) -> None:
+        self._workers.pop(worker, None)
+        self.index.remove_worker(worker)
+        for each in [*itertools.islice(self._workers, 1), worker]:
+            self._refresh(each)
+
+    def take_report(self, worker: Worker, report: WorkerReport) -> None:
+        worker.totals, worker.out_of_kv = report.totals, report.out_of_kv
+        speed = report.speed
+        if all(0 < seconds < math.inf for seconds in (speed.step, speed.row, speed.prefill_row)):
+            worker.speed = speed
+        if self._policy == "cache-aware":
+            self.index.update(worker, report.stored, report.evicted)
+        self._refresh(worker)
+
+    def assign(self, placement: Placement) -> None:
+        request, worker, uncached = placement
+        request.worker, request.unprefilled = worker, uncached
+        worker.requests[request.rid] = request
+        worker.unprefilled += request.unprefilled
+        worker.last_placed = next(self._serial)
+        if self._policy == "cache-aware":
+            self.index.add_request(request, worker)
+        self._refresh(worker)
+
+    def mark_prefilled(self, request: Request, worker: Worker) -> None:
+        worker.unprefilled -= request.unprefilled
+        request.unprefilled = 0
+
+    def release(self, request: Request, worker: Worker) -> None:
+        self.mark_prefilled(request, worker)
+        del worker.requests[request.rid]
+        request.worker = None
+        self.index.remove_request(request)
+        self._refresh(worker)
+
+    def choose(self, queue: Collection[Request], now: float) -> Placement | None:
+        if self._policy == "cache-aware":
+            return self._soonest_finish(queue, now)
+        for request in itertools.islice(queue, _WINDOW):
+            if able := [worker for worker in self._free if worker.can_run(request)]:
+                turn = _by_load if self._policy == "least-load" else _by_turn
+                return Placement(request, min(able, key=turn), 0)
+        return None
+
+    def _soonest_finish(self, queue: Collection[Request], now: float) -> Placement | None:
+        """First a request that is best off on a free worker. Failing that, one that would lose
+        more by waiting for the busy worker that it prefers than by doing without.
+        """
+        second_best = None
+        ahead = Counter[Worker]()
+        for request in itertools.islice(queue, _WINDOW):
+            free, busy = self._best_estimates(request)
+            if free is None:
+                continue
+            placement = Placement(request, free.worker, free.uncached)
+            if busy is None or free.seconds <= busy.seconds:
+                return placement
+            ahead[busy.worker] += 1
+            # Those beyond the window are taken to be like those in it.
+            turns = ahead[busy.worker] * max(1, len(queue) / _WINDOW)
+            wait = turns * busy.seconds / busy.worker.slots + now - request.call.arrived
+            if second_best is None and free.seconds <= busy.seconds + wait:
+                second_best = placement
+        return second_best
+
+    def _best_estimates(self, request: Request) -> tuple[_Estimate | None, _Estimate | None]:
+        """On a free worker, and on a busy one if it had a slot."""
+        path = self.index.holders(request)
+        length = len(request.prompt.tokens)
+        asked = request.call.message.sampling.max_new_tokens
+        answer = _USUAL_ANSWER if asked is None else min(asked, _USUAL_ANSWER)
+        best: list[_Estimate | None] = [None, None]
+        for worker in self._candidates(request, path):
+            cached = 0
+            for end, holders in path:
+                if worker not in holders:
+                    break
+                cached = end
+            speed, rows = worker.speed, min(len(worker.requests) + 1, worker.slots)
+            seconds = ((length - cached) * _PREFILL_WEIGHT + worker.unprefilled) * speed.prefill_row
+            seconds += answer * (speed.step + rows * speed.row)
+            is_busy = worker not in self._places
+            rival = best[is_busy]
+            if rival is None or (seconds, worker.last_placed) < rival[:2]:
+                best[is_busy] = _Estimate(seconds, worker.last_placed, length - cached, worker)
+        return best[False], best[True]
+
+    def _candidates(
+        self, request: Request, path: list[tuple[int, dict[Worker, int]]]
+    ) -> list[Worker]:
+        """In a large cluster, the best of a few is nearly the best of all, in constant time."""
+        if len(self._workers) <= 2 * _SAMPLE:
+            return [worker for worker in self._workers if worker.can_run(request)]
+        free, draw = self._free, self._random.random
+        sampled: Iterable[Worker] = (free[int(draw() * len(free))] for _ in range(_SAMPLE))
+        able = [worker for worker in sampled if worker.can_run(request)]
+        able = able or [worker for worker in free if worker.can_run(request)][:_SAMPLE]
+        deepest = itertools.chain.from_iterable(reversed(holders) for _, holders in reversed(path))
+        warm = (worker for worker in itertools.islice(deepest, _SAMPLE) if worker in self._workers)
+        return able + [worker for worker in warm if worker.can_run(request)]
+
+    def _refresh(self, worker: Worker) -> None:
+        room = worker.slots - len(worker.requests)
+        if len(self._workers) == 1:  # with no choice to keep open, spare it the round trip
+            room += 1 + worker.slots // 4
+        elif worker.out_of_kv and worker.requests:
+            room = 0
+        is_free = room > 0 and worker in self._workers
+        if is_free and worker not in self._places:
+            self._places[worker] = len(self._free)
+            self._free.append(worker)
+        elif not is_free and worker in self._places:
+            place, last = self._places.pop(worker), self._free.pop()
+            if last is not worker:
+                self._free[place], self._places[last] = last, place
+
+
+def _by_load(worker: Worker) -> tuple[float, int]:
+    return len(worker.requests) / worker.slots, worker.last_placed
+
+
+def _by_turn(worker: Worker) -> tuple[float, int]:
+    return 0, worker.last_placed

@@ -21,7 +21,7 @@ from tokenloom.protocol.errors import InvalidRequest, MalformedFrame, StartupErr
 from tokenloom.protocol.requests import MessageType
 from tokenloom.router.engine_sockets import EngineSockets
 from tokenloom.router.prompts.pool import Loaded, TokenizerPool, Wake
-from tokenloom.router.records import WorkerKey
+from tokenloom.router.records import Policy, WorkerKey
 from tokenloom.router.state import RouterState
 
 log = logging.getLogger(__name__)
@@ -51,12 +51,13 @@ class Router:
         listen: str,
         handshake: str,
         tokenizer: TokenizerSource | None,
+        policy: Policy,
         on_listening: Callable[[], None],
     ) -> None:
         with ExitStack() as cleanup:
             cleanup.callback(self._close_tokenizers)
             vocabulary = self._load_now(tokenizer) if tokenizer else None
-            self._state = RouterState(self, secrets.token_hex(4), vocabulary)
+            self._state = RouterState(self, secrets.token_hex(4), vocabulary, policy)
             self._front = sockets.open_socket(zmq.ROUTER)
             self._front_monitor = sockets.Monitor(self._front)
             sockets.bind(self._front, listen)

@@ -33,23 +33,31 @@ from tokenloom.protocol.dropped import DroppedFrames
 from tokenloom.protocol.errors import InvalidRequest, Overloaded, RequestFailed, TokenloomError
 from tokenloom.protocol.handshake import ReadyResponse
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
+from tokenloom.protocol.reports import WorkerReport
 from tokenloom.protocol.requests import MessageType
 from tokenloom.router import translate
 from tokenloom.router.effects import Effects
 from tokenloom.router.members import Members
-from tokenloom.router.placement import least_loaded
-from tokenloom.router.records import Call, Request, Worker, WorkerKey
+from tokenloom.router.placement import Placement, Placer
+from tokenloom.router.records import Call, Policy, Prompt, Request, WorkerKey
 
 log = logging.getLogger(__name__)
 
 
 class RouterState:
-    def __init__(self, effects: Effects, name: str, vocabulary: Vocabulary | None = None) -> None:
+    def __init__(
+        self,
+        effects: Effects,
+        name: str,
+        vocabulary: Vocabulary | None = None,
+        policy: Policy = "cache-aware",
+    ) -> None:
         """`name` starts every request id, so it must differ between runs."""
         self._effects = effects
         self._name = name
         self._serial = itertools.count(1)
-        self.members = Members(effects, vocabulary)
+        self.placer = Placer(policy)
+        self.members = Members(effects, vocabulary, self.placer)
         self.dropped = DroppedFrames()
         self._calls: dict[bytes, dict[int, Call]] = {}
         self._tokenizing: dict[int, Call] = {}
@@ -58,17 +66,22 @@ class RouterState:
         self._open_requests = 0
         self._open_bytes = 0
         self._stalled_since: float | None = None
+        self._now = 0.0
 
     @property
     def needs_ticks(self) -> bool:
-        return bool(self._calls) and self.members.missing() is not None
+        is_holding = bool(self._queue) and self.placer.has_room
+        return is_holding or (bool(self._calls) and self.members.missing() is not None)
 
     def peer_message(
         self, peer: bytes, message: FromClient | FromDetokenizer, size: int, now: float
     ) -> None:
+        self._now = now
         match message:
             case Decoded() if peer in self.members.detokenizers:
                 self._deliver(message)
+                if not (message.finished or message.failed):
+                    return
             case Generate():
                 self._open(Call(peer, message, size, now))
             case Cancel():
@@ -97,19 +110,27 @@ class RouterState:
     def worker_joined(self, key: WorkerKey, ready: ReadyResponse) -> None:
         self.worker_lost(key)
         self.members.add_worker(key, ready)
+        self._refuse_what_cannot_fit()
         self._dispatch()
 
     def worker_lost(self, key: WorkerKey) -> None:
-        worker = self.members.workers.pop(key, None)
+        worker = self.members.workers.get(key)
         if worker is None:
             return
+        self.members.remove_worker(worker)
+        self._refuse_what_cannot_fit()
         log.warning("worker %r left, with %d requests", worker.name[:80], len(worker.requests))
         # The news goes through the detokenizer, so that it comes after the text already made.
         frame = BatchTokenIDOutSlim.empty()
         finish = FinishDetails.aborted("the worker was lost; send the request again", 500)
         for request in worker.requests.values():
-            frame.add_row(request.rid, [], finish, len(request.prompt))
+            frame.add_row(request.rid, [], finish, len(request.prompt.tokens))
         self._forward(frame, encode(frame))
+
+    def worker_report(self, key: WorkerKey, report: WorkerReport) -> None:
+        if worker := self.members.workers.get(key):
+            self.placer.take_report(worker, report)
+            self._dispatch()
 
     def worker_frame(self, key: WorkerKey, frame: BatchTokenIDOutSlim, payload: bytes) -> None:
         if worker := self.members.workers.get(key):
@@ -141,8 +162,10 @@ class RouterState:
 
     def tick(self, now: float) -> None:
         """Give up on calls that have waited too long for a cluster that cannot serve."""
+        self._now = now
         missing = self.members.missing()
         if missing is None:
+            self._dispatch()
             return
         if self._stalled_since is None:
             self._stalled_since = now
@@ -212,9 +235,10 @@ class RouterState:
         except InvalidRequest as error:
             self._fail(call, error)
             return
+        shared = Prompt.of(prompt, sampling)
         for index in range(sampling.n):
             rid = f"{self._name}-{next(self._serial):x}"
-            request = Request(rid, call, index, prompt)
+            request = Request(rid, call, index, shared)
             call.requests[rid] = self._requests[rid] = self._queue[rid] = request
 
     def _dispatch(self) -> None:
@@ -222,32 +246,35 @@ class RouterState:
         if members.missing():
             return
         self._stalled_since = None
-        while self._queue:
-            request = next(iter(self._queue.values()))
-            length, asked = len(request.prompt), request.call.message.sampling.max_new_tokens
-            if worker := least_loaded(
-                members.workers.values(), validation.tokens_needed(length, asked)
-            ):
-                self._place(request, worker)
-                continue
-            try:  # it was queued before any worker joined, or the largest has left
-                validation.check_fits(length, asked, members.longest_context)
+        while self._queue and self.placer.has_room:
+            placement = self.placer.choose(self._queue.values(), self._now)
+            if placement is None:
                 return
-            except InvalidRequest as error:
-                self._fail(request.call, error)
+            self._place(placement)
 
-    def _place(self, request: Request, worker: Worker) -> None:
-        if request.call.message.sampling.thinking_budget is not None and not worker.ready.tokenloom:
-            reason = "thinking_budget needs a tokenloom worker; other engines ignore it"
+    def _refuse_what_cannot_fit(self) -> None:
+        """It was queued before any worker joined, or the largest has left."""
+        if not self.members.workers:
+            return
+        longest = self.members.longest_context
+        too_long = {r.call: r for r in self._queue.values() if r.prompt.context_needed > longest}
+        for call, request in too_long.items():
+            asked = call.message.sampling.max_new_tokens
+            try:
+                validation.check_fits(len(request.prompt.tokens), asked, longest)
+            except InvalidRequest as error:
+                self._fail(call, error)
+
+    def _place(self, placement: Placement) -> None:
+        request, worker, _ = placement
+        if not worker.ready.tokenloom and (name := translate.needs_our_worker(request)):
+            reason = f"{name} needs a tokenloom worker; other engines ignore it"
             self._fail(request.call, InvalidRequest(reason))
             return
         del self._queue[request.rid]
-        detokenizers = self.members.detokenizers
-        request.detokenizer = min(detokenizers, key=detokenizers.__getitem__)
-        detokenizers[request.detokenizer] += 1
-        request.worker = worker
-        worker.requests[request.rid] = request
-        worker.last_placed = next(self._serial)
+        request.detokenizer = self.members.detokenizer_for(worker)
+        self.members.detokenizers[request.detokenizer] += 1
+        self.placer.assign(placement)
         self._effects.send_worker(
             worker.key, MessageType.ADD, encode(translate.for_worker(request))
         )
@@ -260,11 +287,12 @@ class RouterState:
             if request and request.worker and request.detokenizer:
                 recipients[request.detokenizer] = None
                 if finished:
-                    del request.worker.requests[rid]
-                    request.worker = None
+                    self.placer.release(request, request.worker)
+                elif request.unprefilled:
+                    self.placer.mark_prefilled(request, request.worker)
         for peer in recipients:
             self._effects.send_peer(peer, payload)
-        if self._queue:
+        if self._queue and any(frame.finished_reasons):
             self._dispatch()
 
     def _deliver(self, decoded: Decoded) -> None:
@@ -311,5 +339,5 @@ class RouterState:
         if request.detokenizer is not None and request.detokenizer in self.members.detokenizers:
             self.members.detokenizers[request.detokenizer] -= 1
         if worker := request.worker:
-            del worker.requests[rid]
+            self.placer.release(request, worker)
             self._effects.send_worker(worker.key, MessageType.ABORT, encode([rid]))

@@ -9,6 +9,14 @@ from tokenloom.router.records import Request
 _SEED_RANGE = 2**63
 
 
+def needs_our_worker(request: Request) -> str | None:
+    """The name of an option that only our own workers honour, if it has one."""
+    sampling = request.call.message.sampling
+    if sampling.thinking_budget is not None:
+        return "thinking_budget"
+    return next(iter(sampling.custom_params or ()), None)
+
+
 def for_worker(request: Request) -> TokenizedGenerateReqInput:
     message = request.call.message
     sampling = message.sampling
@@ -16,7 +24,7 @@ def for_worker(request: Request) -> TokenizedGenerateReqInput:
     top = max(message.top_logprobs_num, also or 0)
     return TokenizedGenerateReqInput(
         rid=request.rid,
-        input_ids=request.prompt,
+        input_ids=request.prompt.tokens,
         sampling_params=structs.replace(
             sampling,
             n=1,
@@ -41,7 +49,7 @@ def for_detokenizer(request: Request) -> OpenStream:
         client=call.client,
         call_id=call.message.call_id,
         index=request.index,
-        last_prompt_token=request.prompt[-1],
+        last_prompt_token=request.prompt.tokens[-1],
         stop_strings=sampling.stop_strings,
         stop_token_ids=sampling.stop_token_ids or [],
         ignore_eos=sampling.ignore_eos,

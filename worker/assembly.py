@@ -7,19 +7,33 @@ from pathlib import Path
 
 from tokenloom.models.llama.header import without_tensors
 from tokenloom.models.tokenizer import vocabulary_hash
+from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.handshake import HandshakeInit, ReadyResponse, WorkerFacts
 from tokenloom.worker.backend import Backend
+from tokenloom.worker.cache.choice import keeps_idle_cells, open_cache
+from tokenloom.worker.cache.ledger import Ledger
+from tokenloom.worker.calibration import measure_speed
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.engine import Engine
 from tokenloom.worker.intake import Intake
-from tokenloom.worker.llama.model import Model, cpu_features
+from tokenloom.worker.llama.context import ContextShape
+from tokenloom.worker.llama.device_sampling import TopTokensOnDevice
+from tokenloom.worker.llama.devices import cpu_features
+from tokenloom.worker.llama.model import Model
 from tokenloom.worker.llama.sizing import open_context
+from tokenloom.worker.pace import Pace
 from tokenloom.worker.plugins.host import PluginHost, TensorTap
 from tokenloom.worker.plugins.loading import load_plugin
 from tokenloom.worker.request import Request
+from tokenloom.worker.sampling.sampler import Sampler
 from tokenloom.worker.scheduler import Scheduler
+from tokenloom.worker.speculation.choice import open_proposer, rewind_needed
+from tokenloom.worker.speculation.speculator import Speculator
+from tokenloom.worker.step import Stepper
 
 log = logging.getLogger(__name__)
+
+_HEADS = ("mtp", "eagle3")  # they read the hidden states of a step that was decoded in one piece
 
 
 class LoadedModel:
@@ -28,22 +42,40 @@ class LoadedModel:
         self._index = index
         plugins = [load_plugin(spec) for spec in config.plugin]
         tap = TensorTap(plugins) if any(plugin.tensors for plugin in plugins) else None
-        self._model = model = Model(path, config.gpu_layers)
-        context = open_context(model, config, tap)
+        self._model = model = Model(path, config)
+        model.check_generates_text()
+        self.context = context = open_context(model, config, tap, rewind_needed(model, config))
         self._shape = shape = context.shape
-        self._max_model_len = config.max_model_len or min(
-            model.trained_context or shape.kv_tokens, shape.kv_tokens
-        )
-        self.backend: Backend = (
-            PluginHost(context, plugins, tap, model.is_recurrent) if plugins else context
-        )
-        scheduler = Scheduler[Request](
-            shape.slots, shape.kv_tokens, shape.batch_tokens, shape.scored_rows
-        )
-        intake = Intake(model.tokenizer, self._max_model_len, index)
-        self.engine = Engine(self.backend, scheduler, intake)
+        self._max_model_len = _longest_request(model, shape, config)
         self.uses_cpu = model.gpu_layers < model.layers
         self._announce()
+
+        if tap and (model.is_recurrent or not shape.unified) and config.speculate in _HEADS:
+            raise StartupError(
+                "tensor callbacks on this model need --speculate off, ngram or draft"
+            )
+        speed = measure_speed(context)
+        if tap:
+            tap.check_patterns()  # against the nodes that it has just seen
+        pooled = keeps_idle_cells(context, config)
+        proposer, head = open_proposer(context, config, speed)
+        ledger = Ledger()
+        cache = open_cache(context, head, config, pooled, ledger)
+        backend: Backend = context
+        if plugins:
+            backend = PluginHost(context, plugins, tap, model.is_recurrent or not shape.unified)
+        cells_per_row = model.parameters / (2 * model.width * model.layers)
+        stepper = Stepper(
+            backend,
+            Scheduler[Request](
+                cache, shape.slots, shape.kv_tokens, shape.batch_tokens, shape.scored_rows
+            ),
+            Pace(speed, config.max_pause_ms / 1000, cells_per_row),
+            Sampler(context.vocabulary_size),
+            Speculator(proposer, speed, config.draft_tokens) if proposer else None,
+            TopTokensOnDevice(context) if config.device_sampling else None,
+        )
+        self.engine = Engine(stepper, Intake(model.tokenizer, self._max_model_len, index), ledger)
 
     def ready_response(self, init: HandshakeInit | None = None) -> ReadyResponse:
         shape = self._shape
@@ -83,3 +115,13 @@ class LoadedModel:
         log.debug("%s", cpu_features())
         if 0 < model.trained_context < self._max_model_len:
             log.warning("the model was trained on only %d tokens of context", model.trained_context)
+
+
+def _longest_request(model: Model, shape: ContextShape, config: WorkerConfig) -> int:
+    room = shape.kv_tokens if shape.unified else shape.kv_tokens // shape.slots
+    if (config.max_model_len or 2) > room:
+        raise StartupError(
+            f"with --kv-layout per-slot, a request has {room} KV tokens; raise --kv-tokens, "
+            "or lower --max-seqs or --max-model-len"
+        )
+    return config.max_model_len or min(model.trained_context or room, room)

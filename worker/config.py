@@ -1,42 +1,119 @@
 """A worker's settings. None means that the worker chooses from the model and the machine."""
 
+import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from tokenloom.protocol.errors import StartupError
 
 MAX_SEQS = 256  # llama.cpp's own limit
-_MAX_TOKENS = 1 << 24
+MAX_TOKENS = 1 << 24
 _MAX_THREADS = 512
+_MAX_MEGABYTES = 1 << 30
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
     threads: int | None = None
     """CPU threads. Default: the physical cores, shared between the workers of `serve`."""
-    max_seqs: int = 32
-    """Requests decoded at once."""
+    max_seqs: int | None = None
+    """Requests decoded at once. Default: 32 to 64 on a CPU, 128 on a GPU."""
     kv_tokens: int | None = None
-    """Tokens in the KV cache, shared by all requests. Default: 16384, or what memory allows."""
+    """Tokens in the KV cache, shared by all requests. Default: what suits the memory."""
     max_model_len: int | None = None
     """Longest prompt plus answer. Default: the model's context, at most the KV cache."""
+    batch_tokens: int = 512
+    """Most tokens in one step."""
+    max_pause_ms: int = 250
+    """How long a step with prompt tokens should take while other requests are generating."""
+    memory_share: float = 1.0
+    """The part of the free memory from which this worker takes its defaults."""
+
     gpu_layers: int | None = None
     """Layers on the GPU. Default: all, if llama.cpp was built for one."""
-    batch_tokens: int = 512
-    """Most tokens in one step. Fewer keeps streams smoother while long prompts arrive."""
-    kv_type: Literal["f16", "f32"] | None = None
+    split_mode: Literal["layer", "row", "none"] = "layer"
+    """How the model is spread over several GPUs. With none, it is all on --main-gpu."""
+    tensor_split: str | None = None
+    """Each GPU's share of the model, such as 3,1. Default: by free memory."""
+    main_gpu: int = 0
+    """The GPU for --split-mode none."""
+    device_sampling: bool = False
+    """Pick each row's likeliest tokens on the device. Cannot be used with speculation."""
+
+    kv_type: Literal["f16", "f32", "q8_0", "q4_0"] | None = None
     """Type of the KV cache. Default: f32 for an F32 model, else f16."""
+    flash_attention: Literal["auto", "on", "off"] = "auto"
+    """With auto, it is on wherever the device has it, unless the KV cache is f32."""
+    kv_layout: Literal["auto", "pooled", "compact", "per-slot"] = "auto"
+    """Pooled keeps idle prefixes on the device and compact does not; auto times the two."""
+    prefix_cache: bool = True
+    """Reuse the KV state of tokens that have been computed before."""
+    kv_host_mb: int | None = None
+    """Host memory for evicted KV state. Default: a quarter of what is free, at most 8192."""
+    kv_disk: Path | None = None
+    """A folder for KV state that leaves host memory. It survives restarts."""
+    kv_disk_mb: int = 16_384
+    """The most that this worker keeps in --kv-disk."""
+
+    speculate: Literal["off", "ngram", "draft", "mtp", "eagle3"] | None = None
+    """Where drafts come from. Default: draft with --draft, else ngram if the model allows."""
+    draft: str | None = None
+    """The draft model, or the EAGLE-3 head."""
+    draft_tokens: int | None = None
+    """A fixed length for drafts. Default: it adapts to acceptance and load."""
+
     plugin: tuple[str, ...] = ()
     """A decode hook or tensor callback, as module:object[:name=value,...]. May be repeated."""
 
     def __post_init__(self) -> None:
+        self._check_ranges()
+        needs_draft = self.speculate in ("draft", "eagle3")
+        has_proposer = self.draft or self.speculate not in (None, "off")
+        conflicts = (
+            (needs_draft and not self.draft, f"--speculate {self.speculate} needs --draft MODEL"),
+            (
+                self.draft and self.speculate in ("ngram", "mtp"),
+                "--draft needs --speculate draft or eagle3",
+            ),
+            (self.device_sampling and has_proposer, "--device-sampling needs --speculate off"),
+            (self.kv_disk and not self.prefix_cache, "--kv-disk needs the prefix cache"),
+            (
+                self.kv_type in ("q8_0", "q4_0") and self.flash_attention == "off",
+                f"--kv-type {self.kv_type} needs flash attention",
+            ),
+            (
+                self.tensor_split and not any(self.gpu_shares),
+                "--tensor-split takes a share for each GPU, such as 3,1",
+            ),
+        )
+        for is_wrong, message in conflicts:
+            if is_wrong:
+                raise StartupError(message)
+
+    @property
+    def gpu_shares(self) -> list[float]:
+        """Empty unless `tensor_split` is valid."""
+        try:
+            shares = [float(share) for share in (self.tensor_split or "").split(",")]
+        except ValueError:
+            return []
+        return shares if all(0 <= share < math.inf for share in shares) else []
+
+    def _check_ranges(self) -> None:
         ranges = (
             ("threads", 1, _MAX_THREADS),
             ("max_seqs", 1, MAX_SEQS),
-            ("kv_tokens", 2, _MAX_TOKENS),
-            ("max_model_len", 2, self.kv_tokens or _MAX_TOKENS),
+            ("kv_tokens", 2, MAX_TOKENS),
+            ("max_model_len", 2, self.kv_tokens or MAX_TOKENS),
+            ("batch_tokens", self.max_seqs or 1, 1 << 16),
+            ("max_pause_ms", 1, 3_600_000),
+            ("memory_share", 0.001, 1),
             ("gpu_layers", 0, 1 << 16),
-            ("batch_tokens", self.max_seqs, 1 << 16),
+            ("main_gpu", 0, 255),
+            ("kv_host_mb", 0, _MAX_MEGABYTES),
+            ("kv_disk_mb", 1, _MAX_MEGABYTES),
+            ("draft_tokens", 1, 31),
         )
         for name, low, high in ranges:
             value = getattr(self, name)

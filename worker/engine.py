@@ -1,36 +1,35 @@
-"""The worker's step: schedule, decode, sample. Requests go in and frames come out."""
+"""The worker's requests, from their arrival to their last frame."""
 
-import logging
 from typing import Any
+
+import msgspec
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.errors import InvalidRequest, Overloaded, TokenloomError
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
+from tokenloom.protocol.reports import Totals, WorkerReport
 from tokenloom.protocol.requests import TokenizedGenerateReqInput
-from tokenloom.worker.backend import Backend, Batch
-from tokenloom.worker.errors import DecodeError, NoKvCacheSlot
+from tokenloom.worker.cache.ledger import Ledger
 from tokenloom.worker.intake import Intake
 from tokenloom.worker.request import Request
-from tokenloom.worker.sampling.sampler import Sampler
-from tokenloom.worker.scheduler import Plan, Scheduler
-
-log = logging.getLogger(__name__)
+from tokenloom.worker.step import Stepper
 
 _CANCELLED = 499  # as nginx logs a client that went away
 
 
 class Engine:
-    def __init__(self, backend: Backend, scheduler: Scheduler[Request], intake: Intake) -> None:
-        self._backend = backend
-        self._scheduler = scheduler
+    def __init__(self, stepper: Stepper, intake: Intake, ledger: Ledger) -> None:
+        self._stepper = stepper
+        self._scheduler = stepper.scheduler
         self._intake = intake
-        self._sampler = Sampler(len(intake.tokenizer.pieces))
+        self._ledger = ledger
         self._requests: dict[str, Request] = {}
         self._unstarted: dict[Request, None] = {}  # held by a pause, or by their grammar
         self._frame = BatchTokenIDOutSlim.empty()
         self._due: dict[Request, None] = {}  # running, with tokens for the next frame
         self._urgent = False
-        self._steps = 0
+        self._report_is_due = True
+        self._was_out_of_kv = False
         self.starts_requests = True
         self.decodes = True
 
@@ -60,44 +59,42 @@ class Engine:
     def abort(self, rids: list[str], reason: str = "aborted by the frontend") -> None:
         for rid in rids:
             if request := self._requests.get(rid):
-                self._finish(request, FinishDetails.aborted(reason, _CANCELLED))
+                if request not in self._unstarted:
+                    self._scheduler.remove(request)
+                request.finish = FinishDetails.aborted(reason, _CANCELLED)
+                self._note_progress(request)
 
     def abort_all(self, reason: str) -> None:
         self.abort(list(self._requests), reason)
 
     def flush_caches(self) -> None:
-        """Finished requests keep no KV cells, so only compiled grammars are cached."""
         self._intake.grammars.clear()
+        self._scheduler.cache.clear()
+
+    def forget_frontend(self) -> None:
+        self.abort_all("the frontend is gone")
+        self.take_frame()
+        self._ledger.start_over()
+        self._report_is_due = True
+
+    def close(self) -> None:
+        self._scheduler.cache.close()
 
     def step(self) -> None:
         if self._unstarted and self.starts_requests:
             self._start_requests()
-        if not self.decodes:
-            return
-        plan = self._scheduler.schedule()
-        for slot in plan.wipe_slots:
-            self._backend.wipe(slot)
-        if not plan.spans:
-            return
-        batch = Batch()
-        for request, start, end, outputs in plan.spans:
-            batch.add(request.slot, start, request.tokens[start:end], outputs)
-            batch.owners[request.slot] = request.rid
-        try:
-            logits = self._backend.decode(batch)
-        except DecodeError as error:
-            self._recover(plan, error)
-            return
-        self._steps += 1
-        self._scheduler.record(plan)
-        row = 0
-        for request, _, end, outputs in plan.spans:
-            try:
-                request.advance(logits[row : row + outputs], end - outputs, self._sampler)
-            except TokenloomError as error:
-                request.finish = FinishDetails.of_error(error)
-            self._note_progress(request)
-            row += outputs
+        if self.decodes:
+            for request in self._stepper.step():
+                self._note_progress(request)
+
+    def take_report(self) -> WorkerReport | None:
+        """One follows every ending and every change in the cache."""
+        out_of_kv = self._scheduler.out_of_kv
+        if not (self._report_is_due or self._ledger.has_news or out_of_kv != self._was_out_of_kv):
+            return None
+        self._report_is_due, self._was_out_of_kv = False, out_of_kv
+        speed = self._stepper.pace.speed
+        return WorkerReport(0, *self._ledger.take_news(), speed, self._totals(), out_of_kv)
 
     def take_frame(self, only_if_urgent: bool = False) -> BatchTokenIDOutSlim | None:
         """All that has happened since the last frame, if anything has.
@@ -125,10 +122,20 @@ class Engine:
             "num_waiting": len(self._requests) - len(scheduler.running),
             "kv_active_pages": scheduler.kv_used,
             "kv_total_pages": scheduler.kv_tokens,
-            "steps": self._steps,
-            "preemptions": scheduler.preemptions,
+            "steps": self._stepper.steps,
             "grammars_compiled": self._intake.grammars.compiled,
+            **msgspec.to_builtins(self._totals()),
         }
+
+    def _totals(self) -> Totals:
+        stepper = self._stepper
+        totals = Totals(
+            stepper.prefilled_tokens, dict(self._ledger.hits), self._scheduler.preemptions
+        )
+        if speculator := stepper.speculator:
+            totals.spec_verify_ct = speculator.rounds
+            totals.drafted_tokens, totals.accepted_tokens = speculator.drafted, speculator.accepted
+        return totals
 
     def _start_requests(self) -> None:
         for request in list(self._unstarted):
@@ -144,26 +151,11 @@ class Engine:
 
     def _note_progress(self, request: Request) -> None:
         if request.finish:
-            self._finish(request, request.finish)
+            del self._requests[request.rid]
+            self._due.pop(request, None)
+            self._unstarted.pop(request, None)
+            self._report_is_due = True
+            request.report(self._frame)
         elif request.is_due:
             self._due[request] = None
-            if request.generated == 1 or request.params.stream_interval:
-                self._urgent = True
-
-    def _recover(self, plan: Plan[Request], error: DecodeError) -> None:
-        """Ending a request wipes its slot, and with it whatever the failed step wrote."""
-        if isinstance(error, NoKvCacheSlot) and self._scheduler.make_room():
-            return
-        log.error("ending the %d requests of a step: %s", len(plan.spans), error)
-        for span in plan.spans:
-            self._finish(span.sequence, FinishDetails.of_error(error))
-
-    def _finish(self, request: Request, finish: FinishDetails) -> None:
-        del self._requests[request.rid]
-        self._due.pop(request, None)
-        if request in self._unstarted:
-            del self._unstarted[request]
-        else:
-            self._scheduler.remove(request)
-        request.finish = finish
-        request.report(self._frame)
+            self._urgent |= request.is_urgent

@@ -47,3 +47,19 @@ class TensorCallback(DecodeError):
         self.tensor = tensor
         self.failure = self.__cause__ = failure
         super().__init__(f"a tensor callback failed at {tensor}: {one_line(repr(failure))}")
+
+
+class SessionError(TokenloomError):
+    """A head's own decode failed. The `DecodeError` is its cause."""
+
+    def __init__(self, action: str, cause: DecodeError) -> None:
+        self.__cause__ = cause
+        super().__init__(f"the head failed to {action}: {cause}")
+
+
+class MtpSessionError(SessionError):
+    pass
+
+
+class Eagle3SessionError(SessionError):
+    pass

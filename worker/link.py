@@ -36,6 +36,7 @@ class Link:
         self._identity = engine_identity(index)
         init = self._shake_hands(address)
         self.is_our_router = bool(init.tokenloom)
+        self._is_stuck = False
         self._input = self._dealer()
         self._output = sockets.open_socket(zmq.PUSH)
         self._monitor = sockets.Monitor(
@@ -50,6 +51,9 @@ class Link:
 
     def receive(self, wait_ms: int) -> list[bytes] | None:
         """The next message, if one comes in time. -1 waits for ever."""
+        if self._is_stuck:
+            # Leaving tells the frontend that its requests are lost. Dropping a frame would not.
+            raise LinkLost("it has stopped reading")
         ready = self._waiter.wait(wait_ms)
         if not ready:
             return None
@@ -58,9 +62,8 @@ class Link:
         return self._input.recv_multipart()
 
     def send(self, payload: bytes) -> None:
-        if not sockets.try_send(self._output, payload):
-            # Leaving tells the frontend that these requests are lost. Dropping a frame would not.
-            raise LinkLost("it has stopped reading")
+        """Never raises, because it may run in the middle of a step. `receive` does."""
+        self._is_stuck = self._is_stuck or not sockets.try_send(self._output, payload)
 
     def say_goodbye(self) -> None:
         sockets.try_send(self._output, ENGINE_CORE_DEAD)

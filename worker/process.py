@@ -4,6 +4,8 @@ import gc
 import logging
 import secrets
 import time
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,25 +43,32 @@ class Worker:
 
     def run(self, address: str) -> None:
         gc.freeze()  # a full collection over the vocabulary would stall a step
-        while True:
-            try:
-                self._serve(Link(address, self._index, self._model.ready_response))
-            except LinkLost as reason:
-                log.warning("lost the router at %s: %s; joining again", address, reason)
-                self._engine.abort_all("the frontend is gone")
-                self._engine.take_frame()
-                self._controller.reset()
-                time.sleep(_REJOIN_PAUSE_SECONDS)
+        with closing(self._engine):
+            while True:
+                try:
+                    self._serve(Link(address, self._index, self._model.ready_response))
+                except LinkLost as reason:
+                    log.warning("lost the router at %s: %s; joining again", address, reason)
+                    self._engine.forget_frontend()
+                    self._controller.reset()
+                    time.sleep(_REJOIN_PAUSE_SECONDS)
 
     def _serve(self, link: Link) -> None:
         next_frame = 0.0
+        overlaps = not self._model.uses_cpu
+        if overlaps:  # a step's frame is sent while the GPU works on the next
+            self._model.context.while_computing = partial(self._send_frame, link)
         try:
+            self._send_frame(link)  # which tells a router what is cached here
             while True:
                 if self._take_messages(link):
                     self._send_frame(link)  # nothing is held across a prefill, which may be long
                 self._engine.step()
                 now = time.monotonic()
-                if self._send_frame(link, only_if_urgent=now < next_frame):
+                is_deferred = (
+                    overlaps and self._engine.has_work and not self._controller.has_replies
+                )
+                if not is_deferred and self._send_frame(link, only_if_urgent=now < next_frame):
                     next_frame = now + self._frame_gap
                 if self._controller.has_replies:
                     for reply in self._controller.replies():
@@ -73,6 +82,10 @@ class Worker:
             link.close()
 
     def _send_frame(self, link: Link, only_if_urgent: bool = False) -> bool:
+        # First, so that the router knows where a chat is cached before its next turn can come.
+        while link.is_our_router and (report := self._engine.take_report()):
+            report.engine_index = self._index
+            link.send(encode(report))
         frame = self._engine.take_frame(only_if_urgent)
         if frame is None:
             return False

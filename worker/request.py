@@ -5,14 +5,15 @@ from collections import deque
 from tokenloom.models.tokenizer import Tokenizer
 from tokenloom.protocol import limits
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
+from tokenloom.protocol.reports import salt_of
 from tokenloom.protocol.requests import TokenizedGenerateReqInput
 from tokenloom.worker.grammar.compiler import Compilation
 from tokenloom.worker.grammar.constraint import GrammarConstraint
 from tokenloom.worker.sampling.adjustments import Adjustments
 from tokenloom.worker.sampling.logprobs import LogprobRecord, score
 from tokenloom.worker.sampling.noise import seed_from
-from tokenloom.worker.sampling.sampler import Logits, Sampler
-from tokenloom.worker.scheduler import Sequence
+from tokenloom.worker.sampling.sampler import MAX_CANDIDATES, Candidates, Logits, Sampler
+from tokenloom.worker.sequence import Sequence
 from tokenloom.worker.thinking import ThinkingBudget
 
 # Nobody is watching an unstreamed answer, but a frontend still has stop strings to look for.
@@ -23,7 +24,7 @@ class Request(Sequence):
     def __init__(
         self, rid: str, message: TokenizedGenerateReqInput, max_model_len: int, model: Tokenizer
     ) -> None:
-        super().__init__(message.input_ids)
+        super().__init__(message.input_ids, salt_of(message.sampling_params.custom_params))
         self.params = params = message.sampling_params
         self.rid = rid
         self.finish: FinishDetails | None = None
@@ -48,14 +49,30 @@ class Request(Sequence):
         self.compilation: Compilation | None = None
         self._grammar: GrammarConstraint | None = None
         self._forced: deque[int] = deque()
+        self.verify_rounds = 0
+        self.accepted_drafts = 0
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def tokens_left(self) -> int:
+        return self._max_new_tokens - self.generated
+
+    @property
     def is_due(self) -> bool:
         return len(self.tokens) - self._sent >= self._send_interval
+
+    @property
+    def is_urgent(self) -> bool:
+        return self._sent == self.prompt_length or self.params.stream_interval is not None
+
+    @property
+    def needs_only_candidates(self) -> bool:
+        """Whether the few likeliest tokens of a row are all that it ever looks at."""
+        is_narrow = self.params.is_greedy or 0 < self.params.top_k <= MAX_CANDIDATES
+        return is_narrow and not (self._adjustments or self._grammar or self._logprobs)
 
     def start(self) -> bool:
         """False while its grammar compiles. It may finish here, without needing the model."""
@@ -85,9 +102,37 @@ class Request(Sequence):
                 self._generate(row, sampler)
                 self._take_forced()
 
+    def advance_among(self, candidates: Candidates, sampler: Sampler) -> None:
+        self._append(sampler.sample_among(candidates, self.params, self._seed, self.generated))
+        self._take_forced()
+
+    def verify(self, rows: Logits, draft: list[int], sampler: Sampler) -> int:
+        """Generate from `rows` for as long as that gives `draft`, and say how much of it did.
+
+        Every token is sampled just as it would be without a draft, which so can change nothing.
+        """
+        start = len(self.tokens)
+        self.verify_rounds += 1
+        for kept, row in enumerate(rows):
+            if start + kept == len(self.tokens):  # otherwise it was forced, and is there already
+                self.advance(row[None], start + kept - 1, sampler)
+            if self.finish or kept == len(draft) or self.tokens[start + kept] != draft[kept]:
+                break
+        self.accepted_drafts += kept
+        return kept
+
+    def guess(self, logits: Logits, ahead: int, sampler: Sampler) -> int:
+        """A draft model's token. With our own noise, it agrees with ours as often as can be."""
+        return sampler.sample(logits, self.params, self._seed, self.generated + ahead)
+
     def report(self, frame: BatchTokenIDOutSlim) -> None:
         unsent, self._sent = self.tokens[self._sent :], len(self.tokens)
-        frame.add_row(self.rid, unsent, self.finish, self.prompt_length, self.generated)
+        cached = min(self.cached or 0, self.prompt_length)
+        frame.add_row(self.rid, unsent, self.finish, self.prompt_length, self.generated, cached)
+        if rounds := self.verify_rounds:
+            frame.set_last_speculation(
+                rounds, self.accepted_drafts / rounds if self.finish else None
+            )
         if self._logprobs:
             self._logprobs.fill_last_row(frame, prompt_is_scored=self.wanted_from is None)
 
@@ -128,7 +173,7 @@ class Request(Sequence):
         if source is None or self.finish:
             return
         if not self._forced:
-            self._forced.extend(source.forced()[: self._max_new_tokens - self.generated])
+            self._forced.extend(source.forced()[: self.tokens_left])
         while self._forced and not self._logprobs and not self.finish:
             self._append(self._forced.popleft())
 

@@ -7,22 +7,13 @@ them. A running sequence holds a slot, and a claim on one KV cell for each of it
 
 import heapq
 from collections import deque
-from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from tokenloom.worker.cache.base import KvCache
+from tokenloom.worker.sequence import Sequence
 
-@dataclass(eq=False, slots=True)
-class Sequence:
-    tokens: list[int]
-    computed: int = field(default=0, init=False)
-    slot: int = field(default=0, init=False)  # meaningful only while it runs
-    # The first position whose logits are still wanted. None means only the last.
-    wanted_from: int | None = field(default=None, init=False)
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
-
+# Attention kernels take rows in tiles of this many, and read every cell of a tile's sequences.
+TILE_ROWS = 64
 
 S = TypeVar("S", bound=Sequence)
 
@@ -36,77 +27,117 @@ class Span(NamedTuple, Generic[S]):
     outputs: int
 
 
-class Plan(NamedTuple, Generic[S]):
-    wipe_slots: list[int]  # before the spans run
-    spans: list[Span[S]]
+class Chunking(NamedTuple):
+    """How prompts are fed in while other sequences are generating."""
+
+    rows: int  # in a step
+    mixed_cells: float  # if the generating ones hold more, the two kinds take turns
 
 
 class Scheduler(Generic[S]):
-    def __init__(self, slots: int, kv_tokens: int, batch_tokens: int, scored_rows: int = 1) -> None:
+    def __init__(
+        self, cache: KvCache, slots: int, kv_tokens: int, batch_tokens: int, scored_rows: int = 1
+    ) -> None:
         """`scored_rows` bounds a step's rows of logits, beyond one for each sequence."""
-        self._scored_rows = scored_rows
+        self.cache = cache
         self.kv_tokens = kv_tokens
-        self.batch_tokens = batch_tokens
         self.running: list[S] = []  # oldest first
         self.waiting: deque[S] = deque()
         self.preemptions = 0
+        self.out_of_kv = False
+        self._batch_tokens = batch_tokens
+        self._scored_rows = scored_rows
         self._free_slots = list(range(slots))
-        self._dirty_slots: list[int] = []
         self._admitting = True
+        self._prompts_went_last = False
 
     @property
     def has_work(self) -> bool:
-        return bool(self.running or self.waiting or self._dirty_slots)
+        return bool(self.running or self.waiting)
 
     @property
     def kv_used(self) -> int:
-        return sum([sequence.computed for sequence in self.running])
+        return self.cache.claimed(self.running) - sum([each.pending for each in self.running])
 
     def add(self, sequence: S) -> None:
         """The caller ends a sequence before it outgrows the whole cache."""
         self.waiting.append(sequence)
 
-    def remove(self, sequence: S) -> None:
+    def remove(self, sequence: S, intact: bool = True) -> None:
+        """`intact` is False after a step that failed."""
         if sequence in self.running:
-            self._release(sequence)
+            self._release(sequence, intact)
             self._admitting = True
         else:
             self.waiting.remove(sequence)
+        self.out_of_kv &= bool(self.waiting)
 
-    def schedule(self) -> Plan[S]:
-        claimed = sum([len(sequence.tokens) for sequence in self.running])
-        while claimed > self.kv_tokens:
-            claimed -= len(self.running[-1].tokens)
-            self._preempt_newest()
+    def schedule(self, chunking: Chunking | None = None) -> list[Span[S]]:
+        while self.cache.claimed(self.running) > self.kv_tokens:
+            self.preempt(self.running[-1])
         if self.waiting and self._admitting:
-            self._admit(self.kv_tokens - claimed)
-        wipe_slots, self._dirty_slots = self._dirty_slots, []
-        return Plan(wipe_slots, self._spend_budget())
+            self._admit()
+        spans = self._spend_budget(chunking)
+        self.cache.reserve(_rows(spans))
+        return spans
 
-    def record(self, plan: Plan[S]) -> None:
-        for sequence, _, end, _ in plan.spans:
+    def spare_rows(self, spans: list[Span[S]]) -> int:
+        """How many more rows, each with logits, the step could take."""
+        return min(
+            self._batch_tokens - _rows(spans),
+            self._scored_rows + len(spans) - sum([span.outputs or 1 for span in spans]),
+            self.kv_tokens - self.cache.claimed(self.running),
+        )
+
+    def reserve_extra(self, spans: list[Span[S]], rows: int) -> None:
+        self.cache.reserve(_rows(spans) + rows)
+
+    def record(self, spans: list[Span[S]]) -> None:
+        for sequence, _, end, _ in spans:
             sequence.computed = end
+            if sequence.checkpoints and sequence.checkpoints[0] == end:
+                del sequence.checkpoints[0]
+                self.cache.checkpoint(sequence)
 
     def make_room(self) -> bool:
         """The cache refused a batch that should have fitted. False if nothing can be done."""
+        if self.cache.evict_idle():
+            return True
         if len(self.running) > 1:
-            self._preempt_newest()
+            self.preempt(self.running[-1])
             self._admitting = False  # or the same batch would come straight back
             return True
         return False
 
-    def _admit(self, free: int) -> None:
-        while self.waiting and self._free_slots:
-            sequence = self.waiting[0]
+    def preempt(self, sequence: S, intact: bool = True) -> None:
+        self._release(sequence, intact)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _admit(self) -> None:
+        self.out_of_kv = False
+        prefilling = [sequence for sequence in self.running if sequence.pending > 1]
+        following = 0  # each keeps its place, and a slot
+        while following < min(len(self.waiting), len(self._free_slots)):
+            sequence = self.waiting[following]
+            if self.cache.should_wait(sequence, prefilling):
+                following += 1
+                continue
             # Leave the others room to grow, or the newcomer's prefill is soon thrown away.
             headroom = len(self.running) * min(16, self.kv_tokens // 256)
-            if len(sequence.tokens) + headroom > free:
+            needed = self.cache.cells_needed(sequence) + headroom
+            if self.cache.claimed(self.running) + needed > self.kv_tokens:
+                self.out_of_kv = True
                 return  # and nobody overtakes it, so a long prompt cannot starve
-            free -= len(sequence.tokens)
+            del self.waiting[following]
             sequence.slot = heapq.heappop(self._free_slots)
-            self.running.append(self.waiting.popleft())
+            self.cache.attach(sequence)
+            if sequence.cached is None:
+                sequence.cached = sequence.computed
+            self.running.append(sequence)
+            prefilling.append(sequence)
 
-    def _spend_budget(self) -> list[Span[S]]:
+    def _spend_budget(self, chunking: Chunking | None) -> list[Span[S]]:
         spans = []
         prefilling = []
         for sequence in self.running:
@@ -116,28 +147,46 @@ class Scheduler(Generic[S]):
                 prefilling.append(sequence)
         if not prefilling:
             return spans
+        rows = self._batch_tokens
+        if spans and chunking:
+            if self._mixing_is_dear(len(spans), prefilling, chunking):
+                self._prompts_went_last ^= True
+                if not self._prompts_went_last:
+                    return spans
+                spans = []
+            room_for_prompts = (len(spans) * 3 // 2 // TILE_ROWS + 1) * TILE_ROWS
+            rows = min(rows, max(chunking.rows, room_for_prompts))
+        return spans + self._chunks(prefilling, rows - len(spans))
+
+    def _mixing_is_dear(self, generating: int, prefilling: list[S], chunking: Chunking) -> bool:
+        if generating + sum([sequence.pending for sequence in prefilling]) < TILE_ROWS:
+            return False
+        prompts = sum([len(sequence.tokens) for sequence in prefilling])
+        return self.cache.claimed(self.running) - prompts > chunking.mixed_cells
+
+    def _chunks(self, prefilling: list[S], budget: int) -> list[Span[S]]:
+        spans = []
         spare_rows = self._scored_rows
-        for sequence, share in _share_budget(prefilling, self.batch_tokens - len(spans)):
-            start, wanted = sequence.computed, sequence.wanted_from
-            first_output = max(start, len(sequence.tokens) - 1 if wanted is None else wanted)
-            end = min(start + share, first_output + 1 + spare_rows)
+        for sequence, share in _share_budget(prefilling, budget):
+            start = sequence.computed
+            first_output = max(start, sequence.first_output)
+            end = min(start + share, first_output + 1 + spare_rows, *sequence.checkpoints[:1])
             outputs = max(0, end - first_output)
             spare_rows -= max(0, outputs - 1)
             if end > start:
                 spans.append(Span(sequence, start, end, outputs))
         return spans
 
-    def _preempt_newest(self) -> None:
-        sequence = self.running[-1]
-        self._release(sequence)
-        self.waiting.appendleft(sequence)
-        self.preemptions += 1
-
-    def _release(self, sequence: S) -> None:
+    def _release(self, sequence: S, intact: bool) -> None:
+        self.cache.release(sequence, intact)
         self.running.remove(sequence)
         heapq.heappush(self._free_slots, sequence.slot)
-        self._dirty_slots.append(sequence.slot)
         sequence.computed = 0
+        sequence.checkpoints.clear()
+
+
+def _rows(spans: list[Span[S]]) -> int:
+    return sum([span.end - span.start for span in spans])
 
 
 def _share_budget(prefilling: list[S], budget: int) -> list[tuple[S, int]]:

@@ -11,13 +11,14 @@ import msgspec
 from tokenloom.protocol.client_wire import ChatPrompt, Generate, Prompt, TextPrompt, TokenPrompt
 from tokenloom.protocol.codec import encode
 from tokenloom.protocol.errors import InvalidRequest
+from tokenloom.protocol.reports import SALT_PARAMETER
 from tokenloom.protocol.requests import SamplingParams
 from tokenloom.protocol.validation import check_size
 
 PromptInput = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 _REQUEST_FIELDS = ("return_logprob", "logprob_start_len", "top_logprobs_num")
-_FIELD_TYPES = {
+_FIELD_TYPES = {SALT_PARAMETER: str} | {
     field.name: field.type
     for struct in (SamplingParams, Generate)
     for field in msgspec.structs.fields(struct)
@@ -54,6 +55,7 @@ class Options(TypedDict, total=False):
     regex: str | None
     ebnf: str | None
     structural_tag: str | Mapping[str, Any] | None
+    cache_salt: str | None
 
 
 def encode_generate(
@@ -63,6 +65,8 @@ def encode_generate(
     try:
         values = _checked(options)
         fields = {name: values.pop(name) for name in _REQUEST_FIELDS if name in values}
+        if SALT_PARAMETER in values:
+            values["custom_params"] = {SALT_PARAMETER: values.pop(SALT_PARAMETER)}
         sampling = SamplingParams(**values)
         payload = encode(Generate(call_id, _prompt(prompt), sampling, stream, **fields))
     except (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RecursionError) as error:

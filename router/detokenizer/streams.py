@@ -141,5 +141,5 @@ def _copy_extras(output: RequestOutput, chunk: Chunk) -> None:
         chunk.output_top_logprobs = top[0][:kept], top[1][:kept]
     chunk.input_token_logprobs = output.input_token_logprobs
     chunk.input_top_logprobs = output.input_top_logprobs
-    chunk.spec_verify_ct = output.spec_verify_ct
+    chunk.spec_verify_ct = output.spec_verify_ct or None
     chunk.accept_draft_tokens = output.accept_draft_tokens

@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_CORES_WITH_ONE_TO_SPARE = 8
 
 
 def usable_cores() -> int:
@@ -17,6 +18,13 @@ def usable_cores() -> int:
         case [quota, period] if quota.isdigit():
             counts.append(int(quota) // int(period))
     return max(1, min(counts))
+
+
+def decoding_threads() -> int:
+    """Where one core is a small loss, it is left to the router, the detokenizer and clients."""
+    cores = usable_cores()
+    has_siblings = len(psutil.Process().cpu_affinity() or ()) > cores if psutil.LINUX else False
+    return cores - 1 if cores >= _CORES_WITH_ONE_TO_SPARE and not has_siblings else cores
 
 
 def available_memory() -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import zmq
 
-from tokenloom.hardware import usable_cores
+from tokenloom.hardware import decoding_threads
 from tokenloom.lifecycle import Child
 from tokenloom.protocol import addresses, limits, sockets
 from tokenloom.protocol.errors import RouterUnavailable, StartupError
@@ -43,14 +43,10 @@ def check_free(*wanted: str) -> None:
             cleanup.callback(sockets.close, probe, address)
 
 
-def supervise(model: Path, workers: int, listen: str, handshake: str, config: WorkerConfig) -> None:
-    config = replace(config, threads=config.threads or max(1, usable_cores() // workers))
-    flags = [
-        f"--{name.replace('_', '-')}={value}"
-        for name, values in asdict(config).items()
-        for value in (values if isinstance(values, tuple) else [values])
-        if value is not None
-    ]
+def supervise(
+    model: Path, workers: int, listen: str, handshake: str, config: WorkerConfig, policy: str
+) -> None:
+    config = replace(config, threads=config.threads or max(1, decoding_threads() // workers))
     router_address = addresses.dialable(listen)
     with ExitStack() as cleanup:
         cleanup.callback(_remove_socket_files, listen, handshake)
@@ -63,16 +59,26 @@ def supervise(model: Path, workers: int, listen: str, handshake: str, config: Wo
         children: list[Child] = []
         cleanup.callback(_stop_all, children)
         start("the router", "router", f"--listen={listen}", f"--handshake={handshake}",
-              "--no-detokenizer", "--model=")  # fmt: skip
+              "--no-detokenizer", "--model=", f"--policy={policy}")  # fmt: skip
         start("the detokenizer", "detokenizer", f"--router={router_address}")
         essential = list(children)
         # One at a time: each worker sizes its cache by the memory that the others have left.
         for index in range(workers):
+            flags = _flags(replace(config, memory_share=config.memory_share / (workers - index)))
             start(f"worker {index}", "worker", str(model), f"--engine-index={index}",
                   f"--connect={addresses.dialable(handshake)}", *flags)  # fmt: skip
             _wait_for_workers(router_address, index + 1, children)
         log.info("ready at %s", listen)
         _watch(essential, children[len(essential) :])
+
+
+def _flags(config: WorkerConfig) -> list[str]:
+    return [
+        f"--{name.replace('_', '-')}={value}"
+        for name, values in asdict(config).items()
+        for value in (values if isinstance(values, tuple) else [values])
+        if value is not None
+    ]
 
 
 def _wait_for_workers(address: str, count: int, children: list[Child]) -> None:

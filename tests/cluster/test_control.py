@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.msgpack import encode
 
-from tests.support.fake_engine import generate_message
+from tests.support.driver import generate_message
 from tests.support.plain_wire import PlainFrontend
 from tests.support.processes import Cluster
 

@@ -10,7 +10,7 @@ import pytest
 import zmq
 from msgspec.msgpack import decode, encode
 
-from tests.support.fake_engine import generate_message
+from tests.support.driver import generate_message
 from tests.support.mutations import mutated
 from tests.support.plain_wire import PlainEngine, PlainFrontend
 from tokenloom import BlockingRouterClient, TokenloomError

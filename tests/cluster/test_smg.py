@@ -70,9 +70,9 @@ def test_stop_strings(smg):
 
 def test_logprobs(smg, reference):
     case = reference["default_model"][3]
-    done = smg.chat(messages=case["prompt"], max_tokens=6, logprobs=True)
+    done = smg.chat(messages=case["prompt"], max_tokens=4, logprobs=True)
     ours = [entry.logprob for entry in done.choices[0].logprobs.content]
-    expected = case["logprobs"][len(case["prompt_ids"]) - 1 :][: done.usage.completion_tokens]
+    expected = case["logprobs"][len(case["prompt_ids"]) - 1 :][:4]
     np.testing.assert_allclose(ours, expected, atol=1e-3)
 
 

@@ -38,7 +38,7 @@ def test_a_full_cache_refuses_until_a_slot_is_wiped(context):
     context.decode(batch_of(0, tokens=[1] * 200))
     with pytest.raises(NoKvCacheSlot):
         context.decode(batch_of(1, tokens=[1] * 200))
-    context.wipe(0)
+    context.memory.remove(0)
     assert context.decode(batch_of(1, tokens=[1] * 200)).shape == (1, 260)
 
 
@@ -64,13 +64,13 @@ def test_an_invalid_batch_raises_and_leaves_the_context_usable(context, bad):
 
 
 def test_wiping_an_unknown_slot_is_refused(context):
-    with pytest.raises(ValueError, match="slot"):
-        context.wipe(999)
+    with pytest.raises(ValueError, match="sequence id"):
+        context.memory.remove(999)
 
 
 def test_the_default_cache_shrinks_to_fit_memory_and_a_chosen_one_does_not(tiny_model, monkeypatch):
     monkeypatch.setattr(sizing, "available_memory", lambda: 4 << 20)
-    model = Model(tiny_model, gpu_layers=0)
+    model = Model(tiny_model, WorkerConfig(gpu_layers=0))
     assert sizing.open_context(model, WorkerConfig()).shape.kv_tokens == 4096
     with pytest.raises(StartupError, match=r"not enough memory.*--kv-tokens"):
         sizing.open_context(model, WorkerConfig(kv_tokens=16_384))
@@ -79,4 +79,4 @@ def test_the_default_cache_shrinks_to_fit_memory_and_a_chosen_one_does_not(tiny_
 def test_weights_that_do_not_fit_are_refused(tiny_model, monkeypatch):
     monkeypatch.setattr(model_module, "available_memory", lambda: 1000)
     with pytest.raises(StartupError, match="not enough memory: the weights"):
-        Model(tiny_model, gpu_layers=0)
+        Model(tiny_model, WorkerConfig(gpu_layers=0))

@@ -1,15 +1,24 @@
 """The real engine over a model that is only a hash of each slot's tokens."""
 
-from collections import defaultdict
-
 import numpy as np
 
+from tests.support.driver import Driver
+from tests.support.fake_memory import FakeMemory
 from tokenloom.models.tokenizer import Tokenizer
-from tokenloom.protocol.requests import SamplingParams, TokenizedGenerateReqInput
+from tokenloom.protocol.reports import Speed
+from tokenloom.worker.cache.base import KvCache
+from tokenloom.worker.cache.checkpoints import Checkpoints
+from tokenloom.worker.cache.ledger import Ledger
+from tokenloom.worker.cache.shared_cells import SharedCells
+from tokenloom.worker.cache.store import Store
 from tokenloom.worker.engine import Engine
 from tokenloom.worker.errors import NoKvCacheSlot
 from tokenloom.worker.intake import Intake
+from tokenloom.worker.pace import Pace
+from tokenloom.worker.sampling.sampler import Sampler
 from tokenloom.worker.scheduler import Scheduler
+from tokenloom.worker.speculation.speculator import Speculator
+from tokenloom.worker.step import Stepper
 
 VOCABULARY = 50
 
@@ -30,70 +39,52 @@ TOKENIZER = FakeTokenizer()
 
 
 class FakeBackend:
-    def __init__(self, cells):
-        self.cells = cells
-        self.slots = defaultdict(list)
+    def __init__(self, memory):
+        self.memory = memory
         self.fail_with = None
         self.batches = []
 
     def decode(self, batch):
-        if self.fail_with:
-            error, self.fail_with = self.fail_with, None
-            raise error
-        if sum(map(len, self.slots.values())) + len(batch.tokens) > self.cells:
+        if self.memory.used + len(batch.tokens) > self.memory.capacity:
             raise NoKvCacheSlot
         self.batches.append(batch)
-        rows = []
+        rows, outputs = [], set(batch.outputs)
         for row, (slot, token) in enumerate(zip(batch.slots, batch.tokens, strict=True)):
-            assert batch.positions[row] == len(self.slots[slot])
-            self.slots[slot].append(token)
-            if row in batch.outputs:
-                rows.append(np.random.default_rng(self.slots[slot]).normal(size=VOCABULARY))
+            digest = self.memory.append(slot, batch.positions[row], token)
+            if row in outputs:
+                rows.append(np.random.default_rng(digest).normal(size=VOCABULARY))
+        if self.fail_with:  # after writing, as llama.cpp may
+            error, self.fail_with = self.fail_with, None
+            raise error
         return np.array(rows, np.float32).reshape(-1, VOCABULARY)
 
-    def wipe(self, slot):
-        self.slots.pop(slot, None)
 
-
-def generate_message(rid, prompt=(1, 2, 3), fields=None, **sampling):
-    return TokenizedGenerateReqInput(
-        rid=rid,
-        input_ids=list(prompt),
-        sampling_params=SamplingParams(**{"ignore_eos": True, "max_new_tokens": 8, **sampling}),
-        **{"stream": True, **(fields or {})},
-    )
-
-
-class Rig:
-    def __init__(self, kv_tokens=1024, real_cells=None, slots=8):
-        self.backend = FakeBackend(real_cells or kv_tokens)
-        self.scheduler = Scheduler(slots, kv_tokens, batch_tokens=64, scored_rows=10)
-        self.engine = Engine(self.backend, self.scheduler, Intake(TOKENIZER, kv_tokens, 0))
-        self.rows = defaultdict(list)
-
-    def add(self, rid, *arguments, **options):
-        self.engine.add(rid, generate_message(rid, *arguments, **options))
-        return self
-
-    def step(self):
-        self.engine.step()
-        frame = self.engine.take_frame()
-        for row in frame.outputs() if frame else ():
-            self.rows[row.rid].append(row)
-        return frame
-
-    def run(self):
-        self.step()
-        while self.engine.has_work or self.engine.awaits_grammar:
-            self.step()
-        return self
-
-    def tokens(self, rid):
-        return [token for row in self.rows[rid] for token in row.output_ids]
-
-    def text(self, rid):
-        return b"".join(TOKENIZER.pieces[token] for token in self.tokens(rid)).decode()
-
-    def finish(self, rid):
-        (details,) = [row.finish_details for row in self.rows[rid] if row.finish_reason]
-        return details
+class Rig(Driver):
+    def __init__(
+        self,
+        kv_tokens=1024,
+        real_cells=None,
+        slots=8,
+        cache="none",
+        host_bytes=1 << 20,
+        disk=None,
+        spare_ids=20,
+        proposer=None,
+        draft_tokens=4,
+    ):
+        self.memory = FakeMemory(real_cells or kv_tokens, can_cut=cache != "checkpoints")
+        self.backend, self.ledger = FakeBackend(self.memory), Ledger()
+        self.store = Store(self.ledger, host_bytes, disk)
+        parts, spare = (self.memory, self.store, self.ledger), range(100, 100 + spare_ids)
+        self.cache = {
+            "none": KvCache(self.memory),
+            "cells": SharedCells(*parts, kv_tokens, slots, spare),
+            "checkpoints": Checkpoints(*parts),
+        }[cache]
+        self.scheduler = Scheduler(self.cache, slots, kv_tokens, batch_tokens=64, scored_rows=10)
+        self.speculator = proposer and Speculator(proposer, Speed(), draft_tokens)
+        pace = Pace(Speed(), pause_seconds=3600, cells_per_row=1e9)
+        self.stepper = Stepper(
+            self.backend, self.scheduler, pace, Sampler(VOCABULARY), self.speculator
+        )
+        super().__init__(Engine(self.stepper, Intake(TOKENIZER, kv_tokens, 0), self.ledger))

@@ -171,6 +171,21 @@ _SHORT_CONVOLUTION = {
     "shortconv.out_proj.weight": (WIDTH, WIDTH),
 }
 _GEMMA_NORMS = {"post_attention_norm.weight": (WIDTH,), "post_ffw_norm.weight": (WIDTH,)}
+_EXPERTS = {
+    "ffn_norm.weight": (WIDTH,),
+    "ffn_gate_inp.weight": (2, WIDTH),
+    "ffn_gate_exps.weight": (2, HIDDEN, WIDTH),
+    "ffn_up_exps.weight": (2, HIDDEN, WIDTH),
+    "ffn_down_exps.weight": (2, WIDTH, HIDDEN),
+}
+_NEXT_TOKEN = {
+    "nextn.eh_proj.weight": (WIDTH, 2 * WIDTH),
+    **{f"nextn.{name}.weight": (WIDTH,) for name in ("enorm", "hnorm", "shared_head_norm")},
+}
+_EAGLE_ATTENTION = {
+    name: (shape[0], 2 * WIDTH) if name[5] in "qkv" else shape
+    for name, shape in _attention_block(False).items()
+} | {"attn_norm_2.weight": (WIDTH,)}
 
 # Each architecture's blocks, and its keys beyond the usual ones.
 ARCHITECTURES = {
@@ -184,10 +199,24 @@ ARCHITECTURES = {
         [_SHORT_CONVOLUTION | _FEED_FORWARD, _attention_block(True) | _FEED_FORWARD],
         {"shortconv.l_cache": 3, "attention.head_count_kv": [0, KV_HEADS]},
     ),
+    "mellum": (  # its last block is for MTP
+        [_attention_block(True) | _EXPERTS, _attention_block(True) | _EXPERTS | _NEXT_TOKEN],
+        {
+            "expert_count": 2,
+            "expert_used_count": 1,
+            "expert_feed_forward_length": HIDDEN,
+            "nextn_predict_layers": 1,
+        },
+    ),
+    "eagle3": (  # a head for "llama"
+        [_EAGLE_ATTENTION | _FEED_FORWARD],
+        {"target_layers": [0, 1, 0], "target_hidden_size": WIDTH, "norm_before_residual": True},
+    ),
 }
 
 
-def write_gguf(path, architecture, keys=None, **writer_options):
+def write_gguf(path, architecture, keys=None, edit=None, **writer_options):
+    """`edit` may change the tensors before they are written."""
     blocks, own_keys = ARCHITECTURES[architecture]
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
@@ -220,7 +249,12 @@ def write_gguf(path, architecture, keys=None, **writer_options):
     shapes[f"{final_norm}.weight"] = (WIDTH,)
     for layer, block in enumerate(blocks):
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
-    for name, values in _random(shapes).items():
+    if architecture == "eagle3":
+        shapes["fc.weight"] = (WIDTH, 3 * WIDTH)
+    tensors = _random(shapes)
+    if edit:
+        edit(tensors)
+    for name, values in tensors.items():
         writer.add_tensor(name, -np.abs(values) if name.endswith("ssm_a") else values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -25,7 +25,7 @@ def test_requests_that_outgrow_the_cache_together_give_what_they_give_alone(real
     for n in range(4):
         together.add(str(n), [n] * 100, max_new_tokens=400, **BUSY)
     together.run()
-    assert together.scheduler.preemptions and not together.backend.slots
+    assert together.scheduler.preemptions and not together.memory.used
     for n in range(4):
         alone = Rig().add("x", [n] * 100, max_new_tokens=400, **BUSY).run()
         assert together.tokens(str(n)) == alone.tokens("x")
@@ -37,7 +37,7 @@ def test_abort_frees_the_cache_at_the_next_step():
     rig.step()
     rig.engine.abort(["a", "unknown"])
     rig.step()
-    assert rig.finish("a").type == "abort" and not rig.backend.slots
+    assert rig.finish("a").type == "abort" and not rig.memory.used
 
 
 @pytest.mark.parametrize("end", [48, 49])

@@ -1,7 +1,16 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenloom.worker.scheduler import Scheduler, Sequence
+from tests.support.fake_memory import FakeMemory
+from tokenloom.protocol.reports import Speed
+from tokenloom.worker.cache.base import KvCache
+from tokenloom.worker.pace import Pace
+from tokenloom.worker.scheduler import Chunking, Scheduler
+from tokenloom.worker.sequence import Sequence
+
+
+def scheduler_for(slots, kv_tokens, batch_tokens, memory=None):
+    return Scheduler(KvCache(memory or FakeMemory(kv_tokens)), slots, kv_tokens, batch_tokens)
 
 
 def add(scheduler, *lengths):
@@ -11,21 +20,21 @@ def add(scheduler, *lengths):
     return sequences
 
 
-def step(scheduler):
-    plan = scheduler.schedule()
+def step(scheduler, chunking=None):
+    plan = scheduler.schedule(chunking)
     scheduler.record(plan)
-    for span in plan.spans:
+    for span in plan:
         if not span.sequence.pending:
             span.sequence.tokens.append(0)
     return plan
 
 
 def sizes(plan):
-    return {span.sequence: span.end - span.start for span in plan.spans}
+    return {span.sequence: span.end - span.start for span in plan}
 
 
 def test_a_long_prompt_is_chunked_beside_running_requests():
-    scheduler = Scheduler(slots=4, kv_tokens=1000, batch_tokens=32)
+    scheduler = scheduler_for(slots=4, kv_tokens=1000, batch_tokens=32)
     (running,) = add(scheduler, 5)
     step(scheduler)
     (long,) = add(scheduler, 70)
@@ -34,46 +43,64 @@ def test_a_long_prompt_is_chunked_beside_running_requests():
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
-    scheduler = Scheduler(slots=4, kv_tokens=20_000, batch_tokens=512)
+    scheduler = scheduler_for(slots=4, kv_tokens=20_000, batch_tokens=512)
     long, short = add(scheduler, 16_000, 20)
     assert sizes(step(scheduler)) == {long: 492, short: 20}
 
 
 def test_short_prompts_do_not_starve_a_long_one():
-    scheduler = Scheduler(slots=16, kv_tokens=20_000, batch_tokens=64)
+    scheduler = scheduler_for(slots=16, kv_tokens=20_000, batch_tokens=64)
     long, *_ = add(scheduler, 1000, *[30] * 15)
     assert sizes(step(scheduler))[long] == 32
 
 
 def test_admission_waits_for_free_cells_and_keeps_order():
-    scheduler = Scheduler(slots=4, kv_tokens=100, batch_tokens=100)
+    scheduler = scheduler_for(slots=4, kv_tokens=100, batch_tokens=100)
     first, big, small = add(scheduler, 60, 50, 5)
     assert sizes(step(scheduler)) == {first: 60}
     scheduler.remove(first)
     plan = step(scheduler)
-    assert (plan.wipe_slots, sizes(plan)) == ([0], {big: 50, small: 5})
+    assert sizes(plan) == {big: 50, small: 5}
 
 
 def test_the_newest_is_preempted_and_resumes_with_all_its_tokens():
-    scheduler = Scheduler(slots=4, kv_tokens=20, batch_tokens=20)
+    scheduler = scheduler_for(slots=4, kv_tokens=20, batch_tokens=20)
     old, new = add(scheduler, 9, 9)
     step(scheduler)
     step(scheduler)
     plan = step(scheduler)
-    assert (plan.wipe_slots, sizes(plan), scheduler.preemptions) == ([1], {old: 1}, 1)
+    assert (sizes(plan), scheduler.preemptions) == ({old: 1}, 1)
     scheduler.remove(old)
     assert sizes(step(scheduler)) == {new: 11}
 
 
-def test_removing_frees_the_slot_at_the_next_step():
-    scheduler = Scheduler(slots=1, kv_tokens=100, batch_tokens=10)
-    running, waiting = add(scheduler, 50, 5)
+def test_prompts_come_in_small_chunks_only_while_somebody_is_generating():
+    scheduler, small = scheduler_for(4, 9000, 512), Chunking(rows=64, mixed_cells=100)
+    (first,) = add(scheduler, 20)
+    assert sizes(step(scheduler, small)) == {first: 20}
+    (second,) = add(scheduler, 2000)
+    assert sizes(step(scheduler, small)) == {first: 1, second: 63}
+    scheduler.remove(first)
+    assert sizes(step(scheduler, small)) == {second: 512}
+
+
+def test_prompts_take_turns_with_streams_that_hold_many_cells():
+    scheduler, small = scheduler_for(4, 9000, 512), Chunking(rows=64, mixed_cells=100)
+    (stream,) = add(scheduler, 400)
     step(scheduler)
-    scheduler.remove(running)
-    scheduler.remove(waiting)
-    assert scheduler.has_work
-    assert step(scheduler) == ([0], [])
-    assert not scheduler.has_work
+    (prompt,) = add(scheduler, 150)
+    plans = [sizes(step(scheduler, small)) for _ in range(4)]
+    assert plans == [{prompt: 64}, {stream: 1}, {prompt: 64}, {stream: 1, prompt: 22}]
+
+
+def test_chunks_shrink_as_rows_get_dearer():
+    pace = Pace(Speed(0.01, 0.0004, 0.0004), pause_seconds=0.25, cells_per_row=1000)
+    chunks = []
+    for row_seconds in (0.0004, 0.001, 0.1):
+        for _ in range(8):
+            pace.record(128, True, 0.01 + 128 * row_seconds)
+        chunks.append(pace.chunking().rows)
+    assert chunks == [576, 192, 64]
 
 
 @given(
@@ -83,8 +110,8 @@ def test_removing_frees_the_slot_at_the_next_step():
     st.randoms(use_true_random=False),
 )
 def test_every_sequence_ends_and_the_cache_is_never_misused(slots, budget, requests, rng):
-    scheduler = Scheduler(slots, kv_tokens=64, batch_tokens=budget)
-    cache, targets = {}, {}
+    memory, targets = FakeMemory(64), {}
+    scheduler = scheduler_for(slots, 64, budget, memory)
     for now in range(3000):
         for prompt, new, arrival in requests:
             if arrival == now:
@@ -95,17 +122,16 @@ def test_every_sequence_ends_and_the_cache_is_never_misused(slots, budget, reque
         if rng.random() < 0.02:
             scheduler.make_room()
         plan = step(scheduler)
-        for slot in plan.wipe_slots:
-            cache.pop(slot, None)
-        for sequence, start, end, _ in plan.spans:
-            assert cache.get(sequence.slot, (sequence, 0)) == (sequence, start)
+        for sequence, start, end, _ in plan:
             assert start < end and 0 <= sequence.slot < slots
-            cache[sequence.slot] = (sequence, end)
+            for position in range(start, end):
+                memory.append(sequence.slot, position, 0)
+        assert memory.used <= 64
+        for sequence, *_ in plan:
             if len(sequence.tokens) == targets[sequence]:
                 scheduler.remove(sequence)
                 del targets[sequence]
         assert sum(sizes(plan).values()) <= budget
-        assert sum(length for _, length in cache.values()) <= 64
         if now > 30 and not scheduler.has_work:
             break
-    assert not targets and not cache
+    assert not targets and not memory.used

@@ -1,6 +1,8 @@
 """A llama.cpp context: its KV cache, and the one call that decodes a batch."""
 
 import ctypes
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +14,22 @@ from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.backend import Batch
 from tokenloom.worker.errors import NoKvCacheSlot, NTokensZero, Unknown
 from tokenloom.worker.llama.graph import Observer, evaluation_callback
+from tokenloom.worker.llama.memory import LlamaMemory
 from tokenloom.worker.llama.model import Model
 from tokenloom.worker.sampling.sampler import Logits
 
 _INVALID_BATCH = -1
-_KV_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "f32": llama_cpp.GGML_TYPE_F32}
+_KV_TYPES = {
+    "f32": llama_cpp.GGML_TYPE_F32,
+    "f16": llama_cpp.GGML_TYPE_F16,
+    "q8_0": llama_cpp.GGML_TYPE_Q8_0,
+    "q4_0": llama_cpp.GGML_TYPE_Q4_0,
+}
+_FLASH_ATTENTION = {
+    "auto": llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
+    "on": llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+    "off": llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,83 +40,99 @@ class ContextShape:
     scored_rows: int  # of logits in a step, beyond one for each slot
     threads: int
     kv_type: str
+    flash_attention: str
+    unified: bool  # one pool of cells, so that any request can use all of it
+    shares_cells: bool  # then one id beyond the slots is the prefix cache's scratch
+    rewind_tokens: int = 0  # by which recurrent state must be able to go back
+    is_mtp_head: bool = False
+
+    @property
+    def batch_ids(self) -> int:
+        return self.slots + self.shares_cells
 
 
 class Context:
-    def __init__(self, model: Model, shape: ContextShape, observer: Observer | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        shape: ContextShape,
+        observer: Observer | None = None,
+        target: "Context | None" = None,
+    ) -> None:
+        """A head may borrow tensors from its `target`."""
+        self.model = model
         self.shape = shape
         self._params = _params(shape)  # kept, because it keeps the callback alive
         if observer:
             self._params.cb_eval = evaluation_callback(observer)
-        self._handle: Any = llama_cpp.llama_init_from_model(model.handle, self._params)
-        if not self._handle:
+        if target:
+            self._params.ctx_other = target.handle
+        self.handle: Any = llama_cpp.llama_init_from_model(model.handle, self._params)
+        if not self.handle:
             raise StartupError(
-                f"cannot make a KV cache of {shape.kv_tokens} tokens ({take_error()}); "
-                "lower --kv-tokens, --batch-tokens or --gpu-layers"
+                f"cannot make a {shape.kv_type} KV cache of {shape.kv_tokens} tokens "
+                f"({take_error()}); lower --kv-tokens, --batch-tokens or --gpu-layers, "
+                "or change --kv-type"
             )
-        self._memory: Any = llama_cpp.llama_get_memory(self._handle)
-        if not self._memory:
-            raise StartupError("the model keeps no state between tokens; use a text generator")
-        self._vocabulary_size = len(model.tokenizer.pieces)
-        self._max_rows = llama_cpp.llama_n_batch(self._handle)
+        self.memory = LlamaMemory(self.handle, shape.batch_ids, shape.shares_cells)
+        self.vocabulary_size = len(model.tokenizer.pieces)
+        self.max_outputs = int(self._params.n_outputs_max)
+        # Called once a decode is under way. On a GPU, that is long before it has finished.
+        self.while_computing: Callable[[], object] | None = None
+        self._max_rows = llama_cpp.llama_n_batch(self.handle)
         self._batch = _NativeBatch(self._max_rows)
-        self._logits: Logits = np.empty((0, self._vocabulary_size), np.float32)
+        self._logits: Logits = np.empty((0, self.vocabulary_size), np.float32)
         self._logits_address = 0
+
+    @property
+    def rewind_tokens(self) -> float:
+        """How many of a step's tokens can be taken back."""
+        return math.inf if self.model.rewinds_freely else int(llama_cpp.llama_n_rs_seq(self.handle))
 
     def decode(self, batch: Batch) -> Logits:
         rows, outputs = len(batch.tokens), len(batch.outputs)
         if not rows:
             raise NTokensZero
         # llama.cpp reports bad tokens, slots and positions, but aborts on these.
-        if (
-            rows > self._max_rows
-            or outputs > self._params.n_outputs_max
-            or min(batch.positions) < 0
-        ):
+        if rows > self._max_rows or outputs > self.max_outputs or min(batch.positions) < 0:
             raise Unknown(_INVALID_BATCH, "too many rows or outputs, or a negative position")
-        code = llama_cpp.llama_decode(self._handle, self._batch.fill(batch))
+        code = llama_cpp.llama_decode(self.handle, self._batch.fill(batch))
         if code == NoKvCacheSlot.code:
             raise NoKvCacheSlot
         if code:
             raise Unknown(code, take_error())
+        if self.while_computing:
+            self.while_computing()
         return self._view_logits(outputs)
 
-    def wipe(self, slot: int) -> None:
-        llama_cpp.llama_memory_seq_rm(self._memory, self._checked(slot), -1, -1)
-
-    def state_size(self, slot: int) -> int:
-        """The bytes that a slot's cells, or its recurrent state, take."""
-        return int(llama_cpp.llama_state_seq_get_size(self._handle, self._checked(slot)))
-
     def close(self) -> None:
-        llama_cpp.llama_free(self._handle)
-
-    def _checked(self, slot: int) -> Any:
-        if not 0 <= slot < self.shape.slots:  # llama.cpp would abort
-            raise ValueError(f"slot {slot} is not one of the context's {self.shape.slots}")
-        return slot
+        llama_cpp.llama_free(self.handle)
 
     def _view_logits(self, rows: int) -> Logits:
         if rows:
-            pointer: Any = llama_cpp.llama_get_logits(self._handle)
+            pointer: Any = llama_cpp.llama_get_logits(self.handle)
             address = ctypes.addressof(pointer.contents)
             if address != self._logits_address or rows > len(self._logits):
-                self._logits = np.ctypeslib.as_array(pointer, (rows, self._vocabulary_size))
+                self._logits = np.ctypeslib.as_array(pointer, (rows, self.vocabulary_size))
                 self._logits_address = address
+        else:
+            llama_cpp.llama_synchronize(self.handle)  # or the step would seem to take no time
         return self._logits[:rows]
 
 
 def _params(shape: ContextShape) -> Any:
     params: Any = llama_cpp.llama_context_default_params()
-    params.n_ctx = max(shape.kv_tokens, shape.batch_tokens)
-    params.n_batch = params.n_ubatch = shape.batch_tokens
-    params.n_seq_max = shape.slots
-    params.n_outputs_max = min(shape.slots + shape.scored_rows, shape.batch_tokens)
+    params.n_batch = params.n_ubatch = rows = max(shape.batch_tokens, shape.batch_ids)
+    params.n_ctx = max(shape.kv_tokens, rows)
+    params.n_seq_max = shape.batch_ids
+    params.n_rs_seq = shape.rewind_tokens
+    params.n_outputs_max = min(shape.slots + shape.scored_rows, rows)
     params.n_threads = params.n_threads_batch = shape.threads
-    params.kv_unified = True  # one pool, so any request can use all of it
+    params.kv_unified = shape.unified
     params.type_k = params.type_v = _KV_TYPES[shape.kv_type]
-    if shape.kv_type == "f32":  # flash attention would round K and V to f16
-        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    params.flash_attn_type = _FLASH_ATTENTION[shape.flash_attention]
+    if shape.is_mtp_head:
+        params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
     return params
 
 
@@ -132,6 +161,9 @@ class _NativeBatch:
         self._tokens[:rows] = batch.tokens
         self._positions[:rows] = batch.positions
         self._slots[:rows] = batch.slots
+        if batch.hidden is not None:
+            self._hidden = np.ascontiguousarray(batch.hidden)  # alive until the next batch
+            self._struct.embd = self._hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         if batch.outputs != self._last_outputs:
             ctypes.memset(self._wants_logits, 0, len(self._wants_logits))
             for row in batch.outputs:

@@ -1,35 +1,36 @@
-"""Choosing the size of the KV cache, and refusing one that memory cannot hold."""
+"""Choosing threads, slots and the KV cache from the hardware, and refusing what cannot fit."""
 
 from dataclasses import replace
 
-from tokenloom.hardware import available_memory, format_size, usable_cores
+from tokenloom.hardware import available_memory, decoding_threads, format_size
 from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.backend import Batch
-from tokenloom.worker.config import WorkerConfig
+from tokenloom.worker.config import MAX_TOKENS, WorkerConfig
 from tokenloom.worker.errors import DecodeError
 from tokenloom.worker.llama.context import Context, ContextShape
 from tokenloom.worker.llama.graph import Observer
+from tokenloom.worker.llama.memory import MAX_SEQUENCE_IDS
 from tokenloom.worker.llama.model import Model
 
-_DEFAULT_KV_TOKENS = 16_384
 _LEAST_KV_TOKENS = 512
+_CPU_KV_TOKENS_PER_SLOT = 512  # more is kept as cheaply in the host tier
+_GPU_SLOTS = 128
+_GPU_SPARE_BYTES = 1536 << 20  # on each, for compute buffers
 _SCORED_LOGITS_BYTES = 64 << 20
 _MEMORY_SHARE = 0.9  # the rest is for compute buffers
 
 
-def open_context(model: Model, config: WorkerConfig, observer: Observer | None = None) -> Context:
+def open_context(
+    model: Model, config: WorkerConfig, observer: Observer | None = None, rewind_tokens: int = 0
+) -> Context:
     """With no size given, the default is halved until it fits."""
-    row_bytes = 4 * len(model.tokenizer.pieces)
-    shape = ContextShape(
-        kv_tokens=config.kv_tokens or max(_DEFAULT_KV_TOKENS, config.max_model_len or 0),
-        slots=config.max_seqs,
-        batch_tokens=config.batch_tokens,
-        scored_rows=max(1, min(_SCORED_LOGITS_BYTES // row_bytes, config.batch_tokens // 2)),
-        threads=config.threads or usable_cores(),
-        kv_type=config.kv_type or ("f32" if model.is_f32 else "f16"),
-    )
+    shape = _shape(model, config, rewind_tokens)
     least = config.kv_tokens or config.max_model_len or _LEAST_KV_TOKENS
     per_token, per_slot = _measure_state(model, shape)
+    per_slot *= 1 + rewind_tokens
+    if not config.kv_tokens:
+        default = _default_kv_tokens(model, config, shape.slots, per_token, per_slot)
+        shape = replace(shape, kv_tokens=max(default, least))
     while True:
         try:
             _check_host_memory(model, shape, per_token * shape.kv_tokens + per_slot * shape.slots)
@@ -40,16 +41,50 @@ def open_context(model: Model, config: WorkerConfig, observer: Observer | None =
             shape = replace(shape, kv_tokens=max(shape.kv_tokens // 2, least))
 
 
+def _shape(model: Model, config: WorkerConfig, rewind_tokens: int) -> ContextShape:
+    threads = config.threads or decoding_threads()
+    slots = _GPU_SLOTS if model.gpu_layers == model.layers else min(max(32, 4 * threads), 64)
+    unified = config.kv_layout != "per-slot"
+    shares_cells = unified and model.can_share_cells and config.prefix_cache
+    kv_type = config.kv_type or ("f32" if model.is_f32 else "f16")
+    row_bytes = 4 * len(model.tokenizer.pieces)
+    is_exact = kv_type == "f32" and config.flash_attention == "auto"
+    return ContextShape(
+        kv_tokens=config.kv_tokens or 0,
+        slots=min(config.max_seqs or slots, config.batch_tokens, MAX_SEQUENCE_IDS - shares_cells),
+        batch_tokens=config.batch_tokens,
+        scored_rows=max(1, min(_SCORED_LOGITS_BYTES // row_bytes, config.batch_tokens // 2)),
+        threads=threads,
+        kv_type=kv_type,
+        flash_attention="off" if is_exact else config.flash_attention,  # it rounds K and V to f16
+        unified=unified,
+        shares_cells=shares_cells,
+        rewind_tokens=rewind_tokens,
+    )
+
+
+def _default_kv_tokens(
+    model: Model, config: WorkerConfig, slots: int, per_token: int, per_slot: int
+) -> int:
+    if model.gpu_layers < model.layers or not per_token:
+        return max(slots, 32) * _CPU_KV_TOKENS_PER_SLOT
+    free = sum(gpu.free_bytes - _GPU_SPARE_BYTES for gpu in model.gpus) * config.memory_share
+    if config.draft or config.speculate == "mtp":
+        free /= 2  # the proposer has a KV cache of as many tokens
+    fitting = int(free * _MEMORY_SHARE - per_slot * slots) // per_token // 256 * 256
+    return min(fitting, slots * (config.max_model_len or model.trained_context), MAX_TOKENS)
+
+
 def _measure_state(model: Model, shape: ContextShape) -> tuple[int, int]:
     """Bytes per token and per slot. Measuring works for every architecture, and warms it up."""
-    probe = Context(model, replace(shape, kv_tokens=256, slots=1, batch_tokens=32))
+    probe = Context(model, replace(shape, kv_tokens=256, slots=1, batch_tokens=32, rewind_tokens=0))
     try:
         sizes = []
         for position in range(2):
             batch = Batch()
             batch.add(0, position, [0], outputs=1)
             probe.decode(batch)
-            sizes.append(probe.state_size(0))
+            sizes.append(probe.memory.state_size(0))
     except DecodeError as error:
         raise StartupError(f"the model cannot decode a token: {error}") from None
     finally:

@@ -25,12 +25,11 @@ class TensorTap:
         self._rows: list[Rows] = []
         self._failure: TensorCallback | None = None
 
-    def watch(self, batch: Batch | None) -> None:
-        """With None, only the names of the nodes are noted."""
+    def watch(self, batch: Batch) -> None:
+        """Until the first call, only the names of the nodes are noted."""
         self._failure = None
-        self._rows = []
-        if batch:  # the last layer has only the rows whose logits are wanted
-            self._rows = [rows_of(batch, range(len(batch.tokens))), rows_of(batch, batch.outputs)]
+        # The last layer has only the rows whose logits are wanted.
+        self._rows = [rows_of(batch, range(len(batch.tokens))), rows_of(batch, batch.outputs)]
 
     def wants(self, name: str) -> bool:
         if name not in self._listeners:
@@ -73,13 +72,6 @@ class PluginHost:
         self._plugins = plugins
         self._tap = tap
         self._one_sequence_at_a_time = tap is not None and reorders_rows
-        if tap:
-            probe = Batch()
-            probe.add(0, 0, [0], outputs=1)
-            tap.watch(None)
-            backend.decode(probe)
-            backend.wipe(0)
-            tap.check_patterns()
 
     def decode(self, batch: Batch) -> Logits:
         rows = rows_of(batch, range(len(batch.tokens)))
@@ -91,9 +83,6 @@ class PluginHost:
         # A tensor callback's failure has been raised by now, so it wins over a veto here.
         self._run_hooks("after_decode", rows)
         return logits
-
-    def wipe(self, slot: int) -> None:
-        self._backend.wipe(slot)
 
     def _decode_tapped(self, batch: Batch) -> Logits:
         if self._tap is None:

@@ -10,7 +10,9 @@ from tokenloom.protocol.requests import SamplingParams
 from tokenloom.worker.sampling import noise
 
 Logits = NDArray[np.float32]
+Candidates = tuple[NDArray[np.int32], Logits]  # a row's likeliest tokens, in any order
 
+MAX_CANDIDATES = 64
 _LANES = 1024  # the row is read as a matrix this wide, because NumPy reduces columns fastest
 _MAX_SPARSE_K = 256
 _LOWEST = float(np.finfo(np.float32).min)
@@ -35,14 +37,26 @@ class Sampler:
     def sample(self, logits: Logits, params: SamplingParams, seed: int, position: int) -> int:
         if params.is_greedy:
             return _best(logits)
-        key = noise.derive(noise.derive(seed, 0), position)
+        key = _key(seed, position)
         if 0 < params.top_k <= _MAX_SPARSE_K:
-            return self._among_top_k(logits, params, key)
+            ids = top_ids(logits, params.top_k)
+            return self._among_top_k(ids, logits[ids], params, key)
         return self._among_all(logits, params, key)
 
-    def _among_top_k(self, logits: Logits, params: SamplingParams, key: int) -> int:
-        ids = top_ids(logits, params.top_k)
-        values = logits[ids]
+    def sample_among(
+        self, candidates: Candidates, params: SamplingParams, seed: int, position: int
+    ) -> int:
+        """What `sample` gives for the whole row, if `top_k` is at most `MAX_CANDIDATES`."""
+        ids, values = candidates
+        best = _best(values)
+        if params.is_greedy:
+            return int(ids[best])
+        order = np.lexsort((ids, -values))[: params.top_k]
+        return self._among_top_k(ids[order], values[order], params, _key(seed, position))
+
+    def _among_top_k(
+        self, ids: NDArray[np.integer], values: Logits, params: SamplingParams, key: int
+    ) -> int:
         weights = np.exp((values - values[0]) / params.temperature)
         count = len(ids)
         if params.top_p < 1:
@@ -114,3 +128,7 @@ def _best(logits: Logits) -> int:
     if not math.isfinite(logits[token]):
         raise NoTokenAllowed
     return token
+
+
+def _key(seed: int, position: int) -> int:
+    return noise.derive(noise.derive(seed, 0), position)

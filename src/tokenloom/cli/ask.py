@@ -146,14 +146,17 @@ def _print_table(cluster: ClusterStatus) -> None:
         f"queued {cluster.queued_requests}"
     )
     table = Table(box=None, pad_edge=False)
-    for heading in ("worker", "model", "device", "requests", "KV tokens", "generated"):
+    for heading in ("worker", "model", "device", "requests", "KV", "generated", "cached", "drafts"):
         table.add_column(heading, overflow="fold")
     for worker in cluster.workers:
+        cached = sum(worker.cached_tokens.values())
         table.add_row(
             *map(printable, (worker.name, worker.model, worker.device)),
             f"{worker.requests}/{worker.max_seqs}",
             f"{worker.kv_tokens_used}/{worker.kv_tokens}",
             str(worker.generated_tokens),
+            f"{cached / max(cached + worker.prefilled_tokens, 1):.0%}",
+            f"{worker.accept_draft_tokens:.1f} in each of {worker.spec_verify_ct}",
         )
     if cluster.workers:
         console.print(table)

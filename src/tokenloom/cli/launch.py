@@ -9,6 +9,7 @@ from cyclopts import Parameter, validators
 from tokenloom import supervisor
 from tokenloom.protocol.addresses import check_address, dialable
 from tokenloom.protocol.limits import HANDSHAKE_ADDRESS, ROUTER_ADDRESS
+from tokenloom.router.records import Policy
 from tokenloom.worker.config import WorkerConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,6 +19,7 @@ Model = Annotated[
 ]
 Listen = Annotated[str, Parameter(help="Where clients and detokenizers connect.")]
 Handshake = Annotated[str, Parameter(help="Where workers connect.")]
+PolicyFlag = Annotated[Policy, Parameter(help="How requests are shared out among workers.")]
 WorkerFlags = Annotated[WorkerConfig | None, Parameter(name="*")]
 
 
@@ -27,6 +29,7 @@ def serve(
     workers: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=256))] = 1,
     listen: Listen = ROUTER_ADDRESS,
     handshake: Handshake = HANDSHAKE_ADDRESS,
+    policy: PolicyFlag = "cache-aware",
     config: WorkerFlags = None,
 ) -> None:
     """Run a router, a detokenizer and workers, each in its own process.
@@ -42,13 +45,14 @@ def serve(
     from tokenloom.models.resolve import resolve_model
 
     path = resolve_model(model).absolute()
-    supervisor.supervise(path, workers, listen, handshake, config or WorkerConfig())
+    supervisor.supervise(path, workers, listen, handshake, config or WorkerConfig(), policy)
 
 
 def router(
     *,
     listen: Listen = ROUTER_ADDRESS,
     handshake: Handshake = HANDSHAKE_ADDRESS,
+    policy: PolicyFlag = "cache-aware",
     model: str = "",
     detokenizer: bool = True,
 ) -> None:
@@ -77,7 +81,7 @@ def router(
                 flag = f"--router={dialable(listen)}"
                 cleanup.callback(supervisor.start_command("detokenizer", "detokenizer", flag).stop)
 
-        Router().run(listen, handshake, tokenizer, start_detokenizer)
+        Router().run(listen, handshake, tokenizer, policy, start_detokenizer)
 
 
 def worker(

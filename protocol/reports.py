@@ -1,0 +1,54 @@
+"""Ours, from a worker to our router: what it has cached, and how fast it is."""
+
+import hashlib
+from typing import Any
+
+from msgspec import Struct
+
+SALT_PARAMETER = "cache_salt"  # its key in `custom_params`
+SALT_BYTES = 16
+
+
+class Stored(Struct, array_like=True):
+    """KV state for the tokens of `key` from `start` on. `key` is little-endian int32."""
+
+    entry: int
+    salt: bytes
+    key: bytes
+    start: int
+
+
+class Speed(Struct, array_like=True):
+    """In seconds. The defaults are for an engine that does not say."""
+
+    step: float = 0.01  # for a pass over the weights
+    row: float = 0.001  # for each running request in it
+    prefill_row: float = 0.001
+
+
+class Totals(Struct):
+    """Since the worker started."""
+
+    prefilled_tokens: int = 0
+    cached_tokens: dict[str, int] = {}  # by the tier that had them
+    preemptions: int = 0
+    spec_verify_ct: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class WorkerReport(Struct, array_like=True, tag=True):
+    engine_index: int
+    stored: list[Stored]
+    evicted: list[int]
+    speed: Speed
+    totals: Totals
+    out_of_kv: bool = False  # requests are waiting there for KV cells
+
+
+def salt_of(custom_params: dict[str, Any] | None) -> bytes:
+    """Only this digest is stored or reported, because the salt itself may be a secret."""
+    salt = (custom_params or {}).get(SALT_PARAMETER)
+    if salt is None:
+        return bytes(SALT_BYTES)
+    return hashlib.blake2b(salt.encode(), digest_size=SALT_BYTES).digest()

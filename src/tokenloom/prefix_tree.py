@@ -1,0 +1,123 @@
+"""A radix tree over token ids that says who holds which stretch of which prompt.
+
+Keys are packed tokens, so that comparing a long prefix is one `memcmp`. Each salt has its own root.
+"""
+
+import struct
+from typing import Generic, TypeVar
+
+TOKEN_BYTES = 4
+
+Holder = TypeVar("Holder")
+
+
+def pack(tokens: list[int]) -> bytes:
+    return struct.pack(f"<{len(tokens)}i", *tokens)
+
+
+def common_length(one: bytes, other: bytes) -> int:
+    """How many tokens two keys begin with alike."""
+    low, high = 0, min(len(one), len(other)) // TOKEN_BYTES
+    while low < high:
+        middle = (low + high + 1) // 2
+        start = low * TOKEN_BYTES
+        if one.startswith(other[start : middle * TOKEN_BYTES], start):
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+class Node(Generic[Holder]):
+    __slots__ = ("children", "edge", "end", "endings", "holders", "parent")
+
+    def __init__(self, parent: "Node[Holder] | None", edge: bytes, end: int) -> None:
+        self.parent = parent
+        self.edge = edge  # a root's is its salt
+        self.end = end  # in tokens from the root
+        self.children: dict[bytes, Node[Holder]] = {}  # by their first token
+        self.holders: dict[Holder, int] = {}  # to how many times each holds it
+        self.endings = 0
+
+
+class PrefixTree(Generic[Holder]):
+    def __init__(self) -> None:
+        self._roots: dict[bytes, Node[Holder]] = {}
+        self.held_tokens = 0  # each counted once, however many hold it
+
+    def __bool__(self) -> bool:
+        return bool(self._roots)
+
+    def match(self, salt: bytes, key: bytes) -> list[tuple[int, dict[Holder, int]]]:
+        """The stretches along `key`, from its start: where each ends, and who holds it."""
+        path = []
+        node = self._roots.get(salt)
+        while node:
+            offset = node.end * TOKEN_BYTES
+            child = node.children.get(key[offset : offset + TOKEN_BYTES])
+            if child is None:
+                break
+            if not key.startswith(child.edge, offset):
+                path.append((node.end + common_length(child.edge, key[offset:]), child.holders))
+                break
+            path.append((child.end, child.holders))
+            node = child
+        return path
+
+    def add(self, salt: bytes, key: bytes, holder: Holder, start: int = 0) -> Node[Holder]:
+        """`holder` has the tokens of `key` from `start` on. Give the result to `remove`."""
+        root = self._roots.get(salt) or self._roots.setdefault(salt, Node(None, salt, 0))
+        node = last = _descend(_descend(root, key[: start * TOKEN_BYTES]), key)
+        last.endings += 1
+        while node.parent and node.end > start:
+            if not node.holders:
+                self.held_tokens += node.end - node.parent.end
+            node.holders[holder] = node.holders.get(holder, 0) + 1
+            node = node.parent
+        return last
+
+    def remove(self, node: Node[Holder], holder: Holder, start: int = 0) -> None:
+        node.endings -= 1
+        while parent := node.parent:
+            if node.end > start:
+                node.holders[holder] -= 1
+                if not node.holders[holder]:
+                    del node.holders[holder]
+                    if not node.holders:
+                        self.held_tokens -= node.end - parent.end
+            _tidy(node, parent)
+            node = parent
+        if not node.children and not node.endings:
+            del self._roots[node.edge]
+
+
+def _descend(node: Node[Holder], key: bytes) -> Node[Holder]:
+    """The node that ends where `key` does, made if need be."""
+    while (offset := node.end * TOKEN_BYTES) < len(key):
+        first = key[offset : offset + TOKEN_BYTES]
+        child = node.children.get(first)
+        if child is None:
+            child = node.children[first] = Node(node, key[offset:], len(key) // TOKEN_BYTES)
+        elif not key.startswith(child.edge, offset):
+            # The lower half keeps the node's identity, because callers hold on to it.
+            shared = common_length(child.edge, key[offset:])
+            lower, cut = child, shared * TOKEN_BYTES
+            child = node.children[first] = Node(node, lower.edge[:cut], node.end + shared)
+            child.holders = dict(lower.holders)
+            lower.parent, lower.edge = child, lower.edge[cut:]
+            child.children[lower.edge[:TOKEN_BYTES]] = lower
+        node = child
+    return node
+
+
+def _tidy(node: Node[Holder], parent: Node[Holder]) -> None:
+    if node.endings or len(node.children) > 1:
+        return
+    first = node.edge[:TOKEN_BYTES]
+    if not node.children:
+        del parent.children[first]
+        return
+    (child,) = node.children.values()
+    if child.holders == node.holders:
+        child.parent, child.edge = parent, node.edge + child.edge
+        parent.children[first] = child

@@ -1,0 +1,121 @@
+"""The router's state and the detokenizer's, wired together without sockets."""
+
+from collections import defaultdict, deque
+
+from tokenloom.models.tokenizer import vocabulary_hash
+from tokenloom.protocol.client_wire import (
+    Chunks,
+    Failure,
+    Generate,
+    TextPrompt,
+    ToClient,
+    TokenPrompt,
+)
+from tokenloom.protocol.codec import Decoder, decode_abort, decode_request, encode
+from tokenloom.protocol.detokenizer_wire import (
+    CloseStream,
+    DetokenizerHello,
+    OpenStream,
+    ToDetokenizer,
+    Vocabulary,
+)
+from tokenloom.protocol.handshake import ReadyResponse
+from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
+from tokenloom.protocol.requests import MessageType, SamplingParams
+from tokenloom.router.detokenizer.streams import Streams
+from tokenloom.router.records import WorkerKey
+from tokenloom.router.state import RouterState
+
+VOCABULARY = Vocabulary(
+    [b"<s>", b"</s>", b" Good", b" morning", b"["], [0, 1], [1], adds_space=True
+)
+LENGTH = FinishDetails("length", length=1)
+
+
+class World:
+    def __init__(self, workers=1, vocabulary=VOCABULARY, policy="cache-aware"):
+        self.state = RouterState(self, "r", vocabulary, policy)
+        self.streams = Streams(VOCABULARY)
+        self.mail = deque()
+        self.replies = defaultdict(list)
+        self.running = {}
+        self.calls = 0
+        self.vocabulary_hash = vocabulary_hash(VOCABULARY.pieces)
+        self.refused, self.loaded, self.jobs = [], [], {}
+        self.tell(DetokenizerHello(), b"detokenizer")
+        for index in range(workers):
+            self.join(index)
+
+    def send_peer(self, peer, payload):
+        self.mail.append((peer, payload))
+
+    def send_worker(self, worker, kind, payload):
+        if kind == MessageType.ADD:
+            request = decode_request(payload)
+            self.running[request.rid] = (worker.lane, request)
+        elif kind == MessageType.ABORT:
+            del self.running[decode_abort(payload)[0]]
+        else:
+            self.refused.append(worker.lane)
+
+    def load_tokenizer(self, source):
+        self.loaded.append(source.contents)
+
+    def tokenize(self, job, prompt):
+        self.jobs[job] = prompt
+
+    def cancel_tokenize(self, job):
+        del self.jobs[job]
+
+    def join(self, index, max_model_len=100, **fields):
+        ready = ReadyResponse(max_model_len, max_num_seqs=4, **fields)
+        self.state.worker_joined(WorkerKey(index, b""), ready)
+        self.settle()
+
+    def tell(self, message, peer=b"client"):
+        self.state.peer_message(peer, message, len(encode(message)), now=0)
+        self.settle()
+
+    def ask(self, call_id, prompt=(2,), peer=b"client", **sampling):
+        prompt = TextPrompt(prompt) if isinstance(prompt, str) else TokenPrompt(list(prompt))
+        self.tell(Generate(call_id, prompt, SamplingParams(**sampling)), peer)
+
+    def emit(self, tokens, finish=None, rid=None):
+        rid = rid or next(iter(self.running))
+        frame = BatchTokenIDOutSlim.empty()
+        frame.add_row(rid, tokens, finish)
+        if finish:
+            del self.running[rid]
+        self.state.worker_frame(WorkerKey(0, b""), frame, encode(frame))
+        self.settle()
+
+    def settle(self):
+        while self.mail:
+            peer, payload = self.mail.popleft()
+            if peer != b"detokenizer":
+                self.replies[peer].append(Decoder(ToClient)(payload))
+                continue
+            match message := Decoder(ToDetokenizer)(payload):
+                case OpenStream():
+                    self.streams.open(message)
+                case CloseStream():
+                    self.streams.close(message.rid)
+                case BatchTokenIDOutSlim():
+                    self.state.peer_message(peer, self.streams.decode(message), 0, now=0)
+
+    @property
+    def chunks(self):
+        batches = [reply for reply in self.replies[b"client"] if isinstance(reply, Chunks)]
+        return [chunk for batch in batches for _, chunk in batch.rows]
+
+    @property
+    def failure(self):
+        (failure,) = [reply for reply in self.replies[b"client"] if isinstance(reply, Failure)]
+        return f"{failure.kind}: {failure.message}"
+
+    def assert_nothing_is_left(self):
+        status = self.state.status()
+        assert not (
+            status.open_requests or status.queued_requests or self.jobs or len(self.streams)
+        )
+        assert not any(worker.requests for worker in status.workers) and not self.state.placer.index

@@ -1,0 +1,1 @@
+"""Keeping computed tokens, on the device, in host memory and on disk."""

@@ -1,0 +1,66 @@
+"""Which prefix cache suits a model, a device and the settings."""
+
+import hashlib
+import logging
+
+from tokenloom.hardware import available_memory, format_size
+from tokenloom.models.llama.header import model_parts
+from tokenloom.worker.backend import Memory
+from tokenloom.worker.cache.base import KvCache
+from tokenloom.worker.cache.checkpoints import Checkpoints
+from tokenloom.worker.cache.disk import Disk
+from tokenloom.worker.cache.ledger import Ledger
+from tokenloom.worker.cache.shared_cells import SharedCells
+from tokenloom.worker.cache.store import Store
+from tokenloom.worker.calibration import idle_slowdown
+from tokenloom.worker.config import WorkerConfig
+from tokenloom.worker.llama.context import Context
+from tokenloom.worker.llama.memory import MAX_SEQUENCE_IDS, STATE_VERSION
+from tokenloom.worker.speculation.mirror import MirroredMemory
+
+log = logging.getLogger(__name__)
+
+_MOST_HOST_BYTES = 8 << 30
+_TOLERATED_SLOWDOWN = 1.25  # above the noise of a few timings, and far below dense attention's
+
+
+def keeps_idle_cells(context: Context, config: WorkerConfig) -> bool:
+    if not context.shape.shares_cells or config.kv_layout != "auto":
+        return config.kv_layout == "pooled"
+    slowdown = idle_slowdown(context)
+    log.debug("a pool full of idle cells makes a step take %.2f times as long", slowdown)
+    return slowdown < _TOLERATED_SLOWDOWN
+
+
+def open_cache(
+    context: Context, head: Context | None, config: WorkerConfig, pooled: bool, ledger: Ledger
+) -> KvCache:
+    memory: Memory = MirroredMemory(context.memory, head.memory) if head else context.memory
+    if not config.prefix_cache:
+        return KvCache(memory)
+    host_bytes = min(int(available_memory() * config.memory_share / 4), _MOST_HOST_BYTES)
+    if config.kv_host_mb is not None:
+        host_bytes = config.kv_host_mb << 20
+    disk = None
+    if config.kv_disk:
+        disk = Disk(config.kv_disk, _fingerprint(context, head), config.kv_disk_mb << 20)
+    store, shape = Store(ledger, host_bytes, disk), context.shape
+    kind = ("pooled" if pooled else "compact") if shape.shares_cells else "checkpoints"
+    log.info("prefix cache: %s, with up to %s of host memory", kind, format_size(host_bytes))
+    if not shape.shares_cells:
+        return Checkpoints(memory, store, ledger) if store.is_enabled else KvCache(memory)
+    spare_ids = range(shape.batch_ids, MAX_SEQUENCE_IDS) if pooled else ()
+    return SharedCells(memory, store, ledger, shape.kv_tokens, shape.slots, spare_ids)
+
+
+def _fingerprint(context: Context, head: Context | None) -> bytes:
+    """All that saved state depends on. llama.cpp would load another model's without a word."""
+    shape = context.shape
+    streams = 1 if shape.unified else shape.slots
+    layout = (STATE_VERSION, shape.kv_type, shape.flash_attention, streams, shape.shares_cells)
+    digest = hashlib.sha256(repr((*layout, head is not None)).encode())
+    for path in dict.fromkeys(each.model.path for each in (context, head) if each):
+        for part in model_parts(path):
+            with part.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.digest()[:16]

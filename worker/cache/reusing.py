@@ -1,0 +1,59 @@
+"""What the two caches that reuse tokens have in common."""
+
+import time
+from collections.abc import Collection
+
+from tokenloom.prefix_tree import common_length, pack
+from tokenloom.worker.backend import Memory
+from tokenloom.worker.cache.base import KvCache
+from tokenloom.worker.cache.ledger import Ledger
+from tokenloom.worker.cache.store import Store
+from tokenloom.worker.sequence import Sequence
+
+_CLOSING_SECONDS = 2.0  # a supervisor waits three
+
+
+class ReusingCache(KvCache):
+    least_gain: int  # fewer tokens than this are not worth a step's wait
+
+    def __init__(self, memory: Memory, store: Store, ledger: Ledger) -> None:
+        super().__init__(memory)
+        self._store = store
+        self._ledger = ledger
+
+    def should_wait(self, sequence: Sequence, prefilling: Collection[Sequence]) -> bool:
+        opening = sequence.tokens[: self.least_gain]
+        leaders = [
+            other
+            for other in prefilling
+            if other.salt == sequence.salt and other.tokens[: self.least_gain] == opening
+        ]
+        if not leaders:
+            return False
+        key = reusable_key(sequence)
+        enough = self._reusable(sequence.salt, key) + self.least_gain
+        for leader in leaders:
+            shared = common_length(key, pack(leader.tokens))
+            if shared >= enough and self._will_offer(leader, shared):
+                return True
+        return False
+
+    def clear(self) -> None:
+        self._store.clear()
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        if self._store.disk:
+            self.evict_idle()
+        self._store.close(deadline)
+
+    def _reusable(self, salt: bytes, key: bytes) -> int:
+        raise NotImplementedError
+
+    def _will_offer(self, leader: Sequence, length: int) -> bool:
+        """Whether `leader` has yet to compute about `length` tokens, and then will share them."""
+        return leader.computed < length
+
+
+def reusable_key(sequence: Sequence) -> bytes:
+    return pack(sequence.tokens[: sequence.first_output])

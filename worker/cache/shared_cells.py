@@ -1,0 +1,246 @@
+"""The prefix cache for full attention, where any stretch of cells can be shared or cut.
+
+A tree says which sequence ids own which cells, and no token in it has two cells. A running
+sequence's latest cells are private until somebody could use them, so a step never touches the
+tree. A finished sequence's cells pass to a spare id, and stay until their room is needed.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from tokenloom.prefix_tree import TOKEN_BYTES, Node, PrefixTree, pack
+from tokenloom.worker.backend import Memory
+from tokenloom.worker.cache.disk import Label
+from tokenloom.worker.cache.ledger import Ledger
+from tokenloom.worker.cache.reusing import ReusingCache, reusable_key
+from tokenloom.worker.cache.store import Snapshot, Store
+from tokenloom.worker.sequence import Sequence
+
+_MOST_LOADED_PER_GAINED = 16  # beyond this, computing the tokens may be quicker
+
+
+class _Published(NamedTuple):
+    key: bytes
+    node: Node[int]
+    claim: Node[int]
+
+    @property
+    def length(self) -> int:
+        return self.node.end
+
+
+class _Idle(NamedTuple):
+    salt: bytes
+    key: bytes
+    node: Node[int]
+    number: int
+
+
+class SharedCells(ReusingCache):
+    least_gain = 8
+
+    def __init__(
+        self,
+        memory: Memory,
+        store: Store,
+        ledger: Ledger,
+        cells: int,
+        scratch: int,
+        spare_ids: Iterable[int],
+    ) -> None:
+        """State moves through the id `scratch`. Without `spare_ids`, no idle cell stays."""
+        super().__init__(memory, store, ledger)
+        self._cells = cells
+        self._scratch = scratch
+        self._spare_ids = list(spare_ids)
+        self._owned = PrefixTree[int]()
+        self._claimed = PrefixTree[int]()  # the part that running sequences own
+        self._running: dict[Sequence, _Published] = {}
+        self._published_tokens = 0
+        self._idle = OrderedDict[int, _Idle]()  # by id, least recently used first
+
+    def claimed(self, running: Collection[Sequence]) -> int:
+        return super().claimed(running) - self._published_tokens + self._claimed.held_tokens
+
+    def cells_needed(self, sequence: Sequence) -> int:
+        key = reusable_key(sequence)
+        self._publish_what_helps(sequence, key)
+        path = self._claimed.match(sequence.salt, key)
+        return len(sequence.tokens) - (path[-1][0] if path else 0)
+
+    def attach(self, sequence: Sequence) -> None:
+        key = reusable_key(sequence)
+        self._publish_what_helps(sequence, key)
+        sequence.computed, owner = self._longest(sequence.salt, key)
+        if sequence.computed:
+            self._memory.copy(owner, sequence.slot, 0, sequence.computed)
+            self._ledger.hits["device"] += sequence.computed
+            if owner in self._idle:
+                self._idle.move_to_end(owner)
+        self._register(sequence, key[: sequence.computed * TOKEN_BYTES])
+        for snapshot, end in self._chain(sequence.salt, key, sequence.computed):
+            if not self._restore(sequence, snapshot, end):
+                break
+
+    def reserve(self, cells: int) -> None:
+        while self._idle and self._free_cells() < cells:
+            self._evict_oldest()
+
+    def release(self, sequence: Sequence, intact: bool) -> None:
+        if not intact:
+            self.rewind(sequence)
+        self._publish(sequence)
+        key = self._running[sequence].key
+        if key:
+            self._keep(sequence, key)
+        self._unregister(sequence)
+        self._memory.remove(sequence.slot)
+
+    def evict_idle(self) -> bool:
+        had_any = bool(self._idle)
+        while self._idle:
+            self._evict_oldest()
+        return had_any
+
+    def clear(self) -> None:
+        for owner in list(self._idle):
+            self._forget(owner, self._idle.pop(owner))
+        super().clear()
+
+    def _reusable(self, salt: bytes, key: bytes) -> int:
+        length, _ = self._longest(salt, key)
+        chain = self._chain(salt, key, length)
+        return chain[-1][1] if chain else length
+
+    def _longest(self, salt: bytes, key: bytes) -> tuple[int, int]:
+        """How much of `key` is on the device, and an id that owns all of that."""
+        path = self._owned.match(salt, key)
+        return (path[-1][0], next(iter(path[-1][1]))) if path else (0, -1)
+
+    def _free_cells(self) -> int:
+        private = sum([each.computed for each in self._running]) - self._published_tokens
+        return self._cells - self._owned.held_tokens - private
+
+    def _publish_what_helps(self, sequence: Sequence, key: bytes) -> None:
+        # Idle cells do not count here, or a running twin of them would be claimed twice.
+        path = self._claimed.match(sequence.salt, key)
+        length = path[-1][0] if path else 0
+        for other, published in list(self._running.items()):
+            if (
+                published.length <= length < min(other.computed, sequence.first_output)
+                and other.salt == sequence.salt
+                and other.tokens[length] == sequence.tokens[length]
+            ):
+                self._publish(other)
+                path = self._claimed.match(sequence.salt, key)
+                length = path[-1][0] if path else 0
+
+    def _publish(self, sequence: Sequence) -> None:
+        start = self._running[sequence].length
+        if sequence.computed == start:
+            return
+        key = pack(sequence.tokens[: sequence.computed])
+        end, owner = self._longest(sequence.salt, key)
+        if end > start:  # computed twice: give up ours, so that the count of cells stays exact
+            self._memory.remove(sequence.slot, start, end)
+            self._memory.copy(owner, sequence.slot, start, end)
+        self._unregister(sequence)
+        self._register(sequence, key)
+
+    def _register(self, sequence: Sequence, key: bytes) -> None:
+        nodes = (
+            tree.add(sequence.salt, key, sequence.slot) for tree in (self._owned, self._claimed)
+        )
+        published = self._running[sequence] = _Published(key, *nodes)
+        self._published_tokens += published.length
+
+    def _unregister(self, sequence: Sequence) -> None:
+        published = self._running.pop(sequence)
+        self._published_tokens -= published.length
+        self._owned.remove(published.node, sequence.slot)
+        self._claimed.remove(published.claim, sequence.slot)
+
+    def _keep(self, sequence: Sequence, key: bytes) -> None:
+        salt, path = sequence.salt, self._owned.match(sequence.salt, key)
+        if longer := [owner for owner in path[-1][1] if owner in self._idle]:
+            self._idle.move_to_end(longer[0])
+            return
+        for owner in [owner for owner in path[0][1] if owner in self._idle]:
+            if key.startswith(self._idle[owner].key):  # as the last turn of a chat is
+                self._forget(owner, self._idle.pop(owner))
+        if self._idle and not self._spare_ids:
+            self._evict_oldest()
+        if not self._spare_ids:
+            self._spill(sequence.slot, salt, key)
+            return
+        owner = self._spare_ids.pop()
+        self._memory.copy(sequence.slot, owner, 0, sequence.computed)
+        node = self._owned.add(salt, key, owner)
+        self._idle[owner] = _Idle(salt, key, node, self._ledger.add(salt, key))
+
+    def _evict_oldest(self) -> None:
+        owner, idle = self._idle.popitem(last=False)
+        self._spill(owner, idle.salt, idle.key)
+        self._forget(owner, idle)
+
+    def _forget(self, owner: int, idle: _Idle) -> None:
+        self._memory.remove(owner)
+        self._owned.remove(idle.node, owner)
+        self._ledger.remove(idle.number)
+        self._spare_ids.append(owner)
+
+    def _spill(self, owner: int, salt: bytes, key: bytes) -> None:
+        """Save the cells that only `owner` has, unless they are saved already."""
+        if not self._store.is_enabled:
+            return
+        shared = [end for end, owners in self._owned.match(salt, key) if len(owners) > 1]
+        gaps, start = [], max(shared, default=0)
+        saved, cursor = self._store.tree.match(salt, key), 0
+        for end, snapshots in saved:
+            if snapshots and end > start:
+                if cursor > start:
+                    gaps.append((start, cursor))
+                start = end
+            cursor = end
+        if start < len(key) // TOKEN_BYTES:
+            gaps.append((start, len(key) // TOKEN_BYTES))
+        earlier = [next(iter(snapshots)) for _, snapshots in saved if snapshots]
+        for start, end in reversed(gaps):
+            self._memory.remove(self._scratch)
+            self._memory.copy(owner, self._scratch, start, end)
+            state = self._memory.save(self._scratch)
+            self._memory.remove(self._scratch)
+            self._store.put(Label(salt, key[: end * TOKEN_BYTES], start), state)
+        for snapshot in reversed(earlier):  # a stretch is of no use without those before it
+            self._store.touch(snapshot)
+
+    def _chain(self, salt: bytes, key: bytes, start: int) -> list[tuple[Snapshot, int]]:
+        """The snapshots that carry `key` on from `start`, each with how far it does."""
+        chain: list[tuple[Snapshot, int]] = []
+        for end, snapshots in self._store.tree.match(salt, key):
+            if end <= start:
+                continue
+            if not snapshots:
+                break
+            if chain and chain[-1][0] in snapshots:
+                chain[-1] = chain[-1][0], end
+            else:
+                chain.append((next(iter(snapshots)), end))
+        loaded = sum(snapshot.cells for snapshot, _ in chain)
+        return chain if chain and loaded <= (chain[-1][1] - start) * _MOST_LOADED_PER_GAINED else []
+
+    def _restore(self, sequence: Sequence, snapshot: Snapshot, end: int) -> bool:
+        tier, state = snapshot.tier, self._store.read(snapshot)
+        if state is not None:
+            self.reserve(snapshot.cells)
+            if self._free_cells() < snapshot.cells:
+                return False
+        if state is None or not self._memory.load(self._scratch, state, snapshot.end):
+            self._store.drop(snapshot)
+            return False
+        self._memory.copy(self._scratch, sequence.slot, sequence.computed, end)
+        self._memory.remove(self._scratch)
+        self._ledger.hits[tier] += end - sequence.computed
+        sequence.computed = end
+        return True

@@ -1,0 +1,142 @@
+"""State that has left the device: in host memory, then on disk. Each tier drops its oldest."""
+
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tokenloom.prefix_tree import TOKEN_BYTES, Node, PrefixTree
+from tokenloom.protocol import limits
+from tokenloom.worker.backend import State
+from tokenloom.worker.cache.disk import Disk, Label
+from tokenloom.worker.cache.ledger import Ledger
+
+
+@dataclass(eq=False, slots=True)
+class Snapshot:
+    label: Label
+    size: int
+    number: int
+    state: State | None = None
+    path: Path | None = None
+    node: "Node[Snapshot]" = field(init=False)
+
+    @property
+    def end(self) -> int:
+        return len(self.label.key) // TOKEN_BYTES
+
+    @property
+    def cells(self) -> int:
+        return self.end - self.label.start
+
+    @property
+    def tier(self) -> str:
+        return "disk" if self.state is None else "host"
+
+
+class _Tier:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.snapshots = OrderedDict[Snapshot, None]()  # least recently used first
+        self._size = 0
+
+    def add(self, snapshot: Snapshot) -> None:
+        self.snapshots[snapshot] = None
+        self._size += snapshot.size
+
+    def discard(self, snapshot: Snapshot) -> None:
+        if snapshot in self.snapshots:
+            del self.snapshots[snapshot]
+            self._size -= snapshot.size
+
+    def next_to_go(self) -> Snapshot | None:
+        if self._size > self.capacity or len(self.snapshots) > limits.MAX_ENTRIES_PER_TIER:
+            return next(iter(self.snapshots))
+        return None
+
+
+class Store:
+    def __init__(self, ledger: Ledger, host_bytes: int, disk: Disk | None = None) -> None:
+        self.tree = PrefixTree[Snapshot]()
+        self.disk = disk
+        self._ledger = ledger
+        self._in_host = _Tier(host_bytes)
+        self._on_disk = _Tier(disk.capacity if disk else 0)
+        for path, label, size in disk.scan() if disk else ():
+            snapshot = self._index(label, size)
+            snapshot.path = path
+            self._on_disk.add(snapshot)
+        self._shrink()
+
+    @property
+    def is_enabled(self) -> bool:
+        return bool(self._in_host.capacity or self._on_disk.capacity)
+
+    def put(self, label: Label, state: State | None) -> None:
+        if state is None:
+            return
+        snapshot = self._index(label, len(state))
+        snapshot.state = state
+        self._in_host.add(snapshot)
+        if snapshot.size > self._in_host.capacity:  # or it would push out all the others first
+            self._demote(snapshot)
+        self._shrink()
+
+    def read(self, snapshot: Snapshot) -> State | None:
+        self.touch(snapshot)
+        if snapshot.state is None and snapshot.path and self.disk:
+            return self.disk.read(snapshot.path, snapshot.label)
+        return snapshot.state
+
+    def touch(self, snapshot: Snapshot) -> None:
+        for tier in (self._in_host, self._on_disk):
+            if snapshot in tier.snapshots:
+                tier.snapshots.move_to_end(snapshot)
+
+    def drop(self, snapshot: Snapshot) -> None:
+        if snapshot.state is None and snapshot.path is None:
+            return
+        self._in_host.discard(snapshot)
+        self._on_disk.discard(snapshot)
+        if snapshot.path and self.disk:
+            self.disk.delete(snapshot.path)
+        snapshot.state = snapshot.path = None
+        self.tree.remove(snapshot.node, snapshot, snapshot.label.start)
+        self._ledger.remove(snapshot.number)
+
+    def clear(self) -> None:
+        for snapshot in [*self._in_host.snapshots, *self._on_disk.snapshots]:
+            self.drop(snapshot)
+
+    def close(self, deadline: float) -> None:
+        """Move the host tier to disk, the newest first, for as long as there is time."""
+        if self.disk:
+            room = self._on_disk.capacity
+            for snapshot in reversed(list(self._in_host.snapshots)):
+                room -= snapshot.size
+                if room < 0 or time.monotonic() > deadline:
+                    break
+                self._demote(snapshot, wait=True)
+                self._shrink()
+            self.disk.close()
+
+    def _index(self, label: Label, size: int) -> Snapshot:
+        snapshot = Snapshot(label, size, self._ledger.add(*label))
+        snapshot.node = self.tree.add(label.salt, label.key, snapshot, label.start)
+        return snapshot
+
+    def _shrink(self) -> None:
+        while snapshot := self._in_host.next_to_go():
+            self._demote(snapshot)
+        while snapshot := self._on_disk.next_to_go():
+            self.drop(snapshot)
+
+    def _demote(self, snapshot: Snapshot, wait: bool = False) -> None:
+        if self.disk and snapshot.state is not None and snapshot.size <= self._on_disk.capacity:
+            snapshot.path = self.disk.write(snapshot.label, snapshot.state, wait)
+        if snapshot.path is None:
+            self.drop(snapshot)
+            return
+        snapshot.state = None
+        self._in_host.discard(snapshot)
+        self._on_disk.add(snapshot)

@@ -1,0 +1,67 @@
+"""A context's KV cache or recurrent state, by sequence id."""
+
+import ctypes
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from tokenloom.models.llama.library import take_error
+from tokenloom.protocol.errors import StartupError
+from tokenloom.worker.backend import State
+
+MAX_SEQUENCE_IDS = 256
+STATE_VERSION = llama_cpp.LLAMA_STATE_SEQ_VERSION
+
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
+
+
+class LlamaMemory:
+    def __init__(self, context: Any, batch_ids: int, shares_cells: bool) -> None:
+        """Where cells are shared, the ids beyond `batch_ids` can own them too, but not save."""
+        self._context = context
+        self._handle: Any = llama_cpp.llama_get_memory(context)
+        if not self._handle:
+            raise StartupError("the model keeps no state between tokens; use a text generator")
+        self._batch_ids = batch_ids
+        self._owner_ids = MAX_SEQUENCE_IDS if shares_cells else batch_ids
+
+    def remove(self, owner: int, start: int = 0, end: int = -1) -> bool:
+        checked = _id(owner, self._owner_ids)
+        return bool(llama_cpp.llama_memory_seq_rm(self._handle, checked, start, end))
+
+    def copy(self, source: int, owner: int, start: int, end: int) -> None:
+        ids = _id(source, self._owner_ids), _id(owner, self._owner_ids)
+        llama_cpp.llama_memory_seq_cp(self._handle, *ids, start, end)
+
+    def length(self, owner: int) -> int:
+        return (
+            int(llama_cpp.llama_memory_seq_pos_max(self._handle, _id(owner, self._owner_ids))) + 1
+        )
+
+    def state_size(self, owner: int) -> int:
+        return int(llama_cpp.llama_state_seq_get_size(self._context, _id(owner, self._batch_ids)))
+
+    def save(self, owner: int) -> State | None:
+        state = np.empty(self.state_size(owner), np.uint8)
+        pointer: Any = state.ctypes.data_as(_BYTES)
+        checked = _id(owner, self._batch_ids)
+        written = llama_cpp.llama_state_seq_get_data(self._context, pointer, len(state), checked)
+        return state.data[:written] if written else None
+
+    def load(self, owner: int, state: State, end: int) -> bool:
+        self.remove(owner)
+        pointer: Any = np.frombuffer(state, np.uint8).ctypes.data_as(_BYTES)
+        checked = _id(owner, self._batch_ids)
+        read = llama_cpp.llama_state_seq_set_data(self._context, pointer, len(state), checked)
+        if read and self.length(owner) == end:
+            return True
+        take_error()
+        self.remove(owner)
+        return False
+
+
+def _id(owner: int, limit: int) -> Any:
+    if not 0 <= owner < limit:  # llama.cpp would abort
+        raise ValueError(f"sequence id {owner} is not one of the context's {limit}")
+    return owner

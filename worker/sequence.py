@@ -1,0 +1,27 @@
+"""A run of tokens, as the scheduler and the KV cache see it."""
+
+from dataclasses import dataclass, field
+
+from tokenloom.protocol.reports import salt_of
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Sequence:
+    tokens: list[int]
+    salt: bytes = salt_of(None)
+    computed: int = field(default=0, init=False)  # tokens that are in the KV cache
+    slot: int = field(default=0, init=False)  # meaningful only while it runs
+    cached: int | None = field(default=None, init=False)  # found there when it first ran
+    # The first position whose logits are still wanted. None means only the last.
+    wanted_from: int | None = field(default=None, init=False)
+    # Where a step must end, so that the state can be saved.
+    checkpoints: list[int] = field(default_factory=list, init=False)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def first_output(self) -> int:
+        """Tokens from here on must go through the model, because no cache holds logits."""
+        return len(self.tokens) - 1 if self.wanted_from is None else self.wanted_from

@@ -1,0 +1,53 @@
+"""Drafting with a second context, one token for all requests at a time."""
+
+import time
+
+from tokenloom.worker.backend import Batch
+from tokenloom.worker.llama.context import Context
+from tokenloom.worker.request import Request
+from tokenloom.worker.sampling.sampler import Logits, NoTokenAllowed, Sampler
+from tokenloom.worker.speculation.proposer import Drafts, Proposer
+
+_MEMORY = 0.8
+
+
+class ContextProposer(Proposer):
+    most_tokens = 7
+
+    def __init__(self, context: Context, vocabulary_size: int, token_seconds: float) -> None:
+        """`vocabulary_size` is what both models know. One may be padded beyond it."""
+        self.token_seconds = token_seconds
+        self._context = context
+        self._vocabulary_size = vocabulary_size
+        self._sampler = Sampler(vocabulary_size)
+
+    def _roll_out(self, batch: Batch, lengths: dict[Request, int]) -> Drafts:
+        """`batch` has one output for each request of `lengths`, in that order."""
+        started, rows = time.perf_counter(), len(batch.tokens)
+        drafts: Drafts = {request: [] for request in lengths}
+        active = list(lengths)
+        while batch.tokens:
+            logits, batch = self._context.decode(batch), Batch()
+            going_on = []
+            for row, request in enumerate(active):
+                draft = drafts[request]
+                if self._extend(request, draft, logits[row]) and len(draft) < lengths[request]:
+                    batch.add(request.slot, len(request.tokens) + len(draft) - 1, draft[-1:], 1)
+                    going_on.append(row)
+            self._carry_over(batch, going_on)
+            active = [active[row] for row in going_on]
+        drafted = sum(map(len, drafts.values()))
+        if drafted and rows <= 2 * len(lengths):  # otherwise it was catching up
+            seconds = (time.perf_counter() - started) / drafted
+            self.token_seconds += (seconds - self.token_seconds) * (1 - _MEMORY)
+        return drafts
+
+    def _extend(self, request: Request, draft: list[int], logits: Logits) -> bool:
+        try:
+            draft.append(request.guess(logits[: self._vocabulary_size], len(draft), self._sampler))
+        except NoTokenAllowed:
+            return False
+        return True
+
+    def _carry_over(self, batch: Batch, rows: list[int]) -> None:
+        """Give the next batch what else it needs from these outputs of the last."""

@@ -1,0 +1,80 @@
+"""How many tokens to draft for each request: those that raise the step's tokens per second."""
+
+from weakref import WeakKeyDictionary
+
+from tokenloom.protocol.reports import Speed
+from tokenloom.worker.request import Request
+from tokenloom.worker.speculation.proposer import Offer
+
+_MARGIN = 1.15  # both sides of the comparison are estimates
+_OWN_MEMORY, _SHARED_MEMORY = 0.95, 0.995  # per token judged
+_PRIOR_WEIGHT = 4
+_HORIZON = 128  # tokens over which a start-up cost must pay for itself
+
+
+class _Rates:
+    """Acceptance by kind of token, with older verdicts counting for less."""
+
+    def __init__(self, kinds: int, memory: float) -> None:
+        self._hits, self._trials, self._memory = [0.0] * kinds, [0.0] * kinds, memory
+
+    def record(self, kind: int, accepted: bool) -> None:
+        self._hits[kind] = self._hits[kind] * self._memory + accepted
+        self._trials[kind] = self._trials[kind] * self._memory + 1
+
+    def chance(self, kind: int, prior: float) -> float:
+        return (self._hits[kind] + prior * _PRIOR_WEIGHT) / (self._trials[kind] + _PRIOR_WEIGHT)
+
+
+class Planner:
+    def __init__(self, priors: tuple[float, ...]) -> None:
+        self._priors = priors
+        self._shared = _Rates(len(priors), _SHARED_MEMORY)
+        self._own = WeakKeyDictionary[Request, _Rates]()
+
+    @staticmethod
+    def could_pay(streams: int, speed: Speed) -> bool:
+        """False when even a certain token would not be worth its row."""
+        return _MARGIN * streams * speed.row < speed.step + streams * speed.row
+
+    def choose(
+        self,
+        offers: dict[Request, Offer],
+        streams: int,
+        rows: int,
+        speed: Speed,
+        token_seconds: float,
+    ) -> dict[Request, int]:
+        candidates = []
+        for request, offer in offers.items():
+            start_up = offer.start_up_seconds / min(request.tokens_left, _HORIZON)
+            cost = speed.row + token_seconds + start_up
+            survival = 1.0
+            for kind in offer.kinds:
+                survival *= self._chance(request, kind)
+                if survival * (speed.step + streams * speed.row) < streams * cost:
+                    break
+                candidates.append((survival, cost, request))
+        candidates.sort(key=lambda candidate: candidate[1] / candidate[0])
+        tokens, seconds = float(streams), speed.step + streams * speed.row
+        lengths: dict[Request, int] = {}
+        for gain, cost, request in candidates[:rows]:
+            if gain * seconds < _MARGIN * tokens * cost:
+                break
+            tokens, seconds = tokens + gain, seconds + cost
+            lengths[request] = lengths.get(request, 0) + 1
+        return lengths
+
+    def record(self, request: Request, kinds: list[int], accepted: int) -> None:
+        """Tokens after the first wrong one were never judged."""
+        own = self._own.get(request)
+        if own is None:
+            own = self._own[request] = _Rates(len(self._priors), _OWN_MEMORY)
+        for index, kind in enumerate(kinds[: accepted + 1]):
+            own.record(kind, index < accepted)
+            self._shared.record(kind, index < accepted)
+
+    def _chance(self, request: Request, kind: int) -> float:
+        shared = self._shared.chance(kind, self._priors[kind])
+        own = self._own.get(request)
+        return own.chance(kind, shared) if own else shared

@@ -1,0 +1,33 @@
+"""What every source of drafts offers."""
+
+from typing import NamedTuple
+
+from tokenloom.worker.request import Request
+from tokenloom.worker.scheduler import Span
+
+Drafts = dict[Request, list[int]]
+
+
+class Offer(NamedTuple):
+    kinds: list[int]  # one for each token that could be drafted; a kind has one acceptance rate
+    start_up_seconds: float = 0.0  # before the first
+    first: int | None = None  # the first token, if it is known for free
+
+
+class Proposer:
+    """Any method may raise `TokenloomError`, which switches the proposer off."""
+
+    name: str
+    most_tokens: int  # in a draft
+    priors: tuple[float, ...] = (0.7,)  # the acceptance of each kind, until it is measured
+    token_seconds = 0.0  # to draft one
+
+    def offer(self, request: Request, most: int) -> Offer | None:
+        return Offer([0] * most)
+
+    def propose(self, lengths: dict[Request, int]) -> Drafts:
+        """A draft may be shorter than asked, or missing."""
+        raise NotImplementedError
+
+    def follow(self, spans: list[Span[Request]], drafts: Drafts) -> None:
+        """The target has decoded these, and each request's `computed` says how much stands."""
