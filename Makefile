@@ -31,7 +31,8 @@ lint: setup
 	.venv/bin/lint-imports
 
 bench: setup
-	.venv/bin/python -m benchmarks.compare $(ARGS)
+	peer=$$(.venv/bin/python -m benchmarks.peer_build) && \
+		.venv/bin/tokenloom bench --llama-server "$$peer" $(ARGS)
 
 setup: $(INSTALLED)
 

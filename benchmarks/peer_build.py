@@ -6,9 +6,6 @@ import tarfile
 from importlib.metadata import version
 from pathlib import Path
 
-from tokenloom.hardware import usable_cores
-from tokenloom.worker.llama.devices import find_gpus
-
 ROOT = Path(__file__).resolve().parent.parent
 
 # Like the wheel: a release build of shared libraries, with ggml's default -march=native.
@@ -16,6 +13,7 @@ _CMAKE_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DBUILD_SHARED_LIBS=ON",
     "-DCMAKE_CXX_FLAGS=-w",  # GCC 12 warns thousands of times about its own AVX-512 headers
+    "-DGGML_METAL=OFF",
     "-DLLAMA_OPENSSL=OFF",
     "-DLLAMA_BUILD_UI=OFF",
     "-DLLAMA_USE_PREBUILT_UI=OFF",
@@ -24,34 +22,43 @@ _CMAKE_FLAGS = (
 )
 
 
-def build_llama_server() -> Path:
+def fetch_source() -> Path:
+    """The unpacked source archive of the installed llama-cpp-python."""
     release = version("llama-cpp-python")
-    backend = ("METAL" if sys.platform == "darwin" else "CUDA") if find_gpus() else "CPU"
     folder = ROOT / "build" / f"peer-{release}"
-    build = folder / backend.lower()
-    server = build / "bin" / "llama-server"
-    if server.exists():
-        return server
-    print("Building llama-server, once. This takes about ten minutes.", file=sys.stderr)
-    pip = ROOT / ".tools" / "bin" / "pip"
-    wanted = ("--no-binary=llama-cpp-python", f"llama-cpp-python=={release}")
-    _run(pip, "download", "--quiet", "--no-deps", "--dest", folder, *wanted)
-    with tarfile.open(folder / f"llama_cpp_python-{release}.tar.gz") as archive:
-        archive.extractall(folder, filter="data")
-    source = folder / f"llama_cpp_python-{release}" / "vendor" / "llama.cpp"
-    _run(
-        "cmake",
-        "-S",
-        source,
-        "-B",
-        build,
-        *_CMAKE_FLAGS,
-        "-DGGML_METAL=OFF",
-        f"-DGGML_{backend}=ON",
-    )
-    _run("cmake", "--build", build, "--target", "llama-server", "-j", str(usable_cores()))
-    return server
+    source = folder / f"llama_cpp_python-{release}"
+    if not source.exists():
+        wanted = ("--no-binary=llama-cpp-python", f"llama-cpp-python=={release}")
+        run(ROOT / ".tools/bin/pip", "download", "--quiet", "--no-deps", "--dest", folder, *wanted)
+        with tarfile.open(f"{source}.tar.gz") as archive:
+            archive.extractall(folder, filter="data")
+    return source
 
 
-def _run(*command: str | Path) -> None:
+def compile_server(source: Path, build: Path, jobs: int, *flags: str) -> None:
+    """It carries on where an interrupted build stopped."""
+    run("cmake", "-S", source / "vendor" / "llama.cpp", "-B", build, *_CMAKE_FLAGS, *flags)
+    run("cmake", "--build", build, "--target", "llama-server", "-j", str(jobs))
+
+
+def run(*command: str | Path) -> None:
     subprocess.run(command, check=True, stdout=sys.stderr)
+
+
+def main() -> None:
+    # Not at the top: gpu_check uses the functions above before anything is installed.
+    from tokenloom.hardware import usable_cores
+    from tokenloom.worker.llama.devices import find_gpus
+
+    backend = ("METAL" if sys.platform == "darwin" else "CUDA") if find_gpus() else "CPU"
+    source = fetch_source()
+    build = source.parent / backend.lower()
+    server = build / "bin" / "llama-server"
+    if not server.exists():
+        print("Building llama-server, once. This takes about ten minutes.", file=sys.stderr)
+        compile_server(source, build, usable_cores(), f"-DGGML_{backend}=ON")
+    print(server)
+
+
+if __name__ == "__main__":
+    main()

@@ -14,6 +14,8 @@ from tokenloom.router.records import Policy, Request, Worker
 _WINDOW = 32  # waiting requests that are looked at for a free slot
 _SAMPLE = 8  # of a large cluster's free workers, and again of those that hold a prefix
 _USUAL_ANSWER = 256  # tokens
+# A worker that was slow when last measured gets no work, and so no new measurement.
+_NEGLECTED_TURNS, _BENEFIT_OF_DOUBT = 25, 4
 _PREFILL_WEIGHT = 1.5  # its own prefill also holds up the worker's other requests
 
 
@@ -37,7 +39,7 @@ class Placer:
         self._workers: dict[Worker, None] = {}
         self._free: list[Worker] = []
         self._places: dict[Worker, int] = {}  # in `_free`
-        self._serial = itertools.count(1)
+        self._placed = 0
         self._random = random.Random(0)
 
     @property
@@ -69,7 +71,8 @@ class Placer:
         request.worker, request.unprefilled = worker, uncached
         worker.requests[request.rid] = request
         worker.unprefilled += request.unprefilled
-        worker.last_placed = next(self._serial)
+        self._placed += 1
+        worker.last_placed = self._placed
         if self._policy == "cache-aware":
             self.index.add_request(request, worker)
         self._refresh(worker)
@@ -121,6 +124,7 @@ class Placer:
         length = len(request.prompt.tokens)
         asked = request.call.message.sampling.max_new_tokens
         answer = _USUAL_ANSWER if asked is None else min(asked, _USUAL_ANSWER)
+        neglected = self._placed - _NEGLECTED_TURNS * len(self._workers)
         best: list[_Estimate | None] = [None, None]
         for worker in self._candidates(request, path):
             cached = 0
@@ -131,6 +135,8 @@ class Placer:
             speed, rows = worker.speed, min(len(worker.requests) + 1, worker.slots)
             seconds = ((length - cached) * _PREFILL_WEIGHT + worker.unprefilled) * speed.prefill_row
             seconds += answer * (speed.step + rows * speed.row)
+            if worker.last_placed < neglected and not worker.requests:
+                seconds = seconds / _BENEFIT_OF_DOUBT
             is_busy = worker not in self._places
             rival = best[is_busy]
             if rival is None or (seconds, worker.last_placed) < rival[:2]:

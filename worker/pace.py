@@ -3,8 +3,10 @@
 from tokenloom.protocol.reports import Speed
 from tokenloom.worker.scheduler import TILE_ROWS, Chunking
 
-_DECODE_MEMORY = 0.95  # per step
+_DECODE_MEMORY = 0.98  # per step
 _PREFILL_MEMORY = 0.5  # short, because each chunk of a long prompt is dearer than the last
+_ANCHOR_ROWS = (1, 8)
+_ANCHOR_WEIGHT = 3.0  # in steps
 
 
 class Pace:
@@ -13,18 +15,20 @@ class Pace:
     def __init__(self, speed: Speed, pause_seconds: float, cells_per_row: float) -> None:
         """Attending to `cells_per_row` cells is as much arithmetic as a row's other work."""
         self.speed = speed
-        self._least_row = speed.row / 2
         self._pause_seconds = pause_seconds
         self._cells_per_row = cells_per_row
-        self._decoding = _Ratio(speed.row, weight=16, memory=_DECODE_MEMORY)
-        self._prefilling = _Ratio(speed.prefill_row, weight=8, memory=_PREFILL_MEMORY)
+        self._decoding = _Line(speed.step, speed.row)
+        self._prefill_seconds, self._prefill_rows = speed.prefill_row, 1.0
 
     def record(self, rows: int, has_prompts: bool, seconds: float) -> None:
         speed = self.speed
-        if has_prompts and rows >= TILE_ROWS // 2:
-            speed.prefill_row = self._prefilling.add(max(seconds - speed.step, seconds / 8), rows)
-        elif not has_prompts:
-            speed.row = max(self._least_row, self._decoding.add(seconds - speed.step, rows))
+        if not has_prompts:
+            speed.step, speed.row = self._decoding.fit(rows, seconds)
+        elif rows >= TILE_ROWS // 2:
+            spent = max(seconds - speed.step, seconds / 8)
+            self._prefill_seconds = self._prefill_seconds * _PREFILL_MEMORY + spent
+            self._prefill_rows = self._prefill_rows * _PREFILL_MEMORY + rows
+            speed.prefill_row = self._prefill_seconds / self._prefill_rows
 
     def chunking(self) -> Chunking:
         step, row = self.speed.step, self.speed.prefill_row
@@ -33,13 +37,27 @@ class Pace:
         return Chunking(tiles * TILE_ROWS, step / row * self._cells_per_row / TILE_ROWS)
 
 
-class _Ratio:
-    """Seconds per row, with older steps counting for less."""
+class _Line:
+    """Least squares of seconds on rows, with older steps counting for less.
 
-    def __init__(self, initial: float, weight: float, memory: float) -> None:
-        self._seconds, self._rows, self._memory = initial * weight, weight, memory
+    Steps of one size cannot show a slope. So two points of the line from start-up always take
+    part, scaled by how much slower or quicker the steps have been since.
+    """
 
-    def add(self, seconds: float, rows: int) -> float:
-        self._seconds = self._seconds * self._memory + seconds
-        self._rows = self._rows * self._memory + rows
-        return self._seconds / self._rows
+    def __init__(self, step: float, row: float) -> None:
+        self._step, self._row = step, row
+        self._count = self._rows = self._squares = self._seconds = self._products = 0.0
+
+    def fit(self, rows: int, seconds: float) -> tuple[float, float]:
+        count = self._count = self._count * _DECODE_MEMORY + 1
+        x = self._rows = self._rows * _DECODE_MEMORY + rows
+        xx = self._squares = self._squares * _DECODE_MEMORY + rows * rows
+        y = self._seconds = self._seconds * _DECODE_MEMORY + seconds
+        xy = self._products = self._products * _DECODE_MEMORY + rows * seconds
+        scale = y / (count * self._step + x * self._row)
+        for anchor in _ANCHOR_ROWS:
+            weighted = _ANCHOR_WEIGHT * scale * (self._step + anchor * self._row)
+            count, x = count + _ANCHOR_WEIGHT, x + _ANCHOR_WEIGHT * anchor
+            xx, y, xy = xx + _ANCHOR_WEIGHT * anchor**2, y + weighted, xy + weighted * anchor
+        row = max((count * xy - x * y) / (count * xx - x * x), scale * self._row / 4)
+        return max((y - row * x) / count, scale * self._step / 4), row

@@ -71,9 +71,9 @@ def test_forks_prefill_once_and_a_salt_shares_nothing(tiny_cluster):
 
 
 async def test_each_chat_returns_to_the_worker_that_has_it(cluster, f32_model):
-    cluster.serve(f32_model, "--workers=2", "--kv-tokens=1024", "--speculate=off")
+    cluster.serve(f32_model, "--workers=2", "--kv-tokens=1024", "--max-seqs=1")
     cluster.ready(workers=2)
-    chats = [list(range(1000 * n, 1000 * n + 60)) for n in range(1, 5)]
+    chats = [list(range(1000 * n, 1000 * n + 60)) for n in range(1, 9)]
     await together(cluster, chats, max_new_tokens=2)
     assert all(worker.generated_tokens for worker in cluster.idle().workers)
     for chat in reversed(chats):

@@ -20,9 +20,9 @@ def test_workers_first_then_the_router_then_a_restarted_router(tiny_model, trans
         wait_until(lambda: cluster.log.count("layers on the") == 2)
         answers = []
         for _ in range(2):
-            router = cluster.router("--no-detokenizer")
+            router = cluster.router("--no-detokenizer", "--policy=round-robin")
             cluster.ready(workers=2)
-            answers += [cluster.client.generate("Hi", **SHORT) for _ in range(2)]
+            answers += [cluster.client.generate("Hi", **SHORT).text for _ in range(2)]
             assert [w.generated_tokens for w in cluster.client.status().workers] == [4, 4]
             router.kill()
             router.wait()
@@ -30,7 +30,7 @@ def test_workers_first_then_the_router_then_a_restarted_router(tiny_model, trans
 
 
 def test_a_request_waits_for_the_first_worker_and_equal_indexes_coexist(cluster, tiny_model):
-    cluster.router()
+    cluster.router("--policy=least-load")
     cluster.wait_for(lambda status: True)
     with ThreadPoolExecutor() as pool:
         early = pool.submit(cluster.client.generate, "Hi", **SHORT)
@@ -39,7 +39,7 @@ def test_a_request_waits_for_the_first_worker_and_equal_indexes_coexist(cluster,
         assert early.result().completion_tokens == 4
     cluster.worker(tiny_model, "--engine-index=0")
     cluster.ready(workers=2)
-    assert cluster.client.generate("Hi", **SHORT) == early.result()
+    assert cluster.client.generate("Hi", **SHORT).text == early.result().text
     assert [w.generated_tokens for w in cluster.client.status().workers] == [4, 4]
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from tests.support.same_text import assert_same_greedy
 from tests.support.tiny_models import (
-    ARCHITECTURES,
     REFERENCE_FOLDERS,
     write_gguf,
     write_llama_folder,
@@ -16,7 +15,7 @@ from tokenloom import RouterClient
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "mamba", "lfm2"])
 async def test_requests_that_need_twice_the_cache_all_finish(cluster, tmp_path, architecture):
     write_gguf(tmp_path / "m.gguf", architecture, split_max_tensors=12)
     model = min(tmp_path.glob("m-*.gguf"))

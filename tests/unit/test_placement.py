@@ -110,3 +110,12 @@ def test_the_index_is_bounded_and_forgets_a_lost_worker(monkeypatch):
     world.emit([2], LENGTH)
     world.state.worker_lost(WorkerKey(1, b""))
     world.assert_nothing_is_left()
+
+
+def test_a_worker_that_seemed_slow_is_tried_again_now_and_then():
+    world, lanes = cluster(2), []
+    report(world, 0, speed=Speed(0.03, 0.003, 0.003))
+    for _ in range(120):
+        lanes += ask(world, [2])
+        world.emit([2], LENGTH)
+    assert lanes.count(0) == 2

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -135,3 +136,10 @@ def test_every_sequence_ends_and_the_cache_is_never_misused(slots, budget, reque
         if now > 30 and not scheduler.has_work:
             break
     assert not targets and not memory.used
+
+
+def test_a_wrong_first_measurement_is_corrected():
+    pace = Pace(Speed(0.05, 0.001), pause_seconds=0.25, cells_per_row=1000)
+    for rows in [1, 4, 16] * 100:
+        pace.record(rows, False, 0.01 + 0.002 * rows)
+    assert (pace.speed.step, pace.speed.row) == pytest.approx((0.01, 0.002), rel=0.2)

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 import cyclopts
 
-from tokenloom.cli import ask, launch
+from tokenloom.cli import ask, bench, launch
 from tokenloom.lifecycle import exit_with_parent, stop_on_signals
 from tokenloom.protocol.errors import TokenloomError
 from tokenloom.supervisor import EXPLAINED_EXIT, ChildExplained
@@ -33,6 +33,7 @@ def _build_app() -> cyclopts.App:
         ask.chat,
         ask.status,
         launch.pull,
+        bench.bench,
     )
     for order, command in enumerate(commands):
         app.command(command, sort_key=order)

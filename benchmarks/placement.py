@@ -1,0 +1,59 @@
+"""How long the router takes to place a 4,000-token prompt among 1,000 workers."""
+
+import random
+import time
+from collections import deque
+
+import numpy as np
+
+from tokenloom.prefix_tree import pack
+from tokenloom.protocol.client_wire import Generate, TokenPrompt
+from tokenloom.protocol.handshake import ReadyResponse
+from tokenloom.protocol.reports import Speed, Stored, Totals, WorkerReport, salt_of
+from tokenloom.protocol.requests import SamplingParams
+from tokenloom.router.placement import Placer
+from tokenloom.router.records import Call, Prompt, Request, Worker, WorkerKey
+
+_WORKERS, _CHATS_EACH, _OPEN, _TRIALS = 1000, 8, 4000, 8000
+_SYSTEM, _CACHED, _PROMPT = 1000, 3900, 4000  # tokens
+
+
+def main() -> None:
+    rng, placer = random.Random(0), Placer()
+    systems = [rng.choices(range(50_000), k=_SYSTEM) for _ in range(4)]
+
+    def history(chat: int) -> list[int]:
+        own = np.random.default_rng(chat).integers(50_000, size=_CACHED - _SYSTEM)
+        return systems[chat % len(systems)] + own.tolist()
+
+    for number in range(_WORKERS):
+        worker = Worker(WorkerKey(number, b""), ReadyResponse(8192, max_num_seqs=32))
+        placer.add_worker(worker)
+        chats = range(number * _CHATS_EACH, (number + 1) * _CHATS_EACH)
+        stored = [Stored(chat, salt_of(None), pack(history(chat)), 0) for chat in chats]
+        placer.take_report(worker, WorkerReport(0, stored, [], Speed(), Totals()))
+
+    sampling, running = SamplingParams(max_new_tokens=100), deque()
+    seconds, at_home = [], 0
+    for trial in range(_TRIALS):
+        chat = rng.randrange(_WORKERS * _CHATS_EACH)
+        tokens = history(chat) + rng.choices(range(50_000), k=_PROMPT - _CACHED)
+        call = Call(b"", Generate(trial, TokenPrompt(tokens), sampling), 0, 0)
+        started = time.perf_counter()
+        request = Request(str(trial), call, 0, Prompt.of(tokens, sampling))
+        placement = placer.choose([request], now=0)
+        placer.assign(placement)
+        seconds.append(time.perf_counter() - started)
+        at_home += placement.worker.key.lane == chat // _CHATS_EACH
+        placer.mark_prefilled(request, placement.worker)
+        running.append(placement)
+        if len(running) > _OPEN:
+            placer.release(*running.popleft()[:2])
+    p50, p99 = np.percentile(seconds, [50, 99]) * 1e6
+    print(
+        f"p50 {p50:.0f} µs, p99 {p99:.0f} µs; {at_home / _TRIALS:.1%} went to their chat's worker"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Who runs each workload, and with which flags."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tokenloom.bench.servers import Cluster, LlamaServers, Server, Settings
+from tokenloom.bench.workloads import Workload
+
+Role = Literal["ours", "baseline", "peer"]
+
+_UNIFIED, _PER_SLOT = "--kv-unified", "--no-kv-unified"
+_PEER_NGRAMS = {
+    "ngram-simple": ["--spec-type=ngram-simple"],
+    "ngram-simple 3/15": [
+        *("--spec-type=ngram-simple", "--spec-ngram-simple-size-n=3"),
+        "--spec-ngram-simple-size-m=15",
+    ],
+    "ngram-mod": ["--spec-type=ngram-mod"],
+}
+
+
+class Contender(NamedTuple):
+    name: str
+    role: Role
+    start: Callable[[], AbstractAsyncContextManager[Server]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lineup:
+    model: Path
+    threads: int
+    draft: Path | None = None
+    flags: tuple[str, ...] = ()
+    llama_server: Path | None = None
+    peer_flags: tuple[str, ...] = ()
+    router: str | None = None
+    urls: tuple[str, ...] = ()
+
+    @property
+    def starts_servers(self) -> bool:
+        return not (self.router or self.urls)
+
+    def settings(self, workload: Workload) -> Settings:
+        threads = max(1, self.threads // workload.workers)
+        return Settings(self.model, threads, workload.slots, workload.kv_tokens, workload.workers)
+
+    def contenders(self, workload: Workload) -> list[Contender]:
+        if self.starts_servers:
+            return self._ours(workload) + self._peers(workload)
+        running = [
+            Contender("tokenloom", "ours", partial(Cluster.at, self.router or "")),
+            Contender("llama-server", "peer", partial(LlamaServers.at, list(self.urls))),
+        ]
+        return [
+            each for each, given in zip(running, (self.router, self.urls), strict=True) if given
+        ]
+
+    def _ours(self, workload: Workload) -> list[Contender]:
+        def cluster(name: str, role: Role, settings: Settings, *flags: str) -> Contender:
+            return Contender(name, role, partial(Cluster.start, settings, [*flags, *self.flags]))
+
+        # A model that is given noise soon loops, which would hand n-gram drafts a false win.
+        settings, off = self.settings(workload), "--speculate=off"
+        if workload.kind == "speculation":
+            on = f"--draft={self.draft}" if self.draft else "--speculate=ngram"
+            baseline = cluster("tokenloom, speculation off", "baseline", settings, off)
+            return [cluster("tokenloom", "ours", settings, on), baseline]
+        ours = [cluster("tokenloom", "ours", settings, off)]
+        if workload.kind == "pressure":
+            roomy = settings._replace(kv_tokens=4 * settings.kv_tokens)
+            ours.append(cluster("tokenloom, unpressed", "baseline", roomy, off))
+        return ours
+
+    def _peers(self, workload: Workload) -> list[Contender]:
+        """Each of its set-ups that could be the best."""
+        if self.llama_server is None:
+            return []
+        variants = {"unified KV": [_UNIFIED], "KV per slot": [_PER_SLOT]}
+        if workload.kind == "pressure":  # a slot's share could not hold one request
+            del variants["KV per slot"]
+        elif workload.kind == "speculation" and self.draft:
+            drafting = [_UNIFIED, "--spec-type=draft-simple", f"--spec-draft-model={self.draft}"]
+            variants = {f"draft of {n}": [*drafting, f"--spec-draft-n-max={n}"] for n in (2, 5)}
+        elif workload.kind == "speculation":
+            variants = {name: [_UNIFIED, *flags] for name, flags in _PEER_NGRAMS.items()}
+        # Where nothing is shared, saving prompts to host memory would only slow it down.
+        common = [] if workload.kind == "shared" else ["--cache-ram=0"]
+        start = partial(LlamaServers.start, self.llama_server, self.settings(workload))
+        return [
+            Contender(
+                f"llama-server, {name}",
+                "peer",
+                partial(start, _spaced([*common, *flags, *self.peer_flags])),
+            )
+            for name, flags in variants.items()
+        ]
+
+
+def _spaced(flags: list[str]) -> list[str]:
+    """llama-server does not take `--name=value`."""
+    return [part for flag in flags for part in flag.split("=", 1)]

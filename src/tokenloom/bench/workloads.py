@@ -1,0 +1,122 @@
+"""What the servers are asked to do. Each round has its own seed, so it starts with a cold cache."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple
+
+from tokenloom.bench import texts
+
+SAMPLERS: dict[str, dict[str, float]] = {
+    "greedy": {"temperature": 0},
+    "top-k": {"temperature": 0.8, "top_k": 40, "top_p": 0.95},
+    "top-p": {"temperature": 0.8, "top_p": 0.95},
+}
+_TOKEN_IDS = range(300, 20_000)  # ordinary tokens in any vocabulary
+_KV_TOKENS_PER_SLOT = 512
+
+Encode = Callable[[str], list[int]]
+
+
+class Turn(NamedTuple):
+    """Its prompt is the chat so far, answers included, and then `tokens`."""
+
+    tokens: list[int]
+    new_tokens: int
+
+
+Chat = list[Turn]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    name: str
+    make: Callable[[random.Random, Encode], list[Chat]]
+    at_once: int
+    slots: int = 32
+    kv_tokens: int = 32 * _KV_TOKENS_PER_SLOT
+    workers: int = 1
+    sampler: str = "greedy"
+    kind: Literal["unshared", "shared", "pause", "pressure", "speculation"]
+    rounds: int = 3
+
+
+def catalogue(streams: tuple[int, ...]) -> list[Workload]:
+    def sized(group: str, count: int) -> Callable[..., Workload]:
+        slots = max(32, count)
+        kv_tokens = slots * _KV_TOKENS_PER_SLOT
+        name = f"{group}-{count}"
+        return partial(
+            Workload, name=name, at_once=count, slots=slots, kv_tokens=kv_tokens, rounds=7
+        )
+
+    unshared = [(count, sampler) for count in streams for sampler in ("greedy", "top-k")]
+    chats = partial(Workload, slots=4, kv_tokens=2048, kind="shared")
+    return [
+        *(
+            sized(sampler, count)(make=partial(_unshared, count), sampler=sampler, kind="unshared")
+            for count, sampler in [*unshared, (max(streams), "top-p")]
+        ),
+        Workload(
+            name="prefix", make=_prefix, at_once=16, slots=16, kv_tokens=20_480, kind="shared"
+        ),
+        chats(name="chats", make=partial(_chats, 16), at_once=16),
+        chats(name="chats-two-workers", make=partial(_chats, 32), at_once=32, workers=2),
+        Workload(name="pause", make=_pause, at_once=2, slots=4, kind="pause"),
+        Workload(
+            name="pressure", make=_pressure, at_once=16, slots=16, kv_tokens=1024, kind="pressure"
+        ),
+        *(
+            sized(group, count)(make=partial(make, count), sampler=sampler, kind="speculation")
+            for group, make, sampler in (("copy", _copy, "greedy"), ("free", _free, "top-k"))
+            for count in streams
+        ),
+    ]
+
+
+def _noise(rng: random.Random, length: int) -> list[int]:
+    return rng.choices(_TOKEN_IDS, k=length)
+
+
+def _answer_length(streams: int) -> int:
+    # Short runs, many times over, cancel a shared machine's drift better than a few long ones.
+    return 96 if streams == 1 else 48 if streams <= 8 else 24
+
+
+def _unshared(streams: int, rng: random.Random, _: Encode) -> list[Chat]:
+    return [[Turn(_noise(rng, 16), _answer_length(streams))] for _ in range(streams)]
+
+
+def _prefix(rng: random.Random, _: Encode) -> list[Chat]:
+    prefix = _noise(rng, 1024)
+    return [[Turn(prefix + _noise(rng, rng.randint(16, 32)), 32)] for _ in range(32)]
+
+
+def _chats(count: int, rng: random.Random, _: Encode) -> list[Chat]:
+    systems = [_noise(rng, 256) for _ in range(3)]
+    return [
+        [
+            Turn(opening + _noise(rng, rng.randint(24, 40)), 24)
+            for opening in (rng.choice(systems), [], [])
+        ]
+        for _ in range(count)
+    ]
+
+
+def _pause(rng: random.Random, _: Encode) -> list[Chat]:
+    """The second starts once the first is under way, and ends both."""
+    return [[Turn(_noise(rng, 16), 2000)], [Turn(_noise(rng, 3000), 1)]]
+
+
+def _pressure(rng: random.Random, _: Encode) -> list[Chat]:
+    return [[Turn(_noise(rng, 32), 96)] for _ in range(16)]
+
+
+def _copy(streams: int, rng: random.Random, encode: Encode) -> list[Chat]:
+    length = _answer_length(streams)
+    return [[Turn(encode(texts.to_edit(rng, length // 12 + 1)), length)] for _ in range(streams)]
+
+
+def _free(streams: int, rng: random.Random, encode: Encode) -> list[Chat]:
+    return [[Turn(encode(texts.opening(rng)), _answer_length(streams))] for _ in range(streams)]
