@@ -56,7 +56,7 @@ class Pong(Message):
     unknown_calls: list[int]
 
 
-class Chunk(Struct, array_like=True, omit_defaults=True):
+class Chunk(Struct, array_like=True, omit_defaults=True, gc=False):
     """New text and tokens of one answer. The counts are totals so far."""
 
     text: str

@@ -1,6 +1,5 @@
 """The router process: one thread that moves messages between sockets and `RouterState`."""
 
-import gc
 import logging
 import secrets
 import time
@@ -12,6 +11,7 @@ from functools import partial
 import zmq
 from msgspec import Struct
 
+from tokenloom.lifecycle import collect_garbage_rarely
 from tokenloom.models.tokenizer import TokenizerSource
 from tokenloom.protocol import sockets
 from tokenloom.protocol.client_wire import ChatPrompt, Failure, FromClient, TextPrompt
@@ -70,7 +70,7 @@ class Router:
             self._watch(self._wake.fd, self._on_tokenizer)
             log.info("clients connect at %s, workers at %s", listen, handshake)
             on_listening()
-            gc.freeze()
+            collect_garbage_rarely()
             self._loop()
 
     def send_peer(self, peer: bytes, payload: bytes) -> None:

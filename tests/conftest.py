@@ -19,6 +19,9 @@ for name in [name for name in os.environ if name.startswith("TOKENLOOM_")]:
     if name != "TOKENLOOM_CACHE_DIR":
         del os.environ[name]
 
+# On a busy machine, ggml's threads would spend their turns waiting for each other.
+os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+
 
 @pytest.fixture(scope="session")
 def reference():

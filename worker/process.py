@@ -1,6 +1,5 @@
 """The worker process: join a frontend, and feed the device."""
 
-import gc
 import logging
 import secrets
 import time
@@ -9,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tokenloom.lifecycle import collect_garbage_rarely
 from tokenloom.protocol import limits
 from tokenloom.protocol.codec import Decoder, decode_abort, decode_control, decode_request, encode
 from tokenloom.protocol.dropped import DroppedFrames
@@ -42,7 +42,7 @@ class Worker:
         self._frame_gap = _CPU_FRAME_GAP_SECONDS if self._model.uses_cpu else 0.0
 
     def run(self, address: str) -> None:
-        gc.freeze()  # a full collection over the vocabulary would stall a step
+        collect_garbage_rarely()
         with closing(self._engine):
             while True:
                 try:

@@ -156,7 +156,11 @@ class Scheduler(Generic[S]):
                 spans = []
             room_for_prompts = (len(spans) * 3 // 2 // TILE_ROWS + 1) * TILE_ROWS
             rows = min(rows, max(chunking.rows, room_for_prompts))
-        return spans + self._chunks(prefilling, rows - len(spans))
+        budget, tile = rows - len(spans), TILE_ROWS - len(spans)
+        if len(prefilling) == 1 and prefilling[0].pending > budget >= tile > TILE_ROWS // 2:
+            # Less than a tile takes a slower kernel. Have that now, while the context is short.
+            budget -= (budget - prefilling[0].pending) % tile
+        return spans + self._chunks(prefilling, budget)
 
     def _mixing_is_dear(self, generating: int, prefilling: list[S], chunking: Chunking) -> bool:
         if generating + sum([sequence.pending for sequence in prefilling]) < TILE_ROWS:

@@ -30,7 +30,8 @@ class StoppedWithText(Struct, frozen=True):
 
 
 class SequenceEnded(TokenloomError):
-    """A token was appended after the end."""
+    def __init__(self) -> None:
+        super().__init__("the sequence has ended; drop late tokens before the decoder")
 
 
 class Stops(Struct, frozen=True, kw_only=True):
@@ -64,7 +65,8 @@ class SequenceDecoder:
 
     def decode(self, token: int) -> str:
         """`append`, giving a plain string."""
-        self.check_open()
+        if self.ended:
+            raise SequenceEnded
         piece = self._pieces[token]
         if self._strip_space and piece:
             piece = piece.removeprefix(b" ")
@@ -78,10 +80,6 @@ class SequenceDecoder:
         self.ended = True
         partial, self._partial = self._partial, b""
         return partial.decode(errors="replace")
-
-    def check_open(self) -> None:
-        if self.ended:
-            raise SequenceEnded("the sequence has ended; drop late tokens before the decoder")
 
 
 class StopSequenceDecoder:
@@ -101,33 +99,37 @@ class StopSequenceDecoder:
         self.matched: int | str | None = None
 
     def append(self, token: int) -> Text | Held | Stopped | StoppedWithText:
-        if token in self._stops.hidden_ids:
-            self._decoder.check_open()
-            return self._stop(token, self.finish())
+        text = self.decode(token)
+        if self.matched is None:
+            return Text(text) if text else _HELD
+        return StoppedWithText(text) if text else Stopped()
+
+    def decode(self, token: int) -> str:
+        """`append`, giving a plain string. It has stopped once `matched` is set."""
+        if token in self._stops.hidden_ids and not self._decoder.ended:
+            self.matched = token
+            return self.finish()
         new = self._decoder.decode(token)
         if token in self._stops.visible_ids:
             self._held += new
-            return self._stop(token, self.finish())
+            self.matched = token
+            return self.finish()
         if not self._strings:
-            return Text(new) if new else _HELD
+            return new
 
         text = self._held + new
         if match := self._first_match(text):
-            string, cut = match
+            self.matched, cut = match
             self.finish()
-            return self._stop(string, text[:cut])
+            return text[:cut]
         cut = self._start_of_partial_match(text)
         self._held = text[cut:]
-        return Text(text[:cut]) if cut else _HELD
+        return text[:cut]
 
     def finish(self) -> str:
         """End without a stop, and return whatever is held."""
         held, self._held = self._held, ""
         return held + self._decoder.finish()
-
-    def _stop(self, matched: int | str, text: str) -> Stopped | StoppedWithText:
-        self.matched = matched
-        return StoppedWithText(text) if text else Stopped()
 
     def _first_match(self, text: str) -> tuple[str, int] | None:
         """The stop string that ends first, and where it cuts the text."""

@@ -2,6 +2,7 @@
 
 import zmq
 
+from tokenloom.lifecycle import collect_garbage_rarely
 from tokenloom.protocol import sockets
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.detokenizer_wire import (
@@ -24,6 +25,7 @@ def run_detokenizer(address: str) -> None:
     monitor = sockets.Monitor(socket, zmq.EVENT_HANDSHAKE_SUCCEEDED)
     sockets.connect(socket, address)
     waiter = sockets.Waiter(socket, monitor.socket)
+    collect_garbage_rarely()
     dropped = DroppedFrames()
     streams = Streams(Vocabulary([], [], [], adds_space=False))
     while True:

@@ -8,55 +8,56 @@ from tokenloom.protocol.detokenizer_wire import Decoded, OpenStream, Vocabulary
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails, RequestOutput
 from tokenloom.router.detokenizer.decoders import (
     SequenceDecoder,
-    Stopped,
-    StoppedWithText,
     Stops,
     StopSequenceDecoder,
-    Text,
 )
 
 _ABORT = FinishDetails("abort")
 
 
 class _Stream:
-    __slots__ = ("decoder", "opening", "tokens")
+    __slots__ = ("call_id", "client", "decoder", "index", "tokens", "vocabulary_size")
 
-    def __init__(self, opening: OpenStream, decoder: StopSequenceDecoder) -> None:
-        self.opening = opening
+    def __init__(self, opening: OpenStream, decoder: StopSequenceDecoder, size: int) -> None:
+        self.client, self.call_id, self.index = opening.client, opening.call_id, opening.index
         self.decoder = decoder
         self.tokens = 0
+        self.vocabulary_size = size
 
-    def advance(self, output: RequestOutput, has_extras: bool) -> Chunk:
+    def advance(self, ids: list[int], prompt_tokens: int, cached_tokens: int) -> Chunk:
         """Tokens that the worker made after a stop string are dropped, and not counted."""
-        ids = output.output_ids
-        text = ""
-        reason, details = output.finish_reason, None
-        for count, token in enumerate(ids, 1):
-            result = self.decoder.append(token)
-            if isinstance(result, Text):
-                text += result.text
-            elif isinstance(result, Stopped | StoppedWithText):
-                text += result.text if isinstance(result, StoppedWithText) else ""
-                reason, details = "stop", FinishDetails("stop", matched=self.decoder.matched)
-                ids = ids[:count]
+        decoder, text, count, details = self.decoder, "", 0, None
+        for token in ids:
+            if not 0 <= token < self.vocabulary_size:
+                reason = f"the worker sent token {token}, which is outside the vocabulary"
+                details = FinishDetails.aborted(reason, 500)
                 break
-        if reason and not details:
-            text += self.decoder.finish()
-            details = output.finish_details or FinishDetails(reason)
-        self.tokens += len(ids)
-        chunk = Chunk(
-            text,
-            ids,
-            output.prompt_tokens,
-            self.tokens,
-            output.cached_tokens,
-            reason,
-            details,
-            self.opening.index,
-        )
-        if has_extras:
-            _copy_extras(output, chunk)
+            text += decoder.decode(token)
+            count += 1
+            if decoder.matched is not None:
+                details = FinishDetails("stop", matched=decoder.matched)
+                break
+        self.tokens += count
+        chunk = Chunk(text, ids, prompt_tokens, self.tokens, cached_tokens, None, None, self.index)
+        if details:
+            chunk.token_ids, chunk.finish_reason = ids[:count], details.type
+            chunk.finish_details = details
         return chunk
+
+    def complete(self, chunk: Chunk, output: RequestOutput) -> None:
+        """Add what most rows lack: an ending, logprobs, counts of drafts."""
+        if output.finish_reason and not chunk.finish_reason:
+            chunk.text += self.decoder.finish()
+            chunk.finish_reason = output.finish_reason
+            chunk.finish_details = output.finish_details or FinishDetails(output.finish_reason)
+        kept = len(chunk.token_ids)
+        chunk.output_token_logprobs = output.output_token_logprobs[:kept] or None
+        if top := output.output_top_logprobs:
+            chunk.output_top_logprobs = top[0][:kept], top[1][:kept]
+        chunk.input_token_logprobs = output.input_token_logprobs
+        chunk.input_top_logprobs = output.input_top_logprobs
+        chunk.spec_verify_ct = output.spec_verify_ct or None
+        chunk.accept_draft_tokens = output.accept_draft_tokens
 
 
 class Streams:
@@ -88,7 +89,9 @@ class Streams:
             # After ordinary text a leading space is real. After a marker it is the dummy one.
             strip_space=vocabulary.adds_space and opening.last_prompt_token in self._control_ids,
         )
-        self._streams[opening.rid] = _Stream(opening, StopSequenceDecoder(decoder, stops))
+        self._streams[opening.rid] = _Stream(
+            opening, StopSequenceDecoder(decoder, stops), len(vocabulary.pieces)
+        )
 
     def close(self, rid: str) -> None:
         self._streams.pop(rid, None)
@@ -97,49 +100,32 @@ class Streams:
         decoded = Decoded([], [], [])
         rows: defaultdict[bytes, list[tuple[int, Chunk]]] = defaultdict(list)
         failures = []
-        has_extras = frame.has_extras
-        for output in frame.outputs():
-            rid = output.rid
-            stream = self._streams.get(rid)
+        frame.check_columns()
+        has_extras, streams = frame.has_extras, self._streams
+        columns = frame.output_ids, frame.finished_reasons, frame.prompt_tokens, frame.cached_tokens
+        for row, (rid, ids, reason, prompt, cached) in enumerate(
+            zip(frame.rids, *columns, strict=True)
+        ):
+            stream = streams.get(rid)
             if stream is None:  # it has stopped, or belongs to another detokenizer
                 continue
-            opening = stream.opening
-            chunk = self._advance(stream, output, has_extras)
+            chunk = stream.advance(ids, prompt, cached)
+            if reason or has_extras:
+                stream.complete(chunk, RequestOutput(frame, row))
             if chunk.finish_reason is None:
-                rows[opening.client].append((opening.call_id, chunk))
+                rows[stream.client].append((stream.call_id, chunk))
                 continue
             del self._streams[rid]
             if chunk.finish_reason == "abort":
-                failure = Failure.of(opening.call_id, (chunk.finish_details or _ABORT).error())
-                failures.append((opening.client, encode(failure)))
+                failure = Failure.of(stream.call_id, (chunk.finish_details or _ABORT).error())
+                failures.append((stream.client, encode(failure)))
                 decoded.failed.append(rid)
                 chunk.finish_reason = chunk.finish_details = None
                 if not (chunk.text or chunk.token_ids):
                     continue
             else:
                 decoded.finished.append(rid)
-            rows[opening.client].append((opening.call_id, chunk))
+            rows[stream.client].append((stream.call_id, chunk))
         decoded.deliveries = [(client, encode(Chunks(chunks))) for client, chunks in rows.items()]
         decoded.deliveries += failures
         return decoded
-
-    def _advance(self, stream: _Stream, output: RequestOutput, has_extras: bool) -> Chunk:
-        size = len(self._plain_pieces)
-        for token in output.output_ids:
-            if not 0 <= token < size:
-                reason = f"the worker sent token {token}, which is outside the vocabulary"
-                return Chunk(
-                    "", [], 0, stream.tokens, 0, "abort", FinishDetails.aborted(reason, 500)
-                )
-        return stream.advance(output, has_extras)
-
-
-def _copy_extras(output: RequestOutput, chunk: Chunk) -> None:
-    kept = len(chunk.token_ids)
-    chunk.output_token_logprobs = output.output_token_logprobs[:kept] or None
-    if top := output.output_top_logprobs:
-        chunk.output_top_logprobs = top[0][:kept], top[1][:kept]
-    chunk.input_token_logprobs = output.input_token_logprobs
-    chunk.input_top_logprobs = output.input_top_logprobs
-    chunk.spec_verify_ct = output.spec_verify_ct or None
-    chunk.accept_draft_tokens = output.accept_draft_tokens

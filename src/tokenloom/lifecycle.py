@@ -1,5 +1,6 @@
 """Child processes that never outlive their parent, and stopping cleanly on a signal."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from typing import Any
 _LIFELINE_VARIABLE = "_TOKENLOOM_LIFELINE"
 _GRACE_SECONDS = 3.0
 _RETRY_SECONDS = 0.02
+_OBJECTS_PER_COLLECTION = 20_000
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -42,6 +44,12 @@ def stop_on_signals(is_server: bool) -> None:
         under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not under_nohup:
             signal.signal(number, stop)
+
+
+def collect_garbage_rarely() -> None:
+    """A frame is hundreds of short-lived lists, and each collection would stall every stream."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
 
 
 class Child:

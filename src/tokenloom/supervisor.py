@@ -1,6 +1,8 @@
 """`tokenloom serve`: start the cluster's processes, watch them, and stop them all together."""
 
 import logging
+import os
+import subprocess
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -41,6 +43,18 @@ def check_free(*wanted: str) -> None:
             probe = cleanup.enter_context(context.socket(zmq.ROUTER))
             sockets.bind(probe, address)
             cleanup.callback(sockets.close, probe, address)
+
+
+def pull(model: str) -> Path:
+    """In a child, so that the libraries for it do not stay in this process's memory."""
+    child = Child("the download", "tokenloom", ["pull", "--", model], stdout=subprocess.PIPE)
+    try:
+        path, _ = child.process.communicate()
+        if child.process.returncode:
+            _check_alive([child])
+    finally:
+        child.stop()
+    return Path(os.fsdecode(path.removesuffix(b"\n")))
 
 
 def supervise(
@@ -113,7 +127,7 @@ def _check_alive(children: Iterable[Child]) -> None:
 
 
 def _stop_all(children: list[Child]) -> None:
-    for child in children:
+    for child in reversed(children):  # the router last, or its workers would try to rejoin
         child.process.terminate()
     for child in children:
         child.stop()

@@ -79,10 +79,11 @@ def test_prompts_come_in_small_chunks_only_while_somebody_is_generating():
     scheduler, small = scheduler_for(4, 9000, 512), Chunking(rows=64, mixed_cells=100)
     (first,) = add(scheduler, 20)
     assert sizes(step(scheduler, small)) == {first: 20}
-    (second,) = add(scheduler, 2000)
-    assert sizes(step(scheduler, small)) == {first: 1, second: 63}
+    (second,) = add(scheduler, 10 + 63 * 64)
+    plans = [sizes(step(scheduler, small)) for _ in range(2)]
+    assert plans == [{first: 1, second: 10}, {first: 1, second: 63}]  # the odd tokens go first
     scheduler.remove(first)
-    assert sizes(step(scheduler, small)) == {second: 512}
+    assert sizes(step(scheduler, small)) == {second: 449}
 
 
 def test_prompts_take_turns_with_streams_that_hold_many_cells():
@@ -91,7 +92,7 @@ def test_prompts_take_turns_with_streams_that_hold_many_cells():
     step(scheduler)
     (prompt,) = add(scheduler, 150)
     plans = [sizes(step(scheduler, small)) for _ in range(4)]
-    assert plans == [{prompt: 64}, {stream: 1}, {prompt: 64}, {stream: 1, prompt: 22}]
+    assert plans == [{prompt: 22}, {stream: 1}, {prompt: 64}, {stream: 1}]
 
 
 def test_chunks_shrink_as_rows_get_dearer():

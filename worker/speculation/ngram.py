@@ -14,7 +14,7 @@ _WINDOW_BYTES = 32_768 * TOKEN_BYTES
 class NgramProposer(Proposer):
     name = "n-gram"
     most_tokens = 15
-    priors = (0.2, 0.35, 0.5, 0.7, 0.9)
+    priors = (0.25, 0.45, 0.65, 0.8, 0.93)
 
     def __init__(self) -> None:
         # Searching the packed tokens is quick enough that no index needs keeping up.

@@ -6,7 +6,7 @@ from tokenloom.protocol.reports import Speed
 from tokenloom.worker.request import Request
 from tokenloom.worker.speculation.proposer import Offer
 
-_MARGIN = 1.15  # both sides of the comparison are estimates
+_MARGIN = 1.15  # over not drafting at all, because both sides are estimates
 _OWN_MEMORY, _SHARED_MEMORY = 0.95, 0.995  # per token judged
 _PRIOR_WEIGHT = 4
 _HORIZON = 128  # tokens over which a start-up cost must pay for itself
@@ -57,9 +57,10 @@ class Planner:
                 candidates.append((survival, cost, request))
         candidates.sort(key=lambda candidate: candidate[1] / candidate[0])
         tokens, seconds = float(streams), speed.step + streams * speed.row
+        least_rate = _MARGIN * tokens / seconds
         lengths: dict[Request, int] = {}
         for gain, cost, request in candidates[:rows]:
-            if gain * seconds < _MARGIN * tokens * cost:
+            if gain / cost < max(least_rate, tokens / seconds):
                 break
             tokens, seconds = tokens + gain, seconds + cost
             lengths[request] = lengths.get(request, 0) + 1

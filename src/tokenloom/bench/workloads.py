@@ -48,7 +48,7 @@ def catalogue(streams: tuple[int, ...]) -> list[Workload]:
         kv_tokens = slots * _KV_TOKENS_PER_SLOT
         name = f"{group}-{count}"
         return partial(
-            Workload, name=name, at_once=count, slots=slots, kv_tokens=kv_tokens, rounds=7
+            Workload, name=name, at_once=count, slots=slots, kv_tokens=kv_tokens, rounds=5
         )
 
     unshared = [(count, sampler) for count in streams for sampler in ("greedy", "top-k")]

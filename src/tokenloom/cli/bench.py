@@ -48,7 +48,7 @@ def bench(
     streams
         The numbers of simultaneous requests.
     rounds
-        Default: 7 for the short workloads and 3 for the long.
+        Default: 5 for the short workloads and 3 for the long.
     threads
         CPU threads for each side.
     draft

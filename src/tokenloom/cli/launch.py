@@ -1,6 +1,7 @@
 """Commands that start the cluster's processes. Each imports only what its process needs."""
 
 import os
+import sys
 from contextlib import ExitStack
 from typing import Annotated
 
@@ -42,9 +43,7 @@ def serve(
     check_address(listen)
     check_address(handshake)
     supervisor.check_free(listen, handshake)
-    from tokenloom.models.resolve import resolve_model
-
-    path = resolve_model(model).absolute()
+    path = supervisor.pull(model)
     supervisor.supervise(path, workers, listen, handshake, config or WorkerConfig(), policy)
 
 
@@ -128,4 +127,4 @@ def pull(model: Model = DEFAULT_MODEL) -> None:
     """Download and convert a model, and print the path of its GGUF file."""
     from tokenloom.models.resolve import resolve_model
 
-    print(resolve_model(model))
+    sys.stdout.buffer.write(os.fsencode(resolve_model(model).absolute()) + b"\n")

@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-from tokenloom.models import cache, hub
-from tokenloom.models.convert.llama import DEFAULT_QUANT, check_convertible, check_quant, convert
 from tokenloom.models.llama.header import check_complete, model_parts, without_tensors
 from tokenloom.models.tokenizer import GgufVocabulary, TokenizerFolder, TokenizerSource
 from tokenloom.protocol.errors import StartupError
@@ -14,9 +12,7 @@ _REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 def resolve_model(model: str) -> Path:
     """The model's GGUF file (the first, if split), downloaded and converted as needed."""
-    source, quant = _parse(model)
-    path = _from_disk(source, quant) if isinstance(source, Path) else _from_repo(source, quant)
-    parts = model_parts(path)
+    parts = model_parts(_gguf_for(*_parse(model)))
     for part in parts:
         check_complete(part)
     return parts[0]
@@ -26,7 +22,9 @@ def resolve_tokenizer(model: str) -> TokenizerSource:
     """The model's tokenizer. A safetensors model's weights are neither fetched nor read."""
     source, _ = _parse(model)
     if isinstance(source, str):
-        repo = hub.Repo(source)
+        from tokenloom.models.hub import Repo
+
+        repo = Repo(source)
         if not repo.has_gguf:
             return TokenizerFolder(str(repo.fetch_tokenizer()))
     elif (source / "tokenizer.json").is_file():
@@ -51,29 +49,13 @@ def _parse(model: str) -> tuple[Path | str, str | None]:
     return name, quant or None
 
 
-def _from_disk(path: Path, quant: str | None) -> Path:
-    if not path.is_dir():
+def _gguf_for(source: Path | str, quant: str | None) -> Path:
+    if isinstance(source, Path) and not source.is_dir():
         if quant:
-            raise StartupError(f"{path} is served as it is; leave out :{quant}")
-        return path
-    if not (path / "config.json").exists():
-        raise StartupError(f"{path} has no config.json; give a safetensors folder or a GGUF file")
-    checked = check_quant(quant)
-    target = cache.path_for_folder(path, checked)
-    return cache.create_once(target, lambda file: convert(path, file, checked, path.resolve().name))
+            raise StartupError(f"{source} is served as it is; leave out :{quant}")
+        return source
+    from tokenloom.models import fetch  # only now, because a worker would keep its libraries
 
-
-def _from_repo(name: str, quant: str | None) -> Path:
-    converted = cache.path_for_repo(name, (quant or DEFAULT_QUANT).upper())
-    if converted.is_file():
-        return converted
-    if quant and (downloaded := hub.cached_gguf(name, quant)):
-        return downloaded
-    repo = hub.Repo(name)
-    if repo.has_gguf:
-        return repo.fetch_gguf(quant)
-    folder = repo.fetch_tokenizer()
-    checked = check_quant(quant)
-    check_convertible(folder)
-    repo.fetch_weights()
-    return cache.create_once(converted, lambda file: convert(folder, file, checked, name))
+    if isinstance(source, Path):
+        return fetch.from_folder(source, quant)
+    return fetch.from_repo(source, quant)
