@@ -48,10 +48,12 @@ def overhead(model: Path, *streams: int) -> None:
 
 def _time_steps(loaded: LoadedModel, streams: int, steps: int = 32) -> tuple[float, float]:
     engine, context, inside = loaded.engine, loaded.context, []
+    frontend = engine.attach(takes_reports=False)
     for n in range(streams):
         sampling = SamplingParams(temperature=0.8, top_k=40, top_p=0.95, ignore_eos=True)
         prompt = random.Random(n).choices(range(300, 20_000), k=4)
         engine.add(
+            frontend,
             str(n),
             TokenizedGenerateReqInput(input_ids=prompt, sampling_params=sampling, stream=True),
         )
@@ -68,10 +70,10 @@ def _time_steps(loaded: LoadedModel, streams: int, steps: int = 32) -> tuple[flo
     context.decode, started = timed, time.perf_counter()
     for _ in range(steps):
         engine.step()
-        engine.take_frame()
+        engine.take_frame(frontend)
     seconds = time.perf_counter() - started
     context.decode = decode
-    engine.forget_frontend()
+    engine.detach(frontend)
     return seconds / steps, sum(inside) / seconds
 
 

@@ -12,7 +12,7 @@ from tokenloom.protocol.handshake import ReadyResponse
 from tokenloom.protocol.reports import Speed, Stored, Totals, WorkerReport, salt_of
 from tokenloom.protocol.requests import SamplingParams
 from tokenloom.router.placement import Placer
-from tokenloom.router.records import Call, Prompt, Request, Worker, WorkerKey
+from tokenloom.router.records import Call, Client, Prompt, Request, Worker, WorkerKey
 
 _WORKERS, _CHATS_EACH, _OPEN, _TRIALS = 1000, 8, 4000, 8000
 _SYSTEM, _CACHED, _PROMPT = 1000, 3900, 4000  # tokens
@@ -34,11 +34,11 @@ def main() -> None:
         placer.take_report(worker, WorkerReport(0, stored, [], Speed(), Totals()))
 
     sampling, running = SamplingParams(max_new_tokens=100), deque()
-    seconds, at_home = [], 0
+    seconds, at_home, client = [], 0, Client(b"")
     for trial in range(_TRIALS):
         chat = rng.randrange(_WORKERS * _CHATS_EACH)
         tokens = history(chat) + rng.choices(range(50_000), k=_PROMPT - _CACHED)
-        call = Call(b"", Generate(trial, TokenPrompt(tokens), sampling), 0, 0)
+        call = Call(client, Generate(trial, TokenPrompt(tokens), sampling), 0, 0)
         started = time.perf_counter()
         request = Request(str(trial), call, 0, Prompt.of(tokens, sampling))
         placement = placer.choose([request], now=0)

@@ -1,5 +1,6 @@
 """Checking `tcp://` and `ipc://` addresses, and the files behind the latter."""
 
+import ipaddress
 import socket
 from pathlib import Path
 
@@ -20,6 +21,16 @@ def tcp_host(address: str) -> str:
 
 def is_wildcard(address: str) -> bool:
     return address.startswith("tcp://") and tcp_host(address) in ("*", "0.0.0.0", "[::]")
+
+
+def is_local(address: str) -> bool:
+    if not address.startswith("tcp://"):
+        return True
+    host = tcp_host(address)
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host in ("localhost", "lo", "lo0")
 
 
 def dialable(address: str) -> str:

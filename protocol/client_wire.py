@@ -36,6 +36,14 @@ class Generate(Message):
     return_logprob: bool = False
     logprob_start_len: int = -1
     top_logprobs_num: int = 0
+    priority: int = 0
+    deadline: float | None = None  # in seconds from now
+    # After a router was lost: the unfinished answers, by index, with their tokens so far.
+    resume: dict[int, list[int]] | None = None
+
+    @property
+    def answers(self) -> dict[int, list[int]]:
+        return self.resume or {index: [] for index in range(self.sampling.n)}
 
 
 class Cancel(Message):
@@ -44,6 +52,13 @@ class Cancel(Message):
 
 class GetStatus(Message):
     call_id: int
+
+
+class Drain(Message):
+    """Answered by `Status`, once the worker's requests have been taken from it."""
+
+    call_id: int
+    worker: str
 
 
 class Ping(Message):
@@ -83,7 +98,7 @@ class Chunks(Message):
 
 _FAILURES: dict[str, type[errors.TokenloomError]] = {
     error.__name__: error
-    for error in (errors.InvalidRequest, errors.Overloaded, errors.RequestFailed)
+    for error in (errors.InvalidRequest, errors.RequestFailed, errors.DeadlineExceeded)
 }
 
 
@@ -91,12 +106,15 @@ class Failure(Message):
     call_id: int
     kind: str
     message: str
+    retry_after: float = 1.0
 
     @classmethod
     def of(cls, call_id: int, error: errors.TokenloomError) -> "Failure":
-        return cls(call_id, type(error).__name__, str(error))
+        return cls(call_id, type(error).__name__, str(error), getattr(error, "retry_after", 1.0))
 
     def exception(self) -> errors.TokenloomError:
+        if self.kind == errors.Overloaded.__name__:
+            return errors.Overloaded(self.message, self.retry_after)
         return _FAILURES.get(self.kind, errors.RequestFailed)(self.message)
 
 
@@ -118,6 +136,7 @@ class WorkerStatus(Struct):
     spec_verify_ct: int
     accept_draft_tokens: float  # per verify round
     draft_acceptance: float  # the share of drafted tokens
+    is_stalled: bool
 
 
 class ClusterStatus(Struct):
@@ -127,6 +146,8 @@ class ClusterStatus(Struct):
     open_requests: int
     queued_requests: int
     malformed_frames: int
+    migrations: int  # of requests from one worker to another
+    refusals: int  # of calls, as `Overloaded`
 
 
 class Status(Message):
@@ -134,5 +155,5 @@ class Status(Message):
     cluster: ClusterStatus
 
 
-FromClient = Generate | Cancel | GetStatus | Ping
+FromClient = Generate | Cancel | GetStatus | Drain | Ping
 ToClient = Chunks | Failure | Status | Pong

@@ -28,6 +28,21 @@ class OpenStream(Message):
     ignore_eos: bool
     show_stop: bool
     skip_special_tokens: bool
+    prompt_tokens: int
+    delivered: list[int]  # tokens whose text the client has
+
+
+class MoveStream(Message):
+    """From now on its rows have another id, and late ones with the old id do not count."""
+
+    rid: str
+    new_rid: str
+
+
+class StartOver(Message):
+    """Forget all streams, and count frames from zero."""
+
+    epoch: int
 
 
 class CloseStream(Message):
@@ -40,7 +55,9 @@ class Decoded(Message):
     deliveries: list[tuple[bytes, bytes]]
     finished: list[str]
     failed: list[str]
+    epoch: int = 0
+    frames: int = 0  # dealt with so far, so that the router can let go of them
 
 
 FromDetokenizer = DetokenizerHello | Decoded
-ToDetokenizer = Vocabulary | OpenStream | CloseStream | BatchTokenIDOutSlim
+ToDetokenizer = Vocabulary | StartOver | OpenStream | MoveStream | CloseStream | BatchTokenIDOutSlim

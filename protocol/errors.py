@@ -12,7 +12,11 @@ class InvalidRequest(TokenloomError):
 
 
 class Overloaded(TokenloomError):
-    """A queue is at its limit. The same request may succeed later."""
+    """A queue is at its limit. The same request may succeed in `retry_after` seconds."""
+
+    def __init__(self, message: str, retry_after: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class RouterUnavailable(TokenloomError):
@@ -21,6 +25,10 @@ class RouterUnavailable(TokenloomError):
 
 class RequestFailed(TokenloomError):
     """The cluster accepted the request and could not finish it."""
+
+
+class DeadlineExceeded(RequestFailed):
+    """The request's `deadline` passed before it finished."""
 
 
 class StartupError(TokenloomError):

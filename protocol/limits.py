@@ -18,6 +18,7 @@ MAX_STREAM_INTERVAL = 1024
 MAX_GRAMMAR_LENGTH = 128 << 10
 MAX_RID_LENGTH = 1024
 MAX_SALT_LENGTH = 256
+MAX_PRIORITY = 100
 
 MAX_OPEN_REQUESTS = 16_384
 MAX_OPEN_REQUEST_BYTES = 256 << 20
@@ -31,6 +32,9 @@ MAX_INDEXED_ENTRIES = 16_384
 MAX_INDEXED_TOKENS = 1 << 24
 
 TOKENIZE_SECONDS = 20.0
-CLUSTER_WAIT_SECONDS = 30.0
+CLUSTER_WAIT_SECONDS = 30.0  # for a worker, a detokenizer or a router to be there again
+FROZEN_SECONDS = 3.0  # of a worker or a detokenizer
+STUCK_SECONDS = 5.0  # of a worker's loop, beyond what it said that a step might take
+SILENT_PEER_SECONDS = 10.0  # of a client to its router, and of a router to its worker
 GRAMMAR_COMPILE_SECONDS = 20.0
 GRAMMAR_STEP_SECONDS = 0.5

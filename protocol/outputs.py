@@ -1,6 +1,5 @@
 """Engine to frontend: one columnar frame per step, and a view of one request's row in it."""
 
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from msgspec import Struct, structs
@@ -135,11 +134,9 @@ class BatchTokenIDOutSlim(Struct, array_like=True, tag=True):
             self.accept_draft_tokens = [None] * len(self.rids)
         self.spec_verify_ct[-1], self.accept_draft_tokens[-1] = rounds, accepted_per_round
 
-    def single_rows(self) -> Iterator["BatchTokenIDOutSlim"]:
-        """The same news, as one frame for each request."""
-        for row in range(len(self.rids)):
-            columns = ("rids", *_FULL_COLUMNS, *_OPTIONAL_COLUMNS)
-            yield structs.replace(self, **{c: getattr(self, c)[row : row + 1] for c in columns})
+    def single_row(self, row: int) -> "BatchTokenIDOutSlim":
+        columns = ("rids", *_FULL_COLUMNS, *_OPTIONAL_COLUMNS)
+        return structs.replace(self, **{c: getattr(self, c)[row : row + 1] for c in columns})
 
     @property
     def has_extras(self) -> bool:

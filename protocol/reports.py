@@ -1,11 +1,13 @@
-"""Ours, from a worker to our router: what it has cached, and how fast it is."""
+"""Ours, from a worker to our router: that it is alive, what it has cached, how fast it is."""
 
 import hashlib
 from typing import Any
 
 from msgspec import Struct
 
-SALT_PARAMETER = "cache_salt"  # its key in `custom_params`
+# Our keys in `custom_params`. With the second, `input_ids` goes on into an answer under way.
+SALT_PARAMETER = "cache_salt"
+PROMPT_LENGTH_PARAMETER = "prompt_length"
 SALT_BYTES = 16
 
 
@@ -44,6 +46,9 @@ class WorkerReport(Struct, array_like=True, tag=True):
     speed: Speed
     totals: Totals
     out_of_kv: bool = False  # requests are waiting there for KV cells
+    slots: int = 0  # this router's share, if it serves several
+    busy_seconds: float = 0.0  # its next step may take this long
+    is_leaving: bool = False
 
 
 def salt_of(custom_params: dict[str, Any] | None) -> bytes:

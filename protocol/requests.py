@@ -16,6 +16,7 @@ class MessageType(bytes, Enum):
     ABORT = b"\x01"  # an array of request ids
     CONTROL = b"\x02"
     REFUSE = b"\x80"  # ours: why the router will not use this worker
+    DRAIN = b"\x81"  # ours: its requests have moved, and it is to exit
 
 
 class SamplingParams(Struct, array_like=True):

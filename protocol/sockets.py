@@ -1,16 +1,28 @@
 """ZeroMQ sockets with our limits set, and thin fast paths over them."""
 
 import itertools
+import os
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 
 import zmq
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.addresses import ipc_path, is_listening
 from tokenloom.protocol.errors import StartupError
+from tokenloom.protocol.keys import KEY_VARIABLE, Key
 
 Socket = zmq.Socket[bytes]
+
+MEMBERS, EVERYONE = b"members", b"everyone"  # whose keys a bound socket accepts
+HANDSHAKE_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
+KEY_ADVICE = f"set {KEY_VARIABLE} on both sides, to keys from one `tokenloom keygen` folder"
+_HEARTBEAT_MS = 500
 
 # Plain ints: arithmetic on pyzmq's enums costs more than the calls that they go to.
 _EVENTS = int(zmq.EVENTS)
@@ -31,8 +43,17 @@ def open_socket(kind: int) -> Socket:
     return socket
 
 
-def bind(socket: Socket, address: str) -> str:
+def expect_heartbeats(socket: Socket, seconds: float) -> None:
+    """Close a connection whose other end is frozen or cut off. A busy peer still answers."""
+    socket.heartbeat_ivl = _HEARTBEAT_MS
+    socket.heartbeat_timeout = int(seconds * 1000)
+
+
+def bind(socket: Socket, address: str, key: Key | None = None, domain: bytes = MEMBERS) -> str:
     """Bind, and return the address with any wildcard port filled in."""
+    if key:
+        socket.curve_server, socket.curve_secretkey = True, key.secret.encode()
+        socket.zap_domain = domain
     advice = "stop what is using it or choose another address"
     path = ipc_path(address)
     # libzmq would delete whatever is at the path, a live socket or a user's file.
@@ -56,7 +77,10 @@ def close(socket: Socket, bound_address: str) -> None:
         path.unlink(missing_ok=True)
 
 
-def connect(socket: Socket, address: str) -> None:
+def connect(socket: Socket, address: str, key: Key | None = None) -> None:
+    if key:
+        socket.curve_serverkey = key.router.encode()
+        socket.curve_publickey, socket.curve_secretkey = key.public.encode(), key.secret.encode()
     socket.ipv6 = "[" in address
     try:
         socket.connect(address)
@@ -82,11 +106,6 @@ def try_send(socket: Socket, *frames: bytes) -> bool:
             return False
         raise
     return True
-
-
-def send(socket: Socket, frame: bytes) -> None:
-    """Send, waiting while the peer's queue is full."""
-    _send(socket, frame, 0)
 
 
 def receive(socket: Socket) -> list[zmq.Frame]:
@@ -137,3 +156,18 @@ class Monitor:
     def close(self) -> None:
         self._watched.disable_monitor()
         self.socket.close(linger=0)
+
+
+class Wake:
+    """A file descriptor that another thread can make readable."""
+
+    def __init__(self) -> None:
+        self.fd, self._write_end = os.pipe()
+        os.set_blocking(self._write_end, False)
+
+    def signal(self) -> None:
+        with suppress(BlockingIOError):  # full, so readable already
+            os.write(self._write_end, b"!")
+
+    def clear(self) -> None:
+        os.read(self.fd, 1 << 16)

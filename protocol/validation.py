@@ -1,13 +1,16 @@
 """What makes a request invalid. The router checks to fail early; the worker trusts nobody."""
 
+import math
 from collections.abc import Collection
 
 from tokenloom.protocol import limits
+from tokenloom.protocol.client_wire import Generate
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.reports import SALT_PARAMETER
 from tokenloom.protocol.requests import SamplingParams
 
 _MAX_ID_DIGITS = 10
+_MOST_TOKEN_BYTES = 5  # in msgpack
 
 
 def check_size(size: int) -> None:
@@ -18,9 +21,26 @@ def check_size(size: int) -> None:
         )
 
 
-def check_sampling(params: SamplingParams) -> None:
+def check_call(call: Generate, size: int) -> None:
+    """All that can be checked before a prompt is tokenized."""
+    check_size(size - _MOST_TOKEN_BYTES * sum(map(len, (call.resume or {}).values())))
+    sampling, most = call.sampling, limits.MAX_PRIORITY
+    check_sampling(sampling)
+    _check_top_logprobs(call.top_logprobs_num, sampling)
+    if not -most <= call.priority <= most:
+        raise InvalidRequest(f"priority must be from {-most} to {most}, not {call.priority}")
+    if call.deadline is not None and not call.deadline > 0:
+        raise InvalidRequest(f"deadline must be a positive number of seconds, not {call.deadline}")
+    longest = math.inf if sampling.max_new_tokens is None else max(sampling.max_new_tokens, 1)
+    if not all(
+        0 <= n < sampling.n and len(ids) < longest for n, ids in (call.resume or {}).items()
+    ):
+        raise InvalidRequest("resume names an answer that does not exist, or is complete")
+
+
+def check_sampling(params: SamplingParams, *other_custom_params: str) -> None:
     """Check all that can be checked without knowing the model."""
-    _check_custom(params.custom_params or {})
+    _check_custom(params.custom_params or {}, {SALT_PARAMETER, *other_custom_params})
     _check_grammar(params)
     _check_ranges(params)
     _check_stops(params)
@@ -37,17 +57,13 @@ def check_token_ids(prompt: list[int], params: SamplingParams, vocabulary_size: 
 
 
 def check_logprobs(prompt_tokens: int, start: int, top: int, params: SamplingParams) -> None:
-    most = limits.MAX_TOP_LOGPROBS
-    counts = {"top_logprobs_num": top, "logprobs": params.logprobs or 0}
-    for name, count in counts.items():
-        if not 0 <= count <= most:
-            raise InvalidRequest(f"{name} must be from 0 to {most}, not {count}")
+    _check_top_logprobs(top, params)
     if not -1 <= start < prompt_tokens:
         raise InvalidRequest(
             f"logprob_start_len must be -1 or a position in the prompt's {prompt_tokens} tokens, "
             f"not {start}"
         )
-    values = (prompt_tokens - start) * (1 + max(counts.values()))
+    values = (prompt_tokens - start) * (1 + max(top, params.logprobs or 0))
     if start >= 0 and values > limits.MAX_PROMPT_LOGPROBS:
         raise InvalidRequest(
             f"that is {values:,} prompt logprobs and the limit is {limits.MAX_PROMPT_LOGPROBS:,}; "
@@ -101,8 +117,15 @@ def _check_ranges(p: SamplingParams) -> None:
             raise InvalidRequest(f"{name} must be {expected}, not {getattr(p, name)}")
 
 
-def _check_custom(custom: dict[str, object]) -> None:
-    if custom.keys() - {SALT_PARAMETER}:
+def _check_top_logprobs(top: int, params: SamplingParams) -> None:
+    most = limits.MAX_TOP_LOGPROBS
+    for name, count in (("top_logprobs_num", top), ("logprobs", params.logprobs or 0)):
+        if not 0 <= count <= most:
+            raise InvalidRequest(f"{name} must be from 0 to {most}, not {count}")
+
+
+def _check_custom(custom: dict[str, object], known: set[str]) -> None:
+    if custom.keys() - known:
         raise InvalidRequest(f"custom_params may hold only {SALT_PARAMETER}")
     salt = custom.get(SALT_PARAMETER, "")
     if not isinstance(salt, str) or len(salt) > limits.MAX_SALT_LENGTH:

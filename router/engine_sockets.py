@@ -23,6 +23,7 @@ from tokenloom.protocol.handshake import (
     RouterFacts,
     engine_identity,
 )
+from tokenloom.protocol.keys import Key
 from tokenloom.protocol.outputs import ENGINE_CORE_DEAD, BatchTokenIDOutSlim
 from tokenloom.protocol.reports import WorkerReport
 from tokenloom.protocol.requests import MessageType
@@ -48,15 +49,17 @@ def lane_addresses(handshake: str, lane: int) -> tuple[str, str]:
 
 
 class _Lane:
-    def __init__(self, handshake: str, number: int) -> None:
+    def __init__(self, handshake: str, key: Key | None, number: int) -> None:
         self.number = number
         self.input = sockets.open_socket(zmq.ROUTER)
         self.output = sockets.open_socket(zmq.PULL)
+        for socket in (self.input, self.output):
+            sockets.expect_heartbeats(socket, limits.FROZEN_SECONDS)
         self.monitor = sockets.Monitor(self.input)
         self.workers: dict[int, WorkerKey] = {}  # by connection
         wanted_input, wanted_output = lane_addresses(handshake, number)
-        self.input_address = sockets.bind(self.input, wanted_input)
-        self.output_address = sockets.bind(self.output, wanted_output)
+        self.input_address = sockets.bind(self.input, wanted_input, key)
+        self.output_address = sockets.bind(self.output, wanted_output, key)
 
     def close(self) -> None:
         self.monitor.close()
@@ -65,7 +68,8 @@ class _Lane:
 
 
 class EngineSockets:
-    def __init__(self, address: str, state: RouterState, watch: Watch) -> None:
+    def __init__(self, address: str, key: Key | None, state: RouterState, watch: Watch) -> None:
+        self._key = key
         self._address = address
         self._state = state
         self._watch = watch
@@ -73,7 +77,8 @@ class EngineSockets:
         self._invited: dict[WorkerKey, None] = {}  # sent to a lane, not yet arrived; oldest first
         self._handshake = sockets.open_socket(zmq.ROUTER)
         self._handshake.router_handover = True  # an engine may keep this socket open for good
-        sockets.bind(self._handshake, address)
+        sockets.expect_heartbeats(self._handshake, limits.FROZEN_SECONDS)
+        sockets.bind(self._handshake, address, key)
         watch(self._handshake, self._on_handshake)
         try:
             self._add_lane()
@@ -90,7 +95,7 @@ class EngineSockets:
             lane.close()
 
     def _add_lane(self) -> None:
-        lane = _Lane(self._address, len(self._lanes))
+        lane = _Lane(self._address, self._key, len(self._lanes))
         self._lanes.append(lane)
         # Output comes first, so that a worker's last frames are read before its departure.
         self._watch(lane.output, lambda: self._on_output(lane))
@@ -115,7 +120,8 @@ class EngineSockets:
 
     def _invite(self, identity: bytes) -> _Lane:
         keys = [WorkerKey(lane, identity) for lane in range(limits.MAX_WORKERS_PER_INDEX)]
-        free = [key for key in keys if key not in self._state.members.workers]
+        connected = {key for lane in self._lanes for key in lane.workers.values()}
+        free = [key for key in keys if key not in connected]
         if not free:
             raise StartupError(f"{len(keys)} have its index already; give it another")
         # With every lane promised, some of those engines are never going to arrive.
@@ -148,7 +154,7 @@ class EngineSockets:
         payload = lane.output.recv()
         if payload == ENGINE_CORE_DEAD:
             if len(lane.workers) == 1:  # otherwise it is whichever closes its socket next
-                self._state.worker_lost(lane.workers.popitem()[1])
+                self._state.worker_lost(next(iter(lane.workers.values())))
             return
         message = decode_output(payload)
         if isinstance(message, BatchTokenIDOutSlim | WorkerReport):

@@ -1,4 +1,4 @@
-"""Who is in the cluster: workers, detokenizers, and the vocabulary that they share."""
+"""Who is in the cluster: the workers, and the vocabulary that they share."""
 
 import logging
 from collections import Counter
@@ -28,7 +28,7 @@ class Members:
         self._source = b""
         self.vocabulary = fixed_vocabulary
         self.workers: dict[WorkerKey, Worker] = {}
-        self.detokenizers: dict[bytes, int] = {}  # to the number of streams that each has open
+        self._stalled: dict[Worker, None] = {}
 
     @property
     def needs_vocabulary(self) -> bool:
@@ -41,11 +41,11 @@ class Members:
     def missing(self) -> str | None:
         """What keeps the cluster from serving, with the fix."""
         if not self.workers:
-            return "no worker has joined the router; start one with `tokenloom worker MODEL`"
+            return "the router has no worker; start one with `tokenloom worker MODEL`"
+        if len(self._stalled) == len(self.workers):
+            return "every worker is stuck; see their logs, and restart them"
         if self.vocabulary is None:
             return "no worker has supplied a vocabulary; start the router with --model"
-        if not self.detokenizers:
-            return "the router has no detokenizer; start one with `tokenloom detokenizer`"
         return None
 
     def add_worker(self, key: WorkerKey, ready: ReadyResponse) -> None:
@@ -67,27 +67,19 @@ class Members:
     def remove_worker(self, worker: Worker) -> None:
         del self.workers[worker.key]
         self._contexts -= Counter([worker.ready.max_model_len])
+        self._stalled.pop(worker, None)
         self._placer.remove_worker(worker)
 
-    def detokenizer_for(self, worker: Worker) -> bytes:
-        """With workers enough to share out, each keeps to one, so its frames are read once."""
-        load = self.detokenizers
-        if worker.detokenizer not in load or not worker.requests or len(self.workers) < len(load):
-            worker.detokenizer = min(load, key=load.__getitem__)
-        return worker.detokenizer
-
-    def add_detokenizer(self, peer: bytes) -> None:
-        self.detokenizers[peer] = 0
-        if self.vocabulary:
-            self._effects.send_peer(peer, encode(self.vocabulary))
-
-    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        payload = encode(vocabulary)
-        for peer in self.detokenizers:
-            self._effects.send_peer(peer, payload)
+    def set_stalled(self, worker: Worker, is_stalled: bool) -> None:
+        worker.is_stalled = is_stalled
+        if is_stalled:
+            self._stalled[worker] = None
+        else:
+            del self._stalled[worker]
+        self._placer.refresh(worker)
 
     def reject_vocabulary(self, reason: str) -> None:
+        """No request has been placed, since there was no vocabulary."""
         for worker in [worker for worker in self.workers.values() if worker.ready.tokenloom]:
             self.remove_worker(worker)
             self._refuse(worker, f"the vocabulary does not load: {reason}")

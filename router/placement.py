@@ -4,11 +4,12 @@ import itertools
 import math
 import random
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tokenloom.protocol.reports import WorkerReport
 from tokenloom.router.cache_index import CacheIndex
+from tokenloom.router.fair_queue import FairQueue
 from tokenloom.router.records import Policy, Request, Worker
 
 _WINDOW = 32  # waiting requests that are looked at for a free slot
@@ -49,33 +50,36 @@ class Placer:
     def add_worker(self, worker: Worker) -> None:
         self._workers[worker] = None
         for each in [*itertools.islice(self._workers, 1), worker]:
-            self._refresh(each)
+            self.refresh(each)
 
     def remove_worker(self, worker: Worker) -> None:
         self._workers.pop(worker, None)
         self.index.remove_worker(worker)
         for each in [*itertools.islice(self._workers, 1), worker]:
-            self._refresh(each)
+            self.refresh(each)
 
     def take_report(self, worker: Worker, report: WorkerReport) -> None:
         worker.totals, worker.out_of_kv = report.totals, report.out_of_kv
+        if report.slots > 0:
+            worker.slots = report.slots
         speed = report.speed
         if all(0 < seconds < math.inf for seconds in (speed.step, speed.row, speed.prefill_row)):
             worker.speed = speed
         if self._policy == "cache-aware":
             self.index.update(worker, report.stored, report.evicted)
-        self._refresh(worker)
+        self.refresh(worker)
 
     def assign(self, placement: Placement) -> None:
         request, worker, uncached = placement
         request.worker, request.unprefilled = worker, uncached
         worker.requests[request.rid] = request
+        request.call.client.running += 1
         worker.unprefilled += request.unprefilled
         self._placed += 1
         worker.last_placed = self._placed
         if self._policy == "cache-aware":
             self.index.add_request(request, worker)
-        self._refresh(worker)
+        self.refresh(worker)
 
     def mark_prefilled(self, request: Request, worker: Worker) -> None:
         worker.unprefilled -= request.unprefilled
@@ -84,11 +88,12 @@ class Placer:
     def release(self, request: Request, worker: Worker) -> None:
         self.mark_prefilled(request, worker)
         del worker.requests[request.rid]
+        request.call.client.running -= 1
         request.worker = None
         self.index.remove_request(request)
-        self._refresh(worker)
+        self.refresh(worker)
 
-    def choose(self, queue: Collection[Request], now: float) -> Placement | None:
+    def choose(self, queue: FairQueue, now: float) -> Placement | None:
         if self._policy == "cache-aware":
             return self._soonest_finish(queue, now)
         for request in itertools.islice(queue, _WINDOW):
@@ -97,7 +102,7 @@ class Placer:
                 return Placement(request, min(able, key=turn), 0)
         return None
 
-    def _soonest_finish(self, queue: Collection[Request], now: float) -> Placement | None:
+    def _soonest_finish(self, queue: FairQueue, now: float) -> Placement | None:
         """First a request that is best off on a free worker. Failing that, one that would lose
         more by waiting for the busy worker that it prefers than by doing without.
         """
@@ -113,7 +118,7 @@ class Placer:
             ahead[busy.worker] += 1
             # Those beyond the window are taken to be like those in it.
             turns = ahead[busy.worker] * max(1, len(queue) / _WINDOW)
-            wait = turns * busy.seconds / busy.worker.slots + now - request.call.arrived
+            wait = turns * busy.seconds / busy.worker.slots + now - request.waiting_since
             if second_best is None and free.seconds <= busy.seconds + wait:
                 second_best = placement
         return second_best
@@ -157,13 +162,14 @@ class Placer:
         warm = (worker for worker in itertools.islice(deepest, _SAMPLE) if worker in self._workers)
         return able + [worker for worker in warm if worker.can_run(request)]
 
-    def _refresh(self, worker: Worker) -> None:
+    def refresh(self, worker: Worker) -> None:
+        """Its load or its health has changed."""
         room = worker.slots - len(worker.requests)
         if len(self._workers) == 1:  # with no choice to keep open, spare it the round trip
             room += 1 + worker.slots // 4
         elif worker.out_of_kv and worker.requests:
             room = 0
-        is_free = room > 0 and worker in self._workers
+        is_free = room > 0 and worker in self._workers and not worker.is_stalled
         if is_free and worker not in self._places:
             self._places[worker] = len(self._free)
             self._free.append(worker)

@@ -5,36 +5,29 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
-
-import zmq
-from msgspec import Struct
 
 from tokenloom.lifecycle import collect_garbage_rarely
 from tokenloom.models.tokenizer import TokenizerSource
 from tokenloom.protocol import sockets
-from tokenloom.protocol.client_wire import ChatPrompt, Failure, FromClient, TextPrompt
-from tokenloom.protocol.codec import Decoder, encode
-from tokenloom.protocol.detokenizer_wire import FromDetokenizer, Vocabulary
-from tokenloom.protocol.errors import InvalidRequest, MalformedFrame, StartupError
+from tokenloom.protocol.client_wire import ChatPrompt, TextPrompt
+from tokenloom.protocol.detokenizer_wire import Vocabulary
+from tokenloom.protocol.errors import MalformedFrame, StartupError
+from tokenloom.protocol.keys import Key
 from tokenloom.protocol.requests import MessageType
+from tokenloom.router.access import Gatekeeper
+from tokenloom.router.config import RouterConfig
 from tokenloom.router.engine_sockets import EngineSockets
-from tokenloom.router.prompts.pool import Loaded, TokenizerPool, Wake
-from tokenloom.router.records import Policy, WorkerKey
+from tokenloom.router.front_socket import FrontSocket
+from tokenloom.router.prompts.pool import Loaded, TokenizerPool
+from tokenloom.router.records import WorkerKey
 from tokenloom.router.state import RouterState
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 1
-
-
-class _GenerateHead(Struct, array_like=True, tag="Generate"):
-    call_id: int
-
-
-_decode_peer = Decoder[FromClient | FromDetokenizer](FromClient | FromDetokenizer)
-_decode_head = Decoder[_GenerateHead](_GenerateHead)
+_TICK_SECONDS = 0.1
+_LONGEST_TURN_SECONDS = 1.0  # any more was a pause of ours, which must not be blamed on others
 
 
 class Router:
@@ -42,40 +35,37 @@ class Router:
         self._waiter = sockets.Waiter()
         self._handlers: dict[sockets.Socket | int, Callable[[], None]] = {}
         self._losses: deque[Callable[[], None]] = deque()
-        self._peers: dict[int, bytes] = {}  # by connection
-        self._wake = Wake()
+        self._wake = sockets.Wake()
         self._tokenizers: TokenizerPool | None = None
 
     def run(
         self,
-        listen: str,
-        handshake: str,
+        config: RouterConfig,
+        key: Key | None,
         tokenizer: TokenizerSource | None,
-        policy: Policy,
         on_listening: Callable[[], None],
     ) -> None:
         with ExitStack() as cleanup:
             cleanup.callback(self._close_tokenizers)
             vocabulary = self._load_now(tokenizer) if tokenizer else None
-            self._state = RouterState(self, secrets.token_hex(4), vocabulary, policy)
-            self._front = sockets.open_socket(zmq.ROUTER)
-            self._front_monitor = sockets.Monitor(self._front)
-            sockets.bind(self._front, listen)
-            cleanup.callback(sockets.close, self._front, listen)
-            cleanup.callback(self._front_monitor.close)
-            self._engines = EngineSockets(handshake, self._state, self._watch)
+            name = secrets.token_hex(4)
+            self._state = RouterState(self, name, vocabulary, config.policy, config.max_requests)
+            if key:
+                gatekeeper = Gatekeeper(key)
+                self._watch(gatekeeper.socket, gatekeeper.answer)
+            self._front = FrontSocket(config.listen, key, self._state, self._watch)
+            cleanup.callback(self._front.close)
+            self._engines = EngineSockets(config.handshake, key, self._state, self._watch)
             cleanup.callback(self._engines.close)
-            self._watch(self._front, self._on_peer)
-            self._watch(self._front_monitor.socket, self._on_disconnect)
             self._watch(self._wake.fd, self._on_tokenizer)
-            log.info("clients connect at %s, workers at %s", listen, handshake)
+            log.info("clients connect at %s, workers at %s", config.listen, config.handshake)
             on_listening()
             collect_garbage_rarely()
             self._loop()
 
     def send_peer(self, peer: bytes, payload: bytes) -> None:
-        if not sockets.try_send(self._front, peer, payload):
-            self._losses.append(partial(self._state.peer_lost, peer))
+        if not self._front.send(peer, payload):
+            self._losses.append(partial(self._front.drop, peer))
 
     def send_worker(self, worker: WorkerKey, kind: MessageType, payload: bytes) -> None:
         if not self._engines.send(worker, kind, payload):
@@ -94,44 +84,30 @@ class Router:
             self._tokenizers.cancel(job)
 
     def _loop(self) -> None:
-        next_tick = 0.0
+        state, next_tick, last = self._state, 0.0, time.monotonic()
         while True:
-            ticking = self._state.needs_ticks
-            for source in self._waiter.wait(1000 * _TICK_SECONDS if ticking else -1):
+            ticking = state.needs_ticks
+            ready = self._waiter.wait(int(1000 * _TICK_SECONDS) if ticking else -1)
+            previous, last = last, time.monotonic()
+            state.now += min(last - previous, _LONGEST_TURN_SECONDS)
+            for source in ready:
                 try:
                     self._handlers[source]()
                 except MalformedFrame as error:
-                    self._state.dropped.record("a peer", error)
-                while self._losses:
-                    self._losses.popleft()()
-            if ticking and (now := time.monotonic()) >= next_tick:
-                next_tick = now + _TICK_SECONDS / 2
-                self._state.tick(now)
+                    state.dropped.record("a peer", error)
+                self._settle_losses()
+            if ticking and state.now >= next_tick:
+                next_tick = state.now + _TICK_SECONDS
+                state.tick()
+                self._settle_losses()
+
+    def _settle_losses(self) -> None:
+        while self._losses:
+            self._losses.popleft()()
 
     def _watch(self, source: sockets.Socket | int, handler: Callable[[], None]) -> None:
         self._waiter.add(source)
         self._handlers[source] = handler
-
-    def _on_peer(self) -> None:
-        identity, frame, *_ = sockets.receive(self._front)
-        peer, payload = identity.bytes, frame.bytes
-        connection = sockets.connection_of(frame)
-        if self._peers.get(connection) != peer:
-            self._on_disconnect()  # first, because a closed connection's number is reused
-            self._peers[connection] = peer
-        try:
-            message = _decode_peer(payload)
-        except MalformedFrame as error:
-            with suppress(MalformedFrame):  # if it is a call at all, its sender is waiting
-                refusal = InvalidRequest(f"the request does not decode: {error}")
-                self.send_peer(peer, encode(Failure.of(_decode_head(payload).call_id, refusal)))
-            raise
-        self._state.peer_message(peer, message, len(payload), time.monotonic())
-
-    def _on_disconnect(self) -> None:
-        for _, connection in self._front_monitor.events():
-            if peer := self._peers.pop(connection, None):
-                self._state.peer_lost(peer)
 
     def _on_tokenizer(self) -> None:
         self._wake.clear()

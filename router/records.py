@@ -1,5 +1,8 @@
 """What the router remembers about calls, requests and workers."""
 
+import struct
+from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -24,19 +27,28 @@ class WorkerKey(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
+class Client:
+    peer: bytes
+    calls: dict[int, "Call"] = field(default_factory=dict)
+    open_requests: int = 0
+    open_bytes: int = 0
+    running: int = 0
+
+
+@dataclass(eq=False, slots=True)
 class Call:
     """A client's `Generate`. Once tokenized, it becomes one request for each answer."""
 
-    client: bytes
+    client: Client
     message: Generate
     size: int
     arrived: float
     job: int | None = None  # while it is with the tokenizer
-    requests: dict[str, "Request"] = field(default_factory=dict)
+    requests: dict["Request", None] = field(default_factory=dict)
 
 
 class Prompt(NamedTuple):
-    """Shared by the requests of a call."""
+    """What a worker has to read before it can generate."""
 
     tokens: list[int]
     key: bytes
@@ -51,13 +63,58 @@ class Prompt(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Request:
-    rid: str
+    name: str
     call: Call
     index: int
     prompt: Prompt
-    unprefilled: int = 0  # tokens that its worker is expected to compute before the first comes
+    prompt_length: int = field(init=False)  # the caller's own
+    output: list[int] = field(default_factory=list)  # the journal: every token so far
+    attempt: int = 0
+    rid: str = field(init=False)  # of this attempt
+    waiting_since: float = field(init=False)
+
     worker: "Worker | None" = None  # from dispatch until the worker ends it
-    detokenizer: bytes | None = None  # from dispatch on
+    unprefilled: int = 0  # tokens that its worker is expected to compute before the first comes
+    answering_since: float | None = None  # on this attempt
+    losses: int = 0  # of workers, in a row
+    silent_losses: int = 0  # those of them that gave it no token
+
+    has_stream: bool = False  # from its first dispatch on
+    detokenizer: "Detokenizer | None" = None
+    opened_at: int = 0  # how many frames that detokenizer had been sent
+    backlog: list[BatchTokenIDOutSlim] = field(default_factory=list)  # while it has none
+
+    def __post_init__(self) -> None:
+        self.prompt_length, self.waiting_since = len(self.prompt.tokens), self.call.arrived
+        self._begin_attempt()
+
+    def start_again(self, now: float) -> None:
+        self.attempt += 1
+        self.waiting_since, self.answering_since = now, None
+        self._begin_attempt()
+
+    def _begin_attempt(self) -> None:
+        self.rid = f"{self.name}.{self.attempt}"
+        if self.output:
+            tokens = self.prompt.tokens[: self.prompt_length] + self.output
+            needed = max(self.prompt.context_needed, len(tokens) + 1)
+            key = self.prompt.key
+            with suppress(struct.error):  # a faulty engine's token, which the detokenizer refuses
+                key = pack(tokens)
+            self.prompt = Prompt(tokens, key, self.prompt.salt, needed)
+
+
+@dataclass(eq=False, slots=True)
+class Detokenizer:
+    peer: bytes
+    epoch: int
+    streams: dict[Request, None] = field(default_factory=dict)
+    sent: int = 0
+    # The last frames sent, whose text has not come back, each with its rows' requests.
+    unanswered: deque[tuple[BatchTokenIDOutSlim, list[Request | None]]] = field(
+        default_factory=deque
+    )
+    last_heard: float = 0.0
 
 
 @dataclass(eq=False, slots=True)
@@ -72,14 +129,16 @@ class Worker:
     out_of_kv: bool = False
     speed: Speed = field(default_factory=Speed)
     totals: Totals = field(default_factory=Totals)
-    detokenizer: bytes | None = None
+    is_stalled: bool = False
+    quiet_until: float = 0.0  # with requests, it is stuck if nothing is heard by then
+    detokenizer: Detokenizer | None = None
     slots: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.slots = self.ready.max_num_seqs if self.ready.max_num_seqs > 0 else _ASSUMED_SLOTS
 
     def can_run(self, request: Request) -> bool:
-        return request.prompt.context_needed <= self.ready.max_model_len
+        return request.prompt.context_needed <= self.ready.max_model_len and not self.is_stalled
 
     @property
     def name(self) -> str:
@@ -103,6 +162,7 @@ class Worker:
             generated_tokens=self.generated_tokens,
             prefilled_tokens=totals.prefilled_tokens,
             cached_tokens=totals.cached_tokens,
+            is_stalled=self.is_stalled,
             preemptions=totals.preemptions,
             spec_verify_ct=totals.spec_verify_ct,
             accept_draft_tokens=totals.accepted_tokens / max(totals.spec_verify_ct, 1),

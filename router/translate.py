@@ -1,58 +1,86 @@
 """A request, as its worker and its detokenizer need to hear of it."""
 
+import hashlib
+
 from msgspec import structs
 
 from tokenloom.protocol.detokenizer_wire import OpenStream
-from tokenloom.protocol.requests import TokenizedGenerateReqInput
+from tokenloom.protocol.errors import InvalidRequest, RequestFailed, TokenloomError
+from tokenloom.protocol.reports import PROMPT_LENGTH_PARAMETER, SALT_PARAMETER
+from tokenloom.protocol.requests import SamplingParams, TokenizedGenerateReqInput
 from tokenloom.router.records import Request
 
 _SEED_RANGE = 2**63
 
 
-def needs_our_worker(request: Request) -> str | None:
-    """The name of an option that only our own workers honour, if it has one."""
+def plain_engine_refusal(request: Request) -> TokenloomError | None:
+    """Why an engine without our extensions would get this request wrong, if it would."""
     sampling = request.call.message.sampling
-    if sampling.thinking_budget is not None:
-        return "thinking_budget"
-    return next(iter(sampling.custom_params or ()), None)
+    if sampling.thinking_budget is not None or sampling.custom_params:
+        name = SALT_PARAMETER if sampling.custom_params else "thinking_budget"
+        return InvalidRequest(f"{name} needs a tokenloom worker; other engines ignore it")
+    if request.output and (
+        sampling.grammars or sampling.frequency_penalty or sampling.presence_penalty
+    ):
+        return RequestFailed(
+            "its worker was lost, and only a tokenloom worker can carry on a grammar or a "
+            "penalty; send the request again"
+        )
+    return None
 
 
-def for_worker(request: Request) -> TokenizedGenerateReqInput:
+def for_worker(request: Request, is_ours: bool) -> TokenizedGenerateReqInput:
     message = request.call.message
-    sampling = message.sampling
-    seed, also, start = sampling.seed, sampling.logprobs, message.logprob_start_len
+    also, start = message.sampling.logprobs, message.logprob_start_len
     top = max(message.top_logprobs_num, also or 0)
+    sampling = structs.replace(
+        message.sampling, n=1, seed=_seed(request), logprobs=None, stop=None, stop_strs=None
+    )
+    if request.output:
+        _carry_on(sampling, request, is_ours)
     return TokenizedGenerateReqInput(
         rid=request.rid,
         input_ids=request.prompt.tokens,
-        sampling_params=structs.replace(
-            sampling,
-            n=1,
-            seed=None if seed is None else (seed + request.index) % _SEED_RANGE,
-            logprobs=None,
-            stop=None,
-            stop_strs=None,
-        ),
+        sampling_params=sampling,
         return_logprob=message.return_logprob or top > 0 or start >= 0 or also is not None,
-        logprob_start_len=start,
+        logprob_start_len=-1 if request.output else start,  # they came with the first token
         top_logprobs_num=top,
         # Stop strings are found in the text, so the sooner it comes the less is wasted.
-        stream=message.stream or bool(sampling.stop_strings),
+        stream=message.stream or bool(message.sampling.stop_strings),
     )
 
 
-def for_detokenizer(request: Request) -> OpenStream:
+def for_detokenizer(request: Request, delivered: list[int]) -> OpenStream:
     call = request.call
     sampling = call.message.sampling
     return OpenStream(
         rid=request.rid,
-        client=call.client,
+        client=call.client.peer,
         call_id=call.message.call_id,
         index=request.index,
-        last_prompt_token=request.prompt.tokens[-1],
+        last_prompt_token=request.prompt.tokens[request.prompt_length - 1],
         stop_strings=sampling.stop_strings,
         stop_token_ids=sampling.stop_token_ids or [],
         ignore_eos=sampling.ignore_eos,
         show_stop=sampling.no_stop_trim,
         skip_special_tokens=sampling.skip_special_tokens,
+        prompt_tokens=request.prompt_length,
+        delivered=delivered,
     )
+
+
+def _seed(request: Request) -> int:
+    seed = request.call.message.sampling.seed
+    if seed is None:  # a worker would take it from the id, which each attempt changes
+        return int.from_bytes(hashlib.blake2b(request.name.encode(), digest_size=7).digest())
+    return (seed + request.index) % _SEED_RANGE
+
+
+def _carry_on(sampling: SamplingParams, request: Request, is_ours: bool) -> None:
+    if is_ours:
+        boundary = {PROMPT_LENGTH_PARAMETER: request.prompt_length}
+        sampling.custom_params = (sampling.custom_params or {}) | boundary
+        return
+    sampling.min_new_tokens = max(0, sampling.min_new_tokens - len(request.output))
+    if sampling.max_new_tokens is not None:
+        sampling.max_new_tokens = max(0, sampling.max_new_tokens - len(request.output))

@@ -2,9 +2,9 @@
 
 import logging
 import os
-import socket
 from pathlib import Path
 
+from tokenloom.lifecycle import worker_name
 from tokenloom.models.llama.header import without_tensors
 from tokenloom.models.tokenizer import vocabulary_hash
 from tokenloom.protocol.errors import StartupError
@@ -87,7 +87,7 @@ class LoadedModel:
             data_parallel_rank=self._index,
             max_num_seqs=shape.slots,
             max_num_batched_tokens=shape.batch_tokens,
-            instance_id=f"{socket.gethostname()}-{os.getpid()}",
+            instance_id=worker_name(os.getpid()),
             kv_cache_size_tokens=shape.kv_tokens,
             kv_cache_max_concurrency=shape.kv_tokens / self._max_model_len,
         )

@@ -27,6 +27,7 @@ class Controller:
         self._engine = engine
         self._index = index
         self._facts = facts
+        self._has_paused = False
         self._replies: deque[tuple[wire.Control, wire.ControlReply | None]] = deque()
         self._draining: list[wire.PauseSchedulerReqOutput] = []
 
@@ -51,9 +52,9 @@ class Controller:
             yield self._spell(call, reply)
 
     def reset(self) -> None:
-        """For a new frontend, which has asked for nothing."""
-        self._resume()
-        self._replies.clear()
+        """Its frontend is gone, and must not leave the others paused."""
+        if self._has_paused:
+            self._resume()
 
     def _carry_out(self, call: wire.TaggedControl) -> wire.ControlReply:
         paused = not self._engine.starts_requests
@@ -76,7 +77,7 @@ class Controller:
         if mode not in _PAUSE_MODES:
             return wire.PauseSchedulerReqOutput(message="mode must be abort, wait or keep")
         engine = self._engine
-        engine.starts_requests = False
+        self._has_paused, engine.starts_requests = True, False
         engine.decodes = mode != "keep"
         reply = wire.PauseSchedulerReqOutput(success=True)
         if mode == "keep":
@@ -88,6 +89,7 @@ class Controller:
         return reply
 
     def _resume(self) -> None:
+        self._has_paused = False
         self._engine.starts_requests = self._engine.decodes = True
         self._give_up_draining()
 

@@ -9,7 +9,7 @@ from tokenloom.protocol.errors import InvalidRequest, Overloaded, TokenloomError
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
 from tokenloom.protocol.reports import Totals, WorkerReport
 from tokenloom.protocol.requests import TokenizedGenerateReqInput
-from tokenloom.worker.cache.ledger import Ledger
+from tokenloom.worker.cache.ledger import Ledger, News
 from tokenloom.worker.intake import Intake
 from tokenloom.worker.request import Request
 from tokenloom.worker.step import Stepper
@@ -17,21 +17,29 @@ from tokenloom.worker.step import Stepper
 _CANCELLED = 499  # as nginx logs a client that went away
 
 
+class Frontend:
+    """One router's or gateway's requests, and what it has yet to be told."""
+
+    def __init__(self, news: News | None) -> None:
+        self.news = news  # None for one that takes no reports
+        self.requests: dict[str, Request] = {}
+        self.frame = BatchTokenIDOutSlim.empty()
+        self.due: dict[Request, None] = {}  # running, with tokens for the next frame
+        self.is_urgent = False
+        self.reported: object = None  # what its last report said of our room
+
+
 class Engine:
     def __init__(self, stepper: Stepper, intake: Intake, ledger: Ledger) -> None:
-        self._stepper = stepper
+        self.stepper = stepper
+        self.starts_requests = True
+        self.decodes = True
         self._scheduler = stepper.scheduler
         self._intake = intake
         self._ledger = ledger
-        self._requests: dict[str, Request] = {}
+        self._frontends: list[Frontend] = []
+        self._owners: dict[Request, Frontend] = {}
         self._unstarted: dict[Request, None] = {}  # held by a pause, or by their grammar
-        self._frame = BatchTokenIDOutSlim.empty()
-        self._due: dict[Request, None] = {}  # running, with tokens for the next frame
-        self._urgent = False
-        self._report_is_due = True
-        self._was_out_of_kv = False
-        self.starts_requests = True
-        self.decodes = True
 
     @property
     def has_work(self) -> bool:
@@ -45,37 +53,40 @@ class Engine:
     def is_drained(self) -> bool:
         return not self._scheduler.has_work
 
-    def add(self, rid: str, message: TokenizedGenerateReqInput) -> None:
+    def attach(self, takes_reports: bool) -> Frontend:
+        self._frontends.append(Frontend(self._ledger.subscribe() if takes_reports else None))
+        return self._frontends[-1]
+
+    def detach(self, frontend: Frontend) -> None:
+        self.abort(frontend, list(frontend.requests))
+        self._frontends.remove(frontend)
+        if frontend.news is not None:
+            self._ledger.unsubscribe(frontend.news)
+
+    def add(self, frontend: Frontend, rid: str, message: TokenizedGenerateReqInput) -> None:
         try:
-            if rid in self._requests:
+            if rid in frontend.requests:
                 raise InvalidRequest("duplicate id: a request with this rid is running")
-            if len(self._requests) >= limits.MAX_WORKER_REQUESTS:
-                raise Overloaded(f"the worker is full, with {len(self._requests)} requests")
-            request = self._requests[rid] = self._intake.accept(rid, message)
+            if len(self._owners) >= limits.MAX_WORKER_REQUESTS:
+                raise Overloaded(f"the worker is full, with {len(self._owners)} requests")
+            request = frontend.requests[rid] = self._intake.accept(rid, message)
+            self._owners[request] = frontend
             self._unstarted[request] = None
         except TokenloomError as error:
-            self._frame.add_row(rid, [], FinishDetails.of_error(error), len(message.input_ids))
+            frontend.frame.add_row(rid, [], FinishDetails.of_error(error), len(message.input_ids))
 
-    def abort(self, rids: list[str], reason: str = "aborted by the frontend") -> None:
+    def abort(self, frontend: Frontend, rids: list[str]) -> None:
         for rid in rids:
-            if request := self._requests.get(rid):
-                if request not in self._unstarted:
-                    self._scheduler.remove(request)
-                request.finish = FinishDetails.aborted(reason, _CANCELLED)
-                self._note_progress(request)
+            if request := frontend.requests.get(rid):
+                self._abort(request, "aborted by the frontend")
 
     def abort_all(self, reason: str) -> None:
-        self.abort(list(self._requests), reason)
+        for request in list(self._owners):
+            self._abort(request, reason)
 
     def flush_caches(self) -> None:
         self._intake.grammars.clear()
         self._scheduler.cache.clear()
-
-    def forget_frontend(self) -> None:
-        self.abort_all("the frontend is gone")
-        self.take_frame()
-        self._ledger.start_over()
-        self._report_is_due = True
 
     def close(self) -> None:
         self._scheduler.cache.close()
@@ -84,33 +95,41 @@ class Engine:
         if self._unstarted and self.starts_requests:
             self._start_requests()
         if self.decodes:
-            for request in self._stepper.step():
+            for request in self.stepper.step():
                 self._note_progress(request)
 
-    def take_report(self) -> WorkerReport | None:
-        """One follows every ending and every change in the cache."""
-        out_of_kv = self._scheduler.out_of_kv
-        if not (self._report_is_due or self._ledger.has_news or out_of_kv != self._was_out_of_kv):
+    def take_report(
+        self, frontend: Frontend, even_without_news: bool = False
+    ) -> WorkerReport | None:
+        """One follows every ending, and every change in the cache or in the room that we have."""
+        if frontend.news is None:
             return None
-        self._report_is_due, self._was_out_of_kv = False, out_of_kv
-        speed = self._stepper.pace.speed
-        return WorkerReport(0, *self._ledger.take_news(), speed, self._totals(), out_of_kv)
+        slots, others = self._scheduler.slots, len(self._owners) - len(frontend.requests)
+        room = self._scheduler.out_of_kv, max(slots - others, slots // len(self._frontends), 1)
+        if not (even_without_news or frontend.news or room != frontend.reported):
+            return None
+        frontend.reported = room
+        return WorkerReport(
+            0, *frontend.news.take(), self.stepper.pace.speed, self._totals(), *room
+        )
 
-    def take_frame(self, only_if_urgent: bool = False) -> BatchTokenIDOutSlim | None:
+    def take_frame(
+        self, frontend: Frontend, only_if_urgent: bool = False
+    ) -> BatchTokenIDOutSlim | None:
         """All that has happened since the last frame, if anything has.
 
         Urgent are an ending, a first token, and the tokens of a request with a `stream_interval`.
         """
-        frame = self._frame
-        if not frame.rids and (not self._due or (only_if_urgent and not self._urgent)):
+        frame = frontend.frame
+        if not frame.rids and (not frontend.due or (only_if_urgent and not frontend.is_urgent)):
             return None
-        for request in self._due:
+        for request in frontend.due:
             request.report(frame)
-        self._due.clear()
-        self._urgent = False
-        self._frame = BatchTokenIDOutSlim.empty()
+        frontend.due.clear()
+        frontend.is_urgent = False
+        frontend.frame = BatchTokenIDOutSlim.empty()
         frame.num_running = len(self._scheduler.running)
-        frame.num_waiting = len(self._requests) - frame.num_running
+        frame.num_waiting = len(self._owners) - frame.num_running
         frame.kv_active_pages = self._scheduler.kv_used
         frame.kv_total_pages = self._scheduler.kv_tokens
         return frame
@@ -119,16 +138,16 @@ class Engine:
         scheduler = self._scheduler
         return {
             "num_running": len(scheduler.running),
-            "num_waiting": len(self._requests) - len(scheduler.running),
+            "num_waiting": len(self._owners) - len(scheduler.running),
             "kv_active_pages": scheduler.kv_used,
             "kv_total_pages": scheduler.kv_tokens,
-            "steps": self._stepper.steps,
+            "steps": self.stepper.steps,
             "grammars_compiled": self._intake.grammars.compiled,
             **msgspec.to_builtins(self._totals()),
         }
 
     def _totals(self) -> Totals:
-        stepper = self._stepper
+        stepper = self.stepper
         totals = Totals(
             stepper.prefilled_tokens, dict(self._ledger.hits), self._scheduler.preemptions
         )
@@ -136,6 +155,12 @@ class Engine:
             totals.spec_verify_ct = speculator.rounds
             totals.drafted_tokens, totals.accepted_tokens = speculator.drafted, speculator.accepted
         return totals
+
+    def _abort(self, request: Request, reason: str) -> None:
+        if request not in self._unstarted:
+            self._scheduler.remove(request)
+        request.finish = FinishDetails.aborted(reason, _CANCELLED)
+        self._note_progress(request)
 
     def _start_requests(self) -> None:
         for request in list(self._unstarted):
@@ -151,11 +176,13 @@ class Engine:
 
     def _note_progress(self, request: Request) -> None:
         if request.finish:
-            del self._requests[request.rid]
-            self._due.pop(request, None)
+            frontend = self._owners.pop(request)
+            del frontend.requests[request.rid]
+            frontend.due.pop(request, None)
+            frontend.reported = None
             self._unstarted.pop(request, None)
-            self._report_is_due = True
-            request.report(self._frame)
+            request.report(frontend.frame)
         elif request.is_due:
-            self._due[request] = None
-            self._urgent |= request.is_urgent
+            frontend = self._owners[request]
+            frontend.due[request] = None
+            frontend.is_urgent |= request.is_urgent

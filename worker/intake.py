@@ -5,6 +5,7 @@ from functools import cached_property
 from tokenloom.models.tokenizer import Tokenizer
 from tokenloom.protocol import validation
 from tokenloom.protocol.errors import InvalidRequest
+from tokenloom.protocol.reports import PROMPT_LENGTH_PARAMETER
 from tokenloom.protocol.requests import TokenizedGenerateReqInput
 from tokenloom.worker.grammar.compiler import GrammarCompiler
 from tokenloom.worker.request import Request
@@ -63,7 +64,14 @@ class Intake:
             raise InvalidRequest(
                 "stop and stop_strs are the frontend's work; a worker sees no text"
             )
-        validation.check_sampling(params)
+        validation.check_sampling(params, PROMPT_LENGTH_PARAMETER)
+        length = (params.custom_params or {}).get(PROMPT_LENGTH_PARAMETER, len(prompt))
+        is_scored = message.logprob_start_len >= 0
+        lengths = range(len(prompt) if is_scored else min(1, len(prompt)), len(prompt) + 1)
+        if type(length) is not int or length not in lengths:
+            raise InvalidRequest(
+                f"{PROMPT_LENGTH_PARAMETER} must be a length within input_ids, which are not scored"
+            )
         validation.check_token_ids(prompt, params, len(self.tokenizer.pieces))
         validation.check_logprobs(
             len(prompt), message.logprob_start_len, message.top_logprobs_num, params

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import zmq
 
-from tokenloom.protocol import sockets
+from tokenloom.protocol import limits, sockets
+from tokenloom.protocol.addresses import is_local
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.errors import MalformedFrame, StartupError
 from tokenloom.protocol.handshake import (
@@ -14,12 +15,14 @@ from tokenloom.protocol.handshake import (
     ReadyResponse,
     engine_identity,
 )
+from tokenloom.protocol.keys import Key
 from tokenloom.protocol.outputs import ENGINE_CORE_DEAD
 
 log = logging.getLogger(__name__)
 
 _PATIENCE_MS = 5000
 _FLUSH_MS = 500
+_KEEPALIVE_SECONDS = 5  # so that a handshake that was cut off is not awaited for ever
 
 _decode_init = Decoder[HandshakeInit](HandshakeInit)
 
@@ -30,19 +33,28 @@ class LinkLost(Exception):
 
 class Link:
     def __init__(
-        self, address: str, index: int, describe: Callable[[HandshakeInit], ReadyResponse]
+        self,
+        address: str,
+        index: int,
+        describe: Callable[[HandshakeInit], ReadyResponse],
+        key: Key | None = None,
     ) -> None:
         """Wait for a frontend at `address` and register with it."""
         self._identity = engine_identity(index)
+        self._key = key
         init = self._shake_hands(address)
         self.is_our_router = bool(init.tokenloom)
-        self._is_stuck = False
+        self.is_stuck = False
         self._input = self._dealer()
         self._output = sockets.open_socket(zmq.PUSH)
-        self._monitor = sockets.Monitor(
-            self._input, zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
-        )
-        self._waiter = sockets.Waiter(self._monitor.socket, self._input)
+        for socket in (self._input, self._output):
+            socket.reconnect_ivl = -1  # what was in flight would be lost without a word
+            if self.is_our_router:  # other gateways' ZeroMQ may not know heartbeats
+                sockets.expect_heartbeats(socket, limits.SILENT_PEER_SECONDS)
+        events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
+        self._monitors = [sockets.Monitor(each, events) for each in (self._input, self._output)]
+        self.sources = (self._input, *(monitor.socket for monitor in self._monitors))
+        self._waiter = sockets.Waiter(*self.sources)
         try:
             self._register(init, describe(init))
         except BaseException:
@@ -51,7 +63,7 @@ class Link:
 
     def receive(self, wait_ms: int) -> list[bytes] | None:
         """The next message, if one comes in time. -1 waits for ever."""
-        if self._is_stuck:
+        if self.is_stuck:
             # Leaving tells the frontend that its requests are lost. Dropping a frame would not.
             raise LinkLost("it has stopped reading")
         ready = self._waiter.wait(wait_ms)
@@ -63,13 +75,14 @@ class Link:
 
     def send(self, payload: bytes) -> None:
         """Never raises, because it may run in the middle of a step. `receive` does."""
-        self._is_stuck = self._is_stuck or not sockets.try_send(self._output, payload)
+        self.is_stuck = self.is_stuck or not sockets.try_send(self._output, payload)
 
     def say_goodbye(self) -> None:
         sockets.try_send(self._output, ENGINE_CORE_DEAD)
 
     def close(self) -> None:
-        self._monitor.close()
+        for monitor in self._monitors:
+            monitor.close()
         self._input.close()
         self._output.close(linger=_FLUSH_MS)
 
@@ -79,14 +92,15 @@ class Link:
         return socket
 
     def _shake_hands(self, address: str) -> HandshakeInit:
-        local = address.startswith(("ipc://", "tcp://127.", "tcp://localhost:"))
+        local = is_local(address)
         with self._dealer() as socket:
-            monitor = sockets.Monitor(socket)
+            monitor = sockets.Monitor(socket, zmq.EVENT_DISCONNECTED | sockets.HANDSHAKE_FAILED)
+            socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, _KEEPALIVE_SECONDS
             try:
-                sockets.connect(socket, address)
-                socket.send(encode(EngineStatus("HELLO", local, headless=True)))
+                sockets.connect(socket, address, self._key)
+                sockets.try_send(socket, encode(EngineStatus("HELLO", local, headless=True)))
                 init = _await_init(socket, monitor, address)
-                socket.send(encode(EngineStatus("READY", local, headless=True)))
+                sockets.try_send(socket, encode(EngineStatus("READY", local, headless=True)))
                 socket.linger = _FLUSH_MS
                 return init
             finally:
@@ -94,16 +108,17 @@ class Link:
 
     def _register(self, init: HandshakeInit, ready: ReadyResponse) -> None:
         try:
-            sockets.connect(self._input, init.addresses.inputs[0])
-            sockets.connect(self._output, init.addresses.outputs[0])
+            sockets.connect(self._input, init.addresses.inputs[0], self._key)
+            sockets.connect(self._output, init.addresses.outputs[0], self._key)
         except (IndexError, StartupError):
             raise LinkLost("its handshake gave no usable addresses") from None
-        self._input.send(encode(ready))
-        connected = self._monitor.socket.poll(_PATIENCE_MS) and (
-            next(self._monitor.events())[0] == zmq.EVENT_HANDSHAKE_SUCCEEDED
-        )
-        if not connected:
-            raise LinkLost(f"its input socket {init.addresses.inputs[0]!r} cannot be reached")
+        for monitor in self._monitors:
+            is_there = monitor.socket.poll(_PATIENCE_MS)
+            if not is_there or next(monitor.events())[0] != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                raise LinkLost(
+                    f"its sockets, such as {init.addresses.inputs[0]!r}, cannot be reached"
+                )
+        sockets.try_send(self._input, encode(ready))
 
 
 def _await_init(socket: sockets.Socket, monitor: sockets.Monitor, address: str) -> HandshakeInit:
@@ -112,6 +127,8 @@ def _await_init(socket: sockets.Socket, monitor: sockets.Monitor, address: str) 
         log.info("waiting for a router at %s", address)
         waiter.wait()
     if not sockets.has_message(socket):
+        if any(event & sockets.HANDSHAKE_FAILED for event, _ in monitor.events()):
+            raise LinkLost(f"it refuses this worker; {sockets.KEY_ADVICE}")
         raise LinkLost("the connection closed during the handshake")
     try:
         return _decode_init(socket.recv_multipart()[0])

@@ -5,6 +5,7 @@ from tokenloom.worker.scheduler import TILE_ROWS, Chunking
 
 _DECODE_MEMORY = 0.98  # per step
 _PREFILL_MEMORY = 0.5  # short, because each chunk of a long prompt is dearer than the last
+_PATIENCE = 10  # times the expected
 _ANCHOR_ROWS = (1, 8)
 _ANCHOR_WEIGHT = 3.0  # in steps
 
@@ -29,6 +30,11 @@ class Pace:
             self._prefill_seconds = self._prefill_seconds * _PREFILL_MEMORY + spent
             self._prefill_rows = self._prefill_rows * _PREFILL_MEMORY + rows
             speed.prefill_row = self._prefill_seconds / self._prefill_rows
+
+    def longest_plausible(self, rows: int, context: int) -> float:
+        speed = self.speed
+        row = max(speed.row, speed.prefill_row) * (1 + context / self._cells_per_row)
+        return _PATIENCE * (speed.step + rows * row)
 
     def chunking(self) -> Chunking:
         step, row = self.speed.step, self.speed.prefill_row

@@ -4,8 +4,9 @@ from collections import deque
 
 from tokenloom.models.tokenizer import Tokenizer
 from tokenloom.protocol import limits
+from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
-from tokenloom.protocol.reports import salt_of
+from tokenloom.protocol.reports import PROMPT_LENGTH_PARAMETER, salt_of
 from tokenloom.protocol.requests import TokenizedGenerateReqInput
 from tokenloom.worker.grammar.compiler import Compilation
 from tokenloom.worker.grammar.constraint import GrammarConstraint
@@ -28,7 +29,14 @@ class Request(Sequence):
         self.params = params = message.sampling_params
         self.rid = rid
         self.finish: FinishDetails | None = None
-        self.prompt_length = self._sent = len(self.tokens)
+        self._sent = self._received = len(self.tokens)
+        # An answer that another worker began is read again, as if it were being generated here.
+        custom = params.custom_params or {}
+        self.prompt_length: int = custom.get(PROMPT_LENGTH_PARAMETER, len(self.tokens))
+        self._begun, self.tokens = (
+            self.tokens[self.prompt_length :],
+            self.tokens[: self.prompt_length],
+        )
         self._seed = seed_from(rid) if params.seed is None else params.seed
         interval = params.stream_interval or (1 if message.stream else _UNSTREAMED_INTERVAL)
         self._send_interval = min(interval, limits.MAX_STREAM_INTERVAL)
@@ -66,7 +74,7 @@ class Request(Sequence):
 
     @property
     def is_urgent(self) -> bool:
-        return self._sent == self.prompt_length or self.params.stream_interval is not None
+        return self._sent == self._received or self.params.stream_interval is not None
 
     @property
     def needs_only_candidates(self) -> bool:
@@ -82,7 +90,8 @@ class Request(Sequence):
                 return False
             self._grammar = GrammarConstraint(matcher, self._stop_ids, self._end_ids)
             self.compilation = None
-        if self.wanted_from is None:
+        self._replay()
+        if self.wanted_from is None and not self.finish:
             self._check_finished()
             self._take_forced()
         return True
@@ -135,6 +144,20 @@ class Request(Sequence):
             )
         if self._logprobs:
             self._logprobs.fill_last_row(frame, prompt_is_scored=self.wanted_from is None)
+
+    def _replay(self) -> None:
+        source = self._grammar or self.thinking
+        for token in self._begun:
+            if self.finish:
+                raise InvalidRequest(
+                    f"the answer after {PROMPT_LENGTH_PARAMETER} has ended already"
+                )
+            if source and not self._forced:
+                self._forced.extend(source.forced())
+            if self._forced and self._forced.popleft() != token:
+                self._forced.clear()
+            self._append(token)
+        self._begun = []
 
     def _plan_logprobs(self, message: TokenizedGenerateReqInput) -> LogprobRecord | None:
         start, also = message.logprob_start_len, self.params.logprobs

@@ -40,6 +40,7 @@ class Scheduler(Generic[S]):
     ) -> None:
         """`scored_rows` bounds a step's rows of logits, beyond one for each sequence."""
         self.cache = cache
+        self.slots = slots
         self.kv_tokens = kv_tokens
         self.running: list[S] = []  # oldest first
         self.waiting: deque[S] = deque()

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 from tokenloom.protocol.errors import TokenloomError
 from tokenloom.protocol.outputs import FinishDetails
@@ -16,6 +17,8 @@ from tokenloom.worker.speculation.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
+_LONG_STEP_SECONDS = 3.0
+
 
 class Stepper:
     def __init__(
@@ -26,12 +29,16 @@ class Stepper:
         sampler: Sampler,
         speculator: Speculator | None = None,
         device_sampler: DeviceSampler | None = None,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.scheduler = scheduler
         self.pace = pace
         self.speculator = speculator
         self.steps = 0
         self.prefilled_tokens = 0
+        # Told how long a step might take, before one that could be mistaken for a hang.
+        self.before_long_step: Callable[[float], None] | None = None
+        self._clock = clock
         self._backend = backend
         self._sampler = sampler
         self._device_sampler = device_sampler
@@ -43,13 +50,16 @@ class Stepper:
             return []
         spans.sort(key=_slot)  # with a stream for each slot, any other order costs extra passes
         drafts = self.speculator.draft(spans, self.scheduler) if self.speculator else {}
-        started = time.perf_counter()
+        started = self._clock()
         batch = Batch()
         for request, start, end, outputs in spans:
             draft = drafts.get(request, [])
             batch.add(request.slot, start, request.tokens[start:end] + draft, outputs + len(draft))
             batch.owners[request.slot] = request.rid
         narrowed = self._narrow(spans)
+        at_worst = self.pace.longest_plausible(len(batch.tokens), max(batch.positions))
+        if at_worst > _LONG_STEP_SECONDS and self.before_long_step:
+            self.before_long_step(at_worst)
         try:
             logits = self._backend.decode(batch)
         except DecodeError as error:
@@ -58,7 +68,7 @@ class Stepper:
         self.scheduler.record(spans)
         prompt_rows = self._sample(spans, drafts, batch, logits, narrowed)
         self.prefilled_tokens += prompt_rows
-        self.pace.record(len(batch.tokens), prompt_rows > 0, time.perf_counter() - started)
+        self.pace.record(len(batch.tokens), prompt_rows > 0, self._clock() - started)
         if self.speculator:
             self.speculator.learn(spans, drafts)
         self._settle(spans, drafts)

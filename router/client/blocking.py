@@ -1,6 +1,7 @@
 """The blocking client: the asyncio one, on a thread of its own."""
 
 import asyncio
+import copy
 import os
 import queue
 import threading
@@ -10,7 +11,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 from tokenloom.protocol.client_wire import Chunk, ClusterStatus
 from tokenloom.protocol.limits import ROUTER_ADDRESS
-from tokenloom.router.client.asynchronous import DEFAULT_TIMEOUT, RouterClient
+from tokenloom.router.client.asynchronous import DEFAULT_TIMEOUT, Addresses, KeyFile, RouterClient
 from tokenloom.router.client.completion import Completion
 from tokenloom.router.client.options import Options, PromptInput
 
@@ -46,9 +47,15 @@ class _Background:
 class BlockingRouterClient:
     """`RouterClient` for scripts and WSGI apps. Threads may share one, and it survives a fork."""
 
-    def __init__(self, address: str = ROUTER_ADDRESS, *, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self.address = RouterClient(address, timeout=timeout).address
-        self._timeout = timeout
+    def __init__(
+        self,
+        address: Addresses = ROUTER_ADDRESS,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        key: KeyFile = None,
+    ) -> None:
+        self._unused = RouterClient(address, timeout=timeout, key=key)  # each process copies it
+        self.address = self._unused.address
         self._lock = threading.Lock()
         self._background: _Background | None = None
 
@@ -83,6 +90,10 @@ class BlockingRouterClient:
         background = self._start()
         return _wait(background.submit(background.client.status()))
 
+    def drain(self, worker: str) -> ClusterStatus:
+        background = self._start()
+        return _wait(background.submit(background.client.drain(worker)))
+
     def close(self) -> None:
         with self._lock:
             background, self._background = self._background, None
@@ -92,7 +103,7 @@ class BlockingRouterClient:
     def _start(self) -> _Background:
         with self._lock:
             if self._background is None or self._background.pid != os.getpid():
-                self._background = _Background(RouterClient(self.address, timeout=self._timeout))
+                self._background = _Background(copy.copy(self._unused))
             return self._background
 
 

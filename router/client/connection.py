@@ -1,111 +1,119 @@
-"""One socket to the router, shared by all calls, and the watch on whether it still answers."""
+"""One socket, shared by all calls, to whichever of the routers answers."""
 
 import asyncio
+import secrets
 from collections import deque
+from collections.abc import Sequence
 
 import zmq
 
-from tokenloom.protocol import sockets
-from tokenloom.protocol.client_wire import (
-    Cancel,
-    Chunk,
-    Chunks,
-    ClusterStatus,
-    Failure,
-    Ping,
-    Pong,
-    Status,
-    ToClient,
-)
-from tokenloom.protocol.codec import Decoder, encode
+from tokenloom.protocol import limits, sockets
+from tokenloom.protocol.client_wire import ToClient
+from tokenloom.protocol.codec import Decoder
 from tokenloom.protocol.dropped import DroppedFrames
-from tokenloom.protocol.errors import (
-    MalformedFrame,
-    Overloaded,
-    RequestFailed,
-    RouterUnavailable,
-    TokenloomError,
-)
+from tokenloom.protocol.errors import MalformedFrame, RouterUnavailable, TokenloomError
+from tokenloom.protocol.keys import Key
+from tokenloom.router.client.calls import Calls
 
-_PINGS_PER_TIMEOUT = 4
+_CHECKS_PER_TIMEOUT = 4
 _MESSAGES_PER_TURN = 64  # then the event loop's other tasks get theirs
+_EVENTS = (
+    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_DISCONNECTED
+    | zmq.EVENT_CONNECT_RETRIED
+    | sockets.HANDSHAKE_FAILED
+)
 
 _decode = Decoder[ToClient](ToClient)
 
-Reply = Chunk | ClusterStatus | TokenloomError
-
-
-class Inbox:
-    """One call's replies. A slow reader holds up nobody: at most its own answer piles up here."""
-
-    __slots__ = ("_waiter", "replies", "unfinished")
-
-    def __init__(self, answers: int) -> None:
-        self.unfinished = answers
-        self.replies: deque[Reply] = deque()
-        self._waiter: asyncio.Future[None] | None = None
-
-    def put(self, reply: Reply) -> None:
-        self.replies.append(reply)
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
-
-    def filled(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
-        self._waiter = loop.create_future()
-        return self._waiter
-
 
 class Connection:
-    def __init__(self, address: str, timeout: float) -> None:
+    def __init__(self, addresses: Sequence[str], key: Key | None, timeout: float) -> None:
         self.loop = asyncio.get_running_loop()
         self.closed = False
-        self._address = address
+        self.calls = Calls(self.loop.time)
+        self._names = " or ".join(addresses)
+        self._addresses = deque(addresses)
+        self._addresses.rotate(secrets.randbelow(len(addresses)))  # so that clients spread out
+        self._key = key
         self._timeout = timeout
-        self._inboxes: dict[int, Inbox] = {}
         self._dropped = DroppedFrames()
         self._watchdog: asyncio.TimerHandle | None = None
+        # Checks are counted, not seconds, so that a pause of this process is not blamed on others.
         self._silent_checks = 0
-        self._read_scheduled = False
-        self._socket = sockets.open_socket(zmq.DEALER)
-        try:
-            sockets.connect(self._socket, address)
-        except TokenloomError as error:
-            self._socket.close()
-            raise RouterUnavailable(str(error)) from None
-        self.loop.add_reader(self._socket.fileno(), self._read)
+        self._untried = len(addresses) - 1  # since the last check
+        self._is_up = self._was_refused = self._read_scheduled = False
+        self._dial()
 
-    def open(self, call_id: int, payload: bytes, answers: int = 1) -> Inbox:
-        if not self._send(payload):
-            raise Overloaded(f"too many requests are waiting to be sent to {self._address}")
-        inbox = self._inboxes[call_id] = Inbox(answers)
+    def watch(self) -> None:
+        """Keep checking on the router for as long as there are calls."""
         if self._watchdog is None:
             self._silent_checks = 0
             self._schedule_check()
-        return inbox
-
-    def cancel(self, call_id: int) -> None:
-        """Abort a call, unless it has ended."""
-        if self._inboxes.pop(call_id, None) and not self.loop.is_closed():
-            self._send(encode(Cancel(call_id)))
 
     def close(self, error: type[TokenloomError], reason: str) -> None:
-        """Closing also discards unsent requests, which a later router would run for nobody."""
         if self.closed:
             return
         self.closed = True
         if self._watchdog:
             self._watchdog.cancel()
+        self._hang_up()
+        if not self.loop.is_closed():
+            for call_id in list(self.calls.open):
+                self.calls.end(call_id, error(reason))
+        self.calls.open.clear()
+
+    def _dial(self) -> None:
+        self._socket = sockets.open_socket(zmq.DEALER)
+        self._monitor = sockets.Monitor(self._socket, _EVENTS)
+        try:
+            sockets.connect(self._socket, self._addresses[0], self._key)
+        except TokenloomError as error:
+            self._monitor.close()
+            self._socket.close()
+            raise RouterUnavailable(str(error)) from None
+        self.loop.add_reader(self._socket.fileno(), self._read)
+        self.loop.add_reader(self._monitor.socket.fileno(), self._on_event)
+        self.loop.call_soon(self._on_event)
+
+    def _hang_up(self) -> None:
+        """This also discards unsent requests, which a later router would run for nobody."""
+        self._is_up = False
+        self.calls.disconnected()
+        if self._socket.closed:
+            return
         if not self.loop.is_closed():
             self.loop.remove_reader(self._socket.fileno())
-            for call_id in list(self._inboxes):
-                self._end(call_id, error(reason))
-        self._inboxes.clear()
+            self.loop.remove_reader(self._monitor.socket.fileno())
+        self._monitor.close()
         self._socket.close()
 
-    def _send(self, payload: bytes) -> bool:
-        # The socket's descriptor signals only changes, and a send can swallow the signal.
-        self._schedule_read()
-        return sockets.try_send(self._socket, payload)
+    def _try_the_next(self) -> None:
+        self._hang_up()
+        self._addresses.rotate()
+        try:
+            self._dial()
+        except RouterUnavailable as error:
+            self.close(RouterUnavailable, str(error))
+
+    def _on_event(self) -> None:
+        for event, _ in () if self.closed else self._monitor.events():
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._is_up, self._was_refused = True, False
+                self.calls.connected(self._send)
+            elif event & sockets.HANDSHAKE_FAILED:
+                self._was_refused = True
+            elif self._is_up or self._untried > 0:
+                self._untried = len(self._addresses) - 1 if self._is_up else self._untried - 1
+                self._try_the_next()
+                return
+
+    def _send(self, payload: bytes) -> None:
+        """What a full queue refuses is missed by the next ping, and sent again."""
+        if not self.loop.is_closed():
+            # The socket's descriptor signals only changes, and a send can swallow the signal.
+            self._schedule_read()
+            sockets.try_send(self._socket, payload)
 
     def _schedule_read(self) -> None:
         if not self._read_scheduled:
@@ -118,55 +126,41 @@ class Connection:
             if self.closed or not sockets.has_message(self._socket):
                 return
             try:
-                self._handle(_decode(self._socket.recv()))
+                self.calls.handle(_decode(self._socket.recv()))
                 self._silent_checks = 0
             except MalformedFrame as error:
-                self._dropped.record(self._address, error)
+                self._dropped.record(self._names, error)
         self._schedule_read()
 
-    def _handle(self, message: ToClient) -> None:
-        match message:
-            case Chunks():
-                for call_id, chunk in message.rows:
-                    if inbox := self._inboxes.get(call_id):
-                        inbox.put(chunk)
-                        if chunk.finish_reason:
-                            inbox.unfinished -= 1
-                            if not inbox.unfinished:
-                                del self._inboxes[call_id]
-            case Failure():
-                self._end(message.call_id, message.exception())
-            case Status():
-                self._end(message.call_id, message.cluster)
-            case Pong():
-                for call_id in message.unknown_calls:
-                    reason = (
-                        f"the router at {self._address} lost the request: it restarted, or the "
-                        "connection broke or fell too far behind; send the request again"
-                    )
-                    self._end(call_id, RequestFailed(reason))
-
-    def _end(self, call_id: int, reply: Reply) -> None:
-        if inbox := self._inboxes.pop(call_id, None):
-            inbox.unfinished = 0
-            inbox.put(reply)
-
     def _schedule_check(self) -> None:
-        self._watchdog = self.loop.call_later(self._timeout / _PINGS_PER_TIMEOUT, self._check)
+        self._watchdog = self.loop.call_later(self._timeout / _CHECKS_PER_TIMEOUT, self._check)
 
     def _check(self) -> None:
-        # Checks are counted, not seconds, so that a pause of this process is not blamed on the
-        # router.
         self._watchdog = None
-        if not self._inboxes:
-            return
         self._silent_checks += 1
-        if self._silent_checks > _PINGS_PER_TIMEOUT:
-            self.close(
-                RouterUnavailable,
-                f"no router answers at {self._address}; start one with `tokenloom serve`, "
-                "or check the address",
+        timeouts, into_next = divmod(self._silent_checks - 1, _CHECKS_PER_TIMEOUT)
+        if timeouts:
+            self._give_up(
+                also_on_accepted=(timeouts - 1) * self._timeout >= limits.CLUSTER_WAIT_SECONDS
             )
+        if not self.calls.open:
+            if timeouts or not self._is_up:
+                self.close(RouterUnavailable, "no router answers")
             return
-        self._send(encode(Ping(list(self._inboxes))))
+        self.calls.ping()
         self._schedule_check()
+        has_others = len(self._addresses) > 1
+        if (has_others and not self._is_up) or (timeouts and not into_next):
+            self._untried = len(self._addresses) - 1
+            self._try_the_next()
+
+    def _give_up(self, also_on_accepted: bool) -> None:
+        reason = (
+            f"no router answers at {self._names}; start one with `tokenloom serve`, "
+            "or check the address"
+        )
+        if self._was_refused:
+            reason = f"the router at {self._names} refuses this client; {sockets.KEY_ADVICE}"
+        for call_id, inbox in list(self.calls.open.items()):
+            if also_on_accepted or not (inbox.answers and inbox.tries):
+                self.calls.end(call_id, RouterUnavailable(reason))

@@ -13,11 +13,17 @@ from tokenloom.protocol.codec import encode
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.reports import SALT_PARAMETER
 from tokenloom.protocol.requests import SamplingParams
-from tokenloom.protocol.validation import check_size
+from tokenloom.protocol.validation import check_call
 
 PromptInput = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
-_REQUEST_FIELDS = ("return_logprob", "logprob_start_len", "top_logprobs_num")
+_REQUEST_FIELDS = (
+    "return_logprob",
+    "logprob_start_len",
+    "top_logprobs_num",
+    "priority",
+    "deadline",
+)
 _FIELD_TYPES = {SALT_PARAMETER: str} | {
     field.name: field.type
     for struct in (SamplingParams, Generate)
@@ -56,23 +62,25 @@ class Options(TypedDict, total=False):
     ebnf: str | None
     structural_tag: str | Mapping[str, Any] | None
     cache_salt: str | None
+    priority: int | None
+    deadline: float | None
 
 
 def encode_generate(
     call_id: int, prompt: PromptInput, options: Mapping[str, Any], stream: bool
-) -> tuple[bytes, int]:
-    """The message's bytes, and how many answers it asks for."""
+) -> tuple[Generate, bytes]:
     try:
         values = _checked(options)
         fields = {name: values.pop(name) for name in _REQUEST_FIELDS if name in values}
         if SALT_PARAMETER in values:
             values["custom_params"] = {SALT_PARAMETER: values.pop(SALT_PARAMETER)}
         sampling = SamplingParams(**values)
-        payload = encode(Generate(call_id, _prompt(prompt), sampling, stream, **fields))
+        message = Generate(call_id, _prompt(prompt), sampling, stream, **fields)
+        payload = encode(message)
     except (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequest(f"the request cannot be sent: {error}") from None
-    check_size(len(payload))
-    return payload, sampling.n
+    check_call(message, len(payload))
+    return message, payload
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,50 +1,58 @@
 """The detokenizer process. It dials the router, and needs no model file."""
 
+import logging
+import time
+
 import zmq
 
 from tokenloom.lifecycle import collect_garbage_rarely
-from tokenloom.protocol import sockets
+from tokenloom.protocol import limits, sockets
 from tokenloom.protocol.codec import Decoder, encode
-from tokenloom.protocol.detokenizer_wire import (
-    CloseStream,
-    DetokenizerHello,
-    OpenStream,
-    ToDetokenizer,
-    Vocabulary,
-)
+from tokenloom.protocol.detokenizer_wire import DetokenizerHello, OpenStream, ToDetokenizer
 from tokenloom.protocol.dropped import DroppedFrames
 from tokenloom.protocol.errors import InvalidRequest, MalformedFrame
-from tokenloom.protocol.outputs import BatchTokenIDOutSlim
-from tokenloom.router.detokenizer.streams import Streams
+from tokenloom.protocol.keys import Key
+from tokenloom.router.detokenizer.state import DetokenizerState
+
+log = logging.getLogger(__name__)
 
 _decode = Decoder[ToDetokenizer](ToDetokenizer)
 
 
-def run_detokenizer(address: str) -> None:
-    socket = sockets.open_socket(zmq.DEALER)
-    monitor = sockets.Monitor(socket, zmq.EVENT_HANDSHAKE_SUCCEEDED)
-    sockets.connect(socket, address)
-    waiter = sockets.Waiter(socket, monitor.socket)
+def run_detokenizer(address: str, key: Key | None) -> None:
     collect_garbage_rarely()
-    dropped = DroppedFrames()
-    streams = Streams(Vocabulary([], [], [], adds_space=False))
+    dropped, has_warned = DroppedFrames(), False
     while True:
-        for ready in waiter.wait():
-            if ready is not socket:
-                for _ in monitor.events():  # every connection is to a router that does not know us
-                    socket.send(encode(DetokenizerHello()))
-                continue
-            try:
-                match message := _decode(socket.recv()):
-                    case BatchTokenIDOutSlim():
-                        decoded = streams.decode(message)
-                        if decoded.deliveries:
-                            sockets.send(socket, encode(decoded))
-                    case OpenStream():
-                        streams.open(message)
-                    case CloseStream():
-                        streams.close(message.rid)
-                    case Vocabulary():
-                        streams = Streams(message)
-            except (MalformedFrame, InvalidRequest) as error:
-                dropped.record("the router", error)
+        with sockets.open_socket(zmq.DEALER) as socket:
+            if _serve(socket, address, key, dropped) and not has_warned:
+                has_warned = True
+                log.warning("the router at %s refuses us; %s", address, sockets.KEY_ADVICE)
+        time.sleep(0.1)
+
+
+def _serve(socket: sockets.Socket, address: str, key: Key | None, dropped: DroppedFrames) -> bool:
+    """Until the connection ends. True if that was at its handshake."""
+    sockets.expect_heartbeats(socket, limits.SILENT_PEER_SECONDS)
+    monitor = sockets.Monitor(socket, zmq.EVENT_DISCONNECTED | sockets.HANDSHAKE_FAILED)
+    sockets.connect(socket, address, key)
+    sockets.try_send(socket, encode(DetokenizerHello()))
+    waiter, state, last_said = sockets.Waiter(socket, monitor.socket), DetokenizerState(), 0.0
+    while waiter.wait()[-1] is socket:
+        try:
+            message = _decode(socket.recv())
+            reply = state.handle(message)
+        except (MalformedFrame, InvalidRequest) as error:
+            dropped.record("the router", error)
+            continue
+        # Rebuilding thousands of streams can take longer than the router's patience.
+        if (
+            isinstance(message, OpenStream)
+            and message.delivered
+            and time.monotonic() > last_said + 1
+        ):
+            reply, last_said = state.sign_of_life(), time.monotonic()
+        if reply and not sockets.try_send(socket, encode(reply)):
+            break
+    was_refused = any(event & sockets.HANDSHAKE_FAILED for event, _ in monitor.events())
+    monitor.close()
+    return was_refused

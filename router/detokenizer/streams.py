@@ -1,4 +1,4 @@
-"""The detokenizer's state: frames in, each client's chunks out. No I/O."""
+"""The open streams: frames in, each client's chunks out. No I/O."""
 
 from collections import defaultdict
 
@@ -16,19 +16,23 @@ _ABORT = FinishDetails("abort")
 
 
 class _Stream:
-    __slots__ = ("call_id", "client", "decoder", "index", "tokens", "vocabulary_size")
+    __slots__ = ("_prompt_tokens", "_size", "call_id", "client", "decoder", "index", "tokens")
 
     def __init__(self, opening: OpenStream, decoder: StopSequenceDecoder, size: int) -> None:
         self.client, self.call_id, self.index = opening.client, opening.call_id, opening.index
         self.decoder = decoder
         self.tokens = 0
-        self.vocabulary_size = size
+        self._prompt_tokens = opening.prompt_tokens
+        self._size = size
+        self.advance(opening.delivered, 0)  # which leaves it holding back what it held before
 
-    def advance(self, ids: list[int], prompt_tokens: int, cached_tokens: int) -> Chunk:
+    def advance(self, ids: list[int], cached_tokens: int) -> Chunk:
         """Tokens that the worker made after a stop string are dropped, and not counted."""
         decoder, text, count, details = self.decoder, "", 0, None
+        if decoder.matched is not None:
+            ids, details = [], FinishDetails.aborted("the resumed answer had ended already", 400)
         for token in ids:
-            if not 0 <= token < self.vocabulary_size:
+            if not 0 <= token < self._size:
                 reason = f"the worker sent token {token}, which is outside the vocabulary"
                 details = FinishDetails.aborted(reason, 500)
                 break
@@ -38,7 +42,9 @@ class _Stream:
                 details = FinishDetails("stop", matched=decoder.matched)
                 break
         self.tokens += count
-        chunk = Chunk(text, ids, prompt_tokens, self.tokens, cached_tokens, None, None, self.index)
+        chunk = Chunk(
+            text, ids, self._prompt_tokens, self.tokens, cached_tokens, None, None, self.index
+        )
         if details:
             chunk.token_ids, chunk.finish_reason = ids[:count], details.type
             chunk.finish_details = details
@@ -93,6 +99,13 @@ class Streams:
             opening, StopSequenceDecoder(decoder, stops), len(vocabulary.pieces)
         )
 
+    def move(self, rid: str, new_rid: str) -> None:
+        if stream := self._streams.pop(rid, None):
+            self._streams[new_rid] = stream
+
+    def clear(self) -> None:
+        self._streams.clear()
+
     def close(self, rid: str) -> None:
         self._streams.pop(rid, None)
 
@@ -102,14 +115,12 @@ class Streams:
         failures = []
         frame.check_columns()
         has_extras, streams = frame.has_extras, self._streams
-        columns = frame.output_ids, frame.finished_reasons, frame.prompt_tokens, frame.cached_tokens
-        for row, (rid, ids, reason, prompt, cached) in enumerate(
-            zip(frame.rids, *columns, strict=True)
-        ):
+        columns = frame.rids, frame.output_ids, frame.finished_reasons, frame.cached_tokens
+        for row, (rid, ids, reason, cached) in enumerate(zip(*columns, strict=True)):
             stream = streams.get(rid)
             if stream is None:  # it has stopped, or belongs to another detokenizer
                 continue
-            chunk = stream.advance(ids, prompt, cached)
+            chunk = stream.advance(ids, cached)
             if reason or has_extras:
                 stream.complete(chunk, RequestOutput(frame, row))
             if chunk.finish_reason is None:

@@ -1,10 +1,8 @@
 """The router's handle on its tokenizer processes. No method waits for one."""
 
-import os
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterator
-from contextlib import suppress
 from multiprocessing import Pipe
 from typing import NamedTuple
 
@@ -14,6 +12,7 @@ from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import ChatPrompt, TextPrompt
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.detokenizer_wire import Vocabulary
+from tokenloom.protocol.sockets import Wake
 
 _LONG_PROMPT_BYTES = 16 << 10
 _LOAD_SECONDS = 120.0
@@ -134,7 +133,7 @@ class _Lane(threading.Thread):
 class TokenizerPool:
     """Long prompts have a process of their own, started on first use, so short ones never wait."""
 
-    def __init__(self, source: TokenizerSource, wake: "Wake") -> None:
+    def __init__(self, source: TokenizerSource, wake: Wake) -> None:
         self._wake = wake
         self._results: deque[Loaded | Encoded] = deque()
         encoded = encode(source)
@@ -162,18 +161,3 @@ class TokenizerPool:
     def close(self) -> None:
         self._short.close()
         self._long.close()
-
-
-class Wake:
-    """A file descriptor that another thread can make readable."""
-
-    def __init__(self) -> None:
-        self.fd, self._write_end = os.pipe()
-        os.set_blocking(self._write_end, False)
-
-    def signal(self) -> None:
-        with suppress(BlockingIOError):  # full, so readable already
-            os.write(self._write_end, b"!")
-
-    def clear(self) -> None:
-        os.read(self.fd, 1 << 16)

@@ -2,6 +2,7 @@
 
 from tokenloom.protocol.client_wire import Chunk, ClusterStatus, WorkerStatus
 from tokenloom.protocol.errors import (
+    DeadlineExceeded,
     InvalidRequest,
     Overloaded,
     RequestFailed,
@@ -18,6 +19,7 @@ __all__ = [
     "Chunk",
     "ClusterStatus",
     "Completion",
+    "DeadlineExceeded",
     "FinishDetails",
     "InvalidRequest",
     "Overloaded",

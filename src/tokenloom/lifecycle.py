@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -50,6 +51,10 @@ def collect_garbage_rarely() -> None:
     """A frame is hundreds of short-lived lists, and each collection would stall every stream."""
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
+
+
+def worker_name(pid: int) -> str:
+    return f"{socket.gethostname()}-{pid}"
 
 
 class Child:

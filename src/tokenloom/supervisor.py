@@ -1,29 +1,33 @@
-"""`tokenloom serve`: start the cluster's processes, watch them, and stop them all together."""
+"""`tokenloom serve`: start the cluster's processes, keep them running, and stop them together."""
 
 import logging
 import os
 import subprocess
+import threading
 import time
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import zmq
 
 from tokenloom.hardware import decoding_threads
-from tokenloom.lifecycle import Child
+from tokenloom.keeper import MOST_FAILED_STARTS, Keeper
+from tokenloom.lifecycle import Child, worker_name
 from tokenloom.protocol import addresses, limits, sockets
 from tokenloom.protocol.errors import RouterUnavailable, StartupError
 from tokenloom.router.client.blocking import BlockingRouterClient
+from tokenloom.router.config import RouterConfig
 from tokenloom.router.engine_sockets import lane_addresses
 from tokenloom.worker.config import WorkerConfig
 
 log = logging.getLogger(__name__)
 
 EXPLAINED_EXIT = 1  # the status of a process that has printed why it stops
-_STARTING_POLL_SECONDS = 0.1
-_RUNNING_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.1
+_POLLS_PER_ROLL_CALL = 30
 
 
 class ChildExplained(Exception):
@@ -57,36 +61,120 @@ def pull(model: str) -> Path:
     return Path(os.fsdecode(path.removesuffix(b"\n")))
 
 
-def supervise(
-    model: Path, workers: int, listen: str, handshake: str, config: WorkerConfig, policy: str
-) -> None:
-    config = replace(config, threads=config.threads or max(1, decoding_threads() // workers))
-    router_address = addresses.dialable(listen)
-    with ExitStack() as cleanup:
-        cleanup.callback(_remove_socket_files, listen, handshake)
+@contextmanager
+def own_detokenizer(listen: str, key: Path | None) -> Iterator[None]:
+    """For a router without a supervisor: one that is started again whenever it dies."""
+    keeper, stopping = _detokenizer(listen, key), threading.Event()
 
-        def start(name: str, *arguments: str) -> Child:
-            child = start_command(name, *arguments)
-            children.append(child)
-            return child
+    def keep() -> None:
+        polls_alive = 0
+        while not stopping.wait(_POLL_SECONDS):
+            polls_alive = polls_alive + 1 if keeper.child.process.poll() is None else 0
+            if polls_alive > _POLLS_PER_ROLL_CALL:
+                keeper.note(is_working=True, seconds=0)
+            keeper.check()
 
-        children: list[Child] = []
-        cleanup.callback(_stop_all, children)
-        start("the router", "router", f"--listen={listen}", f"--handshake={handshake}",
-              "--no-detokenizer", "--model=", f"--policy={policy}")  # fmt: skip
-        start("the detokenizer", "detokenizer", f"--router={router_address}")
-        essential = list(children)
-        # One at a time: each worker sizes its cache by the memory that the others have left.
-        for index in range(workers):
-            flags = _flags(replace(config, memory_share=config.memory_share / (workers - index)))
-            start(f"worker {index}", "worker", str(model), f"--engine-index={index}",
-                  f"--connect={addresses.dialable(handshake)}", *flags)  # fmt: skip
-            _wait_for_workers(router_address, index + 1, children)
-        log.info("ready at %s", listen)
-        _watch(essential, children[len(essential) :])
+    thread = threading.Thread(target=keep, name="keeper", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        thread.join()
+        keeper.child.stop()
 
 
-def _flags(config: WorkerConfig) -> list[str]:
+class Supervisor:
+    def __init__(self, config: RouterConfig, key: Path | None) -> None:
+        self._config = config
+        self._key = key
+        self._keepers: list[Keeper] = []  # the router, the detokenizer, then the workers
+        self._client = BlockingRouterClient(addresses.dialable(config.listen), timeout=1, key=key)
+
+    def run(self, model: Path, workers: int, config: WorkerConfig) -> None:
+        config = replace(config, threads=config.threads or max(1, decoding_threads() // workers))
+        with ExitStack() as cleanup:
+            cleanup.callback(self._remove_socket_files)
+            cleanup.callback(self._stop_all)
+            cleanup.enter_context(self._client)
+            flags = ("--no-detokenizer", "--model=", *_flags(self._config))
+            self._keepers.append(_keeper("the router", self._key, "router", *flags))
+            self._keepers.append(_detokenizer(self._config.listen, self._key))
+            # One at a time: each worker sizes its cache by the memory that the others have left.
+            for index in range(workers):
+                own = replace(config, memory_share=config.memory_share / (workers - index))
+                self._start_worker(model, index, own)
+            log.info("ready at %s", self._config.listen)
+            self._watch()
+
+    def _start_worker(self, model: Path, index: int, config: WorkerConfig) -> None:
+        connect = f"--connect={addresses.dialable(self._config.handshake)}"
+        arguments = ("worker", str(model), f"--engine-index={index}", connect, *_flags(config))
+        self._keepers.append(_keeper(f"worker {index}", self._key, *arguments))
+        while True:
+            _check_alive(keeper.child for keeper in self._keepers)
+            if self._call_the_roll(seconds=0) and all(each.has_worked for each in self._keepers):
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def _watch(self) -> None:
+        router, detokenizer, *workers = self._keepers
+        polls = 0
+        while True:
+            time.sleep(_POLL_SECONDS)
+            polls += 1
+            for keeper in self._keepers:
+                keeper.check()
+            if (
+                router.has_given_up
+                or detokenizer.has_given_up
+                or all(w.has_given_up for w in workers)
+            ):
+                name = next(keeper for keeper in self._keepers if keeper.has_given_up).child.name
+                raise StartupError(f"{name} failed to start {MOST_FAILED_STARTS} times in a row")
+            is_starting = not all(each.has_worked or each.has_given_up for each in self._keepers)
+            if is_starting or polls >= _POLLS_PER_ROLL_CALL:
+                self._call_the_roll(polls * _POLL_SECONDS)
+                polls = 0
+
+    def _call_the_roll(self, seconds: float) -> bool:
+        """Tell each keeper whether its child is doing its job. True if the cluster is ready."""
+        router, detokenizer, *workers = self._keepers
+        try:
+            status = self._client.status()
+        except RouterUnavailable:
+            router.note(False, seconds + 1)
+            return False
+        router.note(True, seconds)
+        detokenizer.note(status.detokenizers > 0, seconds)
+        working = {each.name for each in status.workers if not each.is_stalled}
+        for keeper in workers:
+            keeper.note(worker_name(keeper.child.process.pid) in working, seconds)
+        return status.ready
+
+    def _stop_all(self) -> None:
+        for keeper in reversed(self._keepers):  # the router last, or its workers would rejoin
+            keeper.child.process.terminate()
+        for keeper in self._keepers:
+            keeper.child.stop()
+
+    def _remove_socket_files(self) -> None:
+        """The router removes its own, unless it was killed."""
+        listen, handshake = self._config.listen, self._config.handshake
+        lanes = (lane_addresses(handshake, lane) for lane in range(limits.MAX_WORKERS_PER_INDEX))
+        for address in (listen, handshake, *(address for pair in lanes for address in pair)):
+            addresses.remove_stale_socket(address)
+
+
+def _keeper(name: str, key: Path | None, *arguments: str) -> Keeper:
+    return Keeper(partial(start_command, name, *arguments, *([f"--key={key}"] if key else [])))
+
+
+def _detokenizer(listen: str, key: Path | None) -> Keeper:
+    return _keeper("the detokenizer", key, "detokenizer", f"--router={addresses.dialable(listen)}")
+
+
+def _flags(config: RouterConfig | WorkerConfig) -> list[str]:
     return [
         f"--{name.replace('_', '-')}={value}"
         for name, values in asdict(config).items()
@@ -95,46 +183,9 @@ def _flags(config: WorkerConfig) -> list[str]:
     ]
 
 
-def _wait_for_workers(address: str, count: int, children: list[Child]) -> None:
-    with BlockingRouterClient(address, timeout=1) as client:
-        while True:
-            _check_alive(children)
-            with suppress(RouterUnavailable):
-                status = client.status()
-                if status.ready and len(status.workers) >= count:
-                    return
-            time.sleep(_STARTING_POLL_SECONDS)
-
-
-def _watch(essential: list[Child], workers: list[Child]) -> None:
-    while True:
-        time.sleep(_RUNNING_POLL_SECONDS)
-        _check_alive(essential)
-        for worker in list(workers):
-            if len(workers) == 1:
-                _check_alive(workers)
-            elif worker.process.poll() is not None:
-                workers.remove(worker)
-                log.warning("%s; %d left", worker.describe_exit(), len(workers))
-
-
 def _check_alive(children: Iterable[Child]) -> None:
     for child in children:
         if child.process.poll() == EXPLAINED_EXIT:
             raise ChildExplained
         if child.process.returncode is not None:
             raise StartupError(child.describe_exit())
-
-
-def _stop_all(children: list[Child]) -> None:
-    for child in reversed(children):  # the router last, or its workers would try to rejoin
-        child.process.terminate()
-    for child in children:
-        child.stop()
-
-
-def _remove_socket_files(listen: str, handshake: str) -> None:
-    """The router removes its own, unless it was killed."""
-    lanes = (lane_addresses(handshake, lane) for lane in range(limits.MAX_WORKERS_PER_INDEX))
-    for address in (listen, handshake, *(address for pair in lanes for address in pair)):
-        addresses.remove_stale_socket(address)

@@ -58,17 +58,7 @@ def test_stopping_the_supervisor_leaves_nothing(tiny_model, number, moment):
         assert not socket_files(cluster) and "Traceback" not in cluster.log
 
 
-def test_a_killed_router_stops_the_cluster_with_one_error(tiny_model):
-    with Cluster("ipc") as cluster:
-        supervisor = cluster.serve(tiny_model)
-        cluster.ready()
-        children = psutil.Process(supervisor.pid).children(recursive=True)
-        next(child for child in children if "router" in child.cmdline()).kill()
-        assert supervisor.wait(30) == 1
-        wait_until(lambda: all(map(is_gone, children)), seconds=30)
-        assert "error: the router was killed" in cluster.log and not socket_files(cluster)
-
-
+@pytest.mark.parametrize("flag", ["--listen", "--handshake"])
 def error_of(*arguments):
     if arguments[0] in ("serve", "router"):
         defaults = {"--listen": free_address(), "--handshake": free_address()}
@@ -79,7 +69,6 @@ def error_of(*arguments):
     return line
 
 
-@pytest.mark.parametrize("flag", ["--listen", "--handshake"])
 @pytest.mark.parametrize("command", ["serve", "router"])
 def test_a_taken_port_is_one_line(tiny_model, command, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:

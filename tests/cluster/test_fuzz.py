@@ -21,6 +21,7 @@ from tokenloom.protocol.requests import SamplingParams
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "2000"))
 SHORT = {"max_new_tokens": 4, "temperature": 0, "ignore_eos": True}
+REPORT = ["WorkerReport", 0, [[1, bytes(16), bytes(8), 0]], [1], [0.1, 0.1, 0.1], {}, False, 4, 0.0]
 
 
 @pytest.fixture
@@ -83,6 +84,10 @@ def test_the_routers_client_socket(cluster, tiny_model, context, rng):
         sampling = SamplingParams(max_new_tokens=3, stop=["x"], n=2, seed=1)
         call = client_wire.Generate(n, rng.choice(prompts), sampling)
         others = [client_wire.Cancel(n - 1), client_wire.Ping([n]), client_wire.GetStatus(n)]
+        others += [
+            client_wire.Drain(n, "x"),
+            client_wire.Generate(n, prompts[1], sampling, resume={1: [5]}),
+        ]
         others += [detokenizer_wire.Decoded([(b"a", b"b")], ["x"], ["y"])]
         peer.send(mutated(rng, rng.choice([call] * 8 + others)))
     peer.send(encode(client_wire.GetStatus(-7)))
@@ -107,7 +112,7 @@ def test_the_routers_engine_sockets_and_the_detokenizer_behind_them(cluster, tin
                     pass
                 rid = message[1][1]
                 for _ in range(10):
-                    engine.output.send(mutated(rng, frame_for(rid)))
+                    engine.output.send(mutated(rng, rng.choice([frame_for(rid), REPORT])))
                 engine.emit(rid, [], finish="length")
                 with suppress(TokenloomError):
                     stream.result()
@@ -130,7 +135,9 @@ def test_a_detokenizer(cluster, context, rng):
     vocabulary = detokenizer_wire.Vocabulary([bytes([n]) for n in range(70)], [0], [0], True)
 
     def opening(rid):
-        return detokenizer_wire.OpenStream(rid, b"c", 1, 0, 0, ["AB!"], [5], False, False, True)
+        return detokenizer_wire.OpenStream(
+            rid, b"c", 1, 0, 0, ["AB!"], [5], False, False, True, 2, [65]
+        )
 
     for n in range(ROUNDS):
         script = [vocabulary, opening(str(n)), frame_for(str(n)), frame_for(str(n))]

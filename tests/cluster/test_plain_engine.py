@@ -29,5 +29,12 @@ def test_the_router_serves_from_a_plain_engine(cluster, tiny_model):
         with pytest.raises(RequestFailed, match="gave no reason"):
             answer.result()
 
+        answer = pool.submit(cluster.client.generate, "Hi", max_new_tokens=5)
+        engine.emit(engine.receive()[1][1], list(b"Hel"))
         engine.output.send(b"ENGINE_CORE_DEAD")
         cluster.wait_for(lambda status: not status.workers)
+        with PlainEngine(cluster.handshake) as successor:
+            _, (_, rid, _, _, prompt, sampling, *_) = successor.receive()
+            assert (prompt, sampling[0], sampling[20]) == (list(b"HiHel"), 2, None)
+            successor.emit(rid, list(b"lo"), finish="length", prompt_tokens=5)
+            assert (answer.result().text, answer.result().prompt_tokens) == ("Hello", 2)

@@ -1,5 +1,7 @@
 """Plugins for tests."""
 
+import os
+import time
 from pathlib import Path
 
 from tokenloom.worker.plugins import Plugin, Veto
@@ -41,3 +43,16 @@ class Trap(Plugin):
 
 def springing(token):
     return [9, 9, 9, 9, 9, token]
+
+
+class Poison(Plugin):
+    """Dies on one marked prompt, and hangs on another until `release` exists."""
+
+    def __init__(self, release):
+        self._release = Path(release)
+
+    def before_decode(self, rows):
+        if Trap._has(rows, BREAK):
+            os._exit(9)
+        while Trap._has(rows, VETO_BEFORE) and not self._release.exists():
+            time.sleep(0.05)

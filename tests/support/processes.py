@@ -42,7 +42,7 @@ def run_cli(*arguments, **options):
 class Cluster:
     """Processes that share one pair of addresses and one log."""
 
-    def __init__(self, transport="tcp"):
+    def __init__(self, transport="tcp", key=None):
         # Not pytest's tmp_path, which can be too long for a socket.
         self._scratch = tempfile.TemporaryDirectory(prefix="loom")
         self.folder = Path(self._scratch.name)
@@ -52,7 +52,7 @@ class Cluster:
             free_address() if transport == "tcp" else f"ipc://{self.folder}/{name}"
             for name in ("listen", "handshake")
         )
-        self.client = BlockingRouterClient(self.listen)
+        self.client = BlockingRouterClient(self.listen, key=key)
 
     def __enter__(self):
         return self

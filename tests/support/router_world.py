@@ -13,16 +13,14 @@ from tokenloom.protocol.client_wire import (
 )
 from tokenloom.protocol.codec import Decoder, decode_abort, decode_request, encode
 from tokenloom.protocol.detokenizer_wire import (
-    CloseStream,
     DetokenizerHello,
-    OpenStream,
     ToDetokenizer,
     Vocabulary,
 )
-from tokenloom.protocol.handshake import ReadyResponse
+from tokenloom.protocol.handshake import ReadyResponse, WorkerFacts
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
 from tokenloom.protocol.requests import MessageType, SamplingParams
-from tokenloom.router.detokenizer.streams import Streams
+from tokenloom.router.detokenizer.state import DetokenizerState
 from tokenloom.router.records import WorkerKey
 from tokenloom.router.state import RouterState
 
@@ -33,9 +31,10 @@ LENGTH = FinishDetails("length", length=1)
 
 
 class World:
-    def __init__(self, workers=1, vocabulary=VOCABULARY, policy="cache-aware"):
-        self.state = RouterState(self, "r", vocabulary, policy)
-        self.streams = Streams(VOCABULARY)
+    def __init__(self, workers=1, vocabulary=VOCABULARY, **settings):
+        self.state = RouterState(self, "r", vocabulary, **settings)
+        self.detokenizer = DetokenizerState()
+        self.is_detokenizing = True
         self.mail = deque()
         self.replies = defaultdict(list)
         self.running = {}
@@ -54,8 +53,9 @@ class World:
             request = decode_request(payload)
             self.running[request.rid] = (worker.lane, request)
         elif kind == MessageType.ABORT:
-            del self.running[decode_abort(payload)[0]]
-        else:
+            for rid in decode_abort(payload):
+                del self.running[rid]
+        elif kind == MessageType.REFUSE:
             self.refused.append(worker.lane)
 
     def load_tokenizer(self, source):
@@ -73,12 +73,12 @@ class World:
         self.settle()
 
     def tell(self, message, peer=b"client"):
-        self.state.peer_message(peer, message, len(encode(message)), now=0)
+        self.state.peer_message(peer, message, len(encode(message)))
         self.settle()
 
-    def ask(self, call_id, prompt=(2,), peer=b"client", **sampling):
+    def ask(self, call_id, prompt=(2,), peer=b"client", fields=None, **sampling):
         prompt = TextPrompt(prompt) if isinstance(prompt, str) else TokenPrompt(list(prompt))
-        self.tell(Generate(call_id, prompt, SamplingParams(**sampling)), peer)
+        self.tell(Generate(call_id, prompt, SamplingParams(**sampling), **fields or {}), peer)
 
     def emit(self, tokens, finish=None, rid=None):
         rid = rid or next(iter(self.running))
@@ -95,13 +95,26 @@ class World:
             if peer != b"detokenizer":
                 self.replies[peer].append(Decoder(ToClient)(payload))
                 continue
-            match message := Decoder(ToDetokenizer)(payload):
-                case OpenStream():
-                    self.streams.open(message)
-                case CloseStream():
-                    self.streams.close(message.rid)
-                case BatchTokenIDOutSlim():
-                    self.state.peer_message(peer, self.streams.decode(message), 0, now=0)
+            reply = self.detokenizer.handle(Decoder(ToDetokenizer)(payload))
+            if reply and self.is_detokenizing:
+                self.state.peer_message(peer, reply, 0)
+
+    def lose(self, index):
+        self.running = {rid: held for rid, held in self.running.items() if held[0] != index}
+        self.state.worker_lost(WorkerKey(index, b""))
+        self.settle()
+
+    def wait(self, seconds):
+        self.state.now += seconds
+        self.state.tick()
+        self.settle()
+
+    def join_ours(self, index, max_model_len=10_000):
+        self.join(index, max_model_len, tokenloom=WorkerFacts(vocabulary_hash=self.vocabulary_hash))
+
+    @property
+    def text(self):
+        return "".join(chunk.text for chunk in self.chunks)
 
     @property
     def chunks(self):
@@ -116,6 +129,9 @@ class World:
     def assert_nothing_is_left(self):
         status = self.state.status()
         assert not (
-            status.open_requests or status.queued_requests or self.jobs or len(self.streams)
+            status.open_requests
+            or status.queued_requests
+            or self.jobs
+            or len(self.detokenizer.streams)
         )
         assert not any(worker.requests for worker in status.workers) and not self.state.placer.index

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.driver import Driver
 from tests.support.fake_engine import TOKENIZER, Rig
 from tests.support.golden import golden
 from tokenloom.protocol import limits
@@ -35,7 +36,7 @@ def test_requests_that_outgrow_the_cache_together_give_what_they_give_alone(real
 def test_abort_frees_the_cache_at_the_next_step():
     rig = Rig().add("a")
     rig.step()
-    rig.engine.abort(["a", "unknown"])
+    rig.abort("a", "unknown")
     rig.step()
     assert rig.finish("a").type == "abort" and not rig.memory.used
 
@@ -67,11 +68,11 @@ def test_stream_interval_groups_tokens():
 
 
 def test_only_first_and_last_tokens_are_urgent():
-    engine = Rig().add("a", max_new_tokens=4).engine
+    rig = Rig().add("a", max_new_tokens=4)
     sent = []
     for _ in range(4):
-        engine.step()
-        frame = engine.take_frame(only_if_urgent=True)
+        rig.engine.step()
+        frame = rig.engine.take_frame(rig.frontend, only_if_urgent=True)
         sent.append(frame and len(frame.output_ids[0]))
     assert sent == [1, None, None, 3]
 
@@ -105,6 +106,7 @@ def test_a_failed_decode_ends_its_own_requests_only():
         ({"max_new_tokens": -1}, "max_new_tokens"),
         ({"min_new_tokens": 9}, "min_new_tokens"),
         ({"n": 2}, "n must be 1"),
+        *(({"custom_params": {"prompt_length": n}}, "prompt_length") for n in (0, 4, "1", 1.0)),
         ({"fields": {"custom_logit_processor": "code"}}, "custom_logit_processor"),
         ({"fields": {"validation_error": "rejected upstream"}}, "rejected upstream"),
     ],
@@ -129,7 +131,7 @@ def test_the_queue_is_bounded(monkeypatch):
 
 def test_the_golden_multimodal_request_is_refused_by_name():
     rig = Rig()
-    rig.engine.add("a", decode_request(golden("generate_multimodal")[1]))
+    rig.engine.add(rig.frontend, "a", decode_request(golden("generate_multimodal")[1]))
     assert "multimodal_inputs" in rig.run().finish("a").message
 
 
@@ -190,3 +192,39 @@ def test_scoring_needs_few_rows_of_logits_at_a_time_and_survives_preemption():
     assert max(len(batch.outputs) for batch in alone.backend.batches) == 11
     assert pressed.scheduler.preemptions
     assert pressed.rows["a"][0].input_token_logprobs == alone.rows["a"][0].input_token_logprobs
+
+
+@pytest.mark.parametrize("logprobs", [None, 1])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {**BUSY, "presence_penalty": 1, "min_new_tokens": 12, "ignore_eos": False},
+        {"seed": 1, "regex": "([a-f]{2}-forced-){2}"},
+        {"seed": 1, "thinking_budget": 4},
+    ],
+    ids=["penalties", "grammar", "thinking"],
+)
+def test_an_answer_is_carried_on_from_any_token_as_if_undisturbed(options, logprobs):
+    prompt = TOKENIZER.encode("<think>")
+    options = {**options, "max_new_tokens": 24, "logprobs": logprobs}
+    whole = Rig().add("a", prompt, **options).run()
+    answer = whole.tokens("a")
+    for cut in range(1, len(answer)):
+        boundary = {"prompt_length": len(prompt)}
+        rest = Rig().add("b", prompt + answer[:cut], custom_params=boundary, **options).run()
+        assert (rest.tokens("b"), rest.finish("b")) == (answer[cut:], whole.finish("a"))
+        assert rest.logprobs("b") == whole.logprobs("a")[cut:]
+        last = rest.rows["b"][-1]
+        assert (last.prompt_tokens, last.completion_tokens) == (len(prompt), len(answer))
+
+
+def test_frontends_share_the_slots_and_see_only_their_own_requests():
+    rig = Rig(slots=8)
+    other = Driver(rig.engine).add("a", [9])
+    for rid in "abcdef":
+        rig.add(rid)
+    assert (rig.report().slots, other.report().slots) == (7, 4)
+    other.abort("b")
+    assert other.step().rids == ["a"]
+    rig.engine.detach(other.frontend)
+    assert [len(rig.run().tokens(rid)) for rid in "abcdef"] == [8] * 6 and not rig.memory.used

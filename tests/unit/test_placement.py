@@ -5,7 +5,6 @@ import pytest
 from tests.support.router_world import LENGTH, World
 from tokenloom.prefix_tree import pack
 from tokenloom.protocol import limits
-from tokenloom.protocol.handshake import WorkerFacts
 from tokenloom.protocol.reports import Speed, Stored, Totals, WorkerReport, salt_of
 from tokenloom.router.records import WorkerKey
 
@@ -15,7 +14,7 @@ CHAT, OTHER = [2, 3] * 500, [3, 4] * 500
 def cluster(workers, **options):
     world = World(workers=0, **options)
     for index in range(workers):
-        world.join(index, 10_000, tokenloom=WorkerFacts(vocabulary_hash=world.vocabulary_hash))
+        world.join_ours(index)
     return world
 
 
@@ -73,7 +72,7 @@ def test_a_request_waits_for_its_busy_worker_while_others_pass_but_not_for_ever(
     world.emit([2], LENGTH)
     assert world.state.status().queued_requests == 0 and len(world.running) == 5
     assert ask(world, CHAT) == [None] and world.state.needs_ticks
-    world.state.tick(2)
+    world.wait(2)
     assert [lane for lane, _ in world.running.values()][-1] == 1
 
 

@@ -112,9 +112,9 @@ def test_flushing_forgets_every_tier_and_tells_the_router(tmp_path):
     )
     for seed in range(3):
         ask(rig, text(seed, 100))
-    stored = {entry.entry for entry in rig.engine.take_report().stored}
+    stored = {entry.entry for entry in rig.report().stored}
     rig.engine.flush_caches()
-    assert set(rig.engine.take_report().evicted) == stored and len(stored) == 3
+    assert set(rig.report().evicted) == stored and len(stored) == 3
     rig.engine.close()
     assert not rig.memory.used and not list(tmp_path.rglob("*.kv"))
 
@@ -186,7 +186,7 @@ def test_no_mix_of_sharing_eviction_aborts_and_failures_changes_an_answer(seed):
         for _ in range(rng.choice([0, 0, 3, 20])):
             rig.step()
         if rng.random() < 0.1:
-            rig.engine.abort([rng.choice(list(asked))])
+            rig.abort(rng.choice(list(asked)))
         if rng.random() < 0.05:
             rig.backend.fail_with = Unknown(-3)
     rig.run().step()
@@ -195,4 +195,4 @@ def test_no_mix_of_sharing_eviction_aborts_and_failures_changes_an_answer(seed):
         assert ours == (expected[: len(ours)] if rig.finish(rid).type == "abort" else expected)
     rig.engine.flush_caches()
     assert not rig.memory.used and not rig.store.tree
-    assert rig.engine.take_report().stored == []
+    assert rig.report().stored == []

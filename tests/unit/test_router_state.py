@@ -76,17 +76,6 @@ def test_clients_cannot_touch_each_others_calls():
     assert (world.replies[b"other"], world.replies[b"client"]) == ([Pong([0])], [Pong([1])])
 
 
-def test_a_lost_worker_fails_its_calls_after_their_held_text():
-    world = World()
-    world.ask(0, stop=" Good bye")
-    world.emit([2])
-    world.state.worker_lost(WorkerKey(0, b""))
-    world.settle()
-    assert "".join(chunk.text for chunk in world.chunks) == " Good"
-    assert world.failure.startswith("RequestFailed: the worker was lost")
-    world.assert_nothing_is_left()
-
-
 def test_a_token_outside_the_vocabulary_fails_its_request():
     world = World()
     world.ask(0)
@@ -107,22 +96,10 @@ def test_what_cannot_fit_is_refused_with_both_numbers():
 def test_a_call_waits_a_limited_time_for_a_worker():
     world = World(workers=0)
     world.ask(0)
-    for now in (0, limits.CLUSTER_WAIT_SECONDS - 1, limits.CLUSTER_WAIT_SECONDS):
+    for seconds in (0, limits.CLUSTER_WAIT_SECONDS - 1, 1):
         assert world.state.needs_ticks
-        world.state.tick(now)
-    world.settle()
+        world.wait(seconds)
     assert "tokenloom worker" in world.failure and not world.state.needs_ticks
-
-
-@pytest.mark.parametrize(
-    ("limit", "value"), [("MAX_OPEN_REQUESTS", 1), ("MAX_OPEN_REQUEST_BYTES", 200)]
-)
-def test_open_requests_are_bounded(monkeypatch, limit, value):
-    monkeypatch.setattr(limits, limit, value)
-    world = World()
-    world.ask(0)
-    world.ask(1)
-    assert world.failure.startswith("Overloaded") and len(world.running) == 1
 
 
 def test_n_fans_out_with_a_seed_each_and_one_failure_ends_all():

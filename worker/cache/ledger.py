@@ -1,4 +1,4 @@
-"""What the cache holds, in any tier, and the changes that the router has yet to hear of."""
+"""What the cache holds, in any tier, and the changes that each router has yet to hear of."""
 
 import itertools
 from collections import Counter
@@ -8,37 +8,47 @@ from tokenloom.protocol.reports import Stored
 _REPORT_BYTES = 4 << 20
 
 
+class News:
+    def __init__(self, entries: dict[int, Stored]) -> None:
+        self.untold = dict(entries)
+        self.evicted: list[int] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.untold or self.evicted)
+
+    def take(self) -> tuple[list[Stored], list[int]]:
+        """As much as suits one message."""
+        stored, size = [], 0
+        while self.untold and size < _REPORT_BYTES:
+            stored.append(self.untold.pop(next(iter(self.untold))))
+            size += len(stored[-1].key)
+        evicted, self.evicted = self.evicted, []
+        return stored, evicted
+
+
 class Ledger:
     def __init__(self) -> None:
         self.hits = Counter[str]()  # tokens reused, by tier
         self._numbers = itertools.count()
         self._entries: dict[int, Stored] = {}
-        self._untold: dict[int, Stored] = {}
-        self._evicted: list[int] = []
+        self._readers: list[News] = []
 
-    @property
-    def has_news(self) -> bool:
-        return bool(self._untold or self._evicted)
+    def subscribe(self) -> News:
+        self._readers.append(News(self._entries))
+        return self._readers[-1]
+
+    def unsubscribe(self, news: News) -> None:
+        self._readers.remove(news)
 
     def add(self, salt: bytes, key: bytes, start: int = 0) -> int:
         number = next(self._numbers)
-        self._entries[number] = self._untold[number] = Stored(number, salt, key, start)
+        entry = self._entries[number] = Stored(number, salt, key, start)
+        for news in self._readers:
+            news.untold[number] = entry
         return number
 
     def remove(self, number: int) -> None:
         del self._entries[number]
-        if self._untold.pop(number, None) is None:
-            self._evicted.append(number)
-
-    def start_over(self) -> None:
-        """For a new frontend, which has been told nothing."""
-        self._untold, self._evicted = dict(self._entries), []
-
-    def take_news(self) -> tuple[list[Stored], list[int]]:
-        """As much as suits one message."""
-        stored, size = [], 0
-        while self._untold and size < _REPORT_BYTES:
-            stored.append(self._untold.pop(next(iter(self._untold))))
-            size += len(stored[-1].key)
-        evicted, self._evicted = self._evicted, []
-        return stored, evicted
+        for news in self._readers:
+            if news.untold.pop(number, None) is None:
+                news.evicted.append(number)

@@ -32,7 +32,9 @@ def _build_app() -> cyclopts.App:
         ask.generate,
         ask.chat,
         ask.status,
+        ask.drain,
         launch.pull,
+        launch.keygen,
         bench.bench,
     )
     for order, command in enumerate(commands):

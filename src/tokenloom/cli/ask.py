@@ -4,6 +4,7 @@ import re
 import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -38,7 +39,8 @@ class Sampling:
     """End the answer before this text. May be repeated."""
 
 
-RouterFlag = Annotated[str, Parameter(help="The router's --listen address.")]
+RouterFlag = Annotated[str, Parameter(help="A router's --listen address, or several with commas.")]
+KeyFlag = Annotated[Path | None, Parameter(help="A key from `tokenloom keygen`.")]
 SamplingFlags = Annotated[Sampling | None, Parameter(name="*")]
 Switch = Annotated[bool, Parameter(negative=())]
 
@@ -48,6 +50,7 @@ def generate(
     *,
     chat: Switch = False,
     router: RouterFlag = ROUTER_ADDRESS,
+    key: KeyFlag = None,
     sampling: SamplingFlags = None,
 ) -> None:
     """Stream a continuation of PROMPT.
@@ -59,7 +62,7 @@ def generate(
     chat
         Send it as a user's message, through the model's chat template.
     """
-    with BlockingRouterClient(router) as client:
+    with BlockingRouterClient(router, key=key) as client:
         _stream(client, [{"role": "user", "content": prompt}] if chat else prompt, sampling)
 
 
@@ -67,6 +70,7 @@ def chat(
     *,
     system: str | None = None,
     router: RouterFlag = ROUTER_ADDRESS,
+    key: KeyFlag = None,
     sampling: SamplingFlags = None,
 ) -> None:
     """Hold a conversation, one message a line. Ctrl-D ends it.
@@ -81,7 +85,7 @@ def chat(
         with suppress(ImportError):
             import readline  # noqa: F401 (gives `input` line editing)
     history = [{"role": "system", "content": system}] if system else []
-    with BlockingRouterClient(router) as client, suppress(EOFError):
+    with BlockingRouterClient(router, key=key) as client, suppress(EOFError):
         client.status()  # fail before anything is typed
         while True:
             line = input("> " if interactive else "")
@@ -99,7 +103,9 @@ def chat(
                 print(f"error: {printable(str(error))}", file=sys.stderr)
 
 
-def status(*, json: Switch = False, router: RouterFlag = ROUTER_ADDRESS) -> None:
+def status(
+    *, json: Switch = False, router: RouterFlag = ROUTER_ADDRESS, key: KeyFlag = None
+) -> None:
     """Show the workers and their load.
 
     Parameters
@@ -107,12 +113,24 @@ def status(*, json: Switch = False, router: RouterFlag = ROUTER_ADDRESS) -> None
     json
         Print JSON.
     """
-    with BlockingRouterClient(router) as client:
+    with BlockingRouterClient(router, key=key) as client:
         cluster = client.status()
     if json:
         print(msgspec.json.format(msgspec.json.encode(cluster).decode()))
     else:
         _print_table(cluster)
+
+
+def drain(worker: str, *, router: RouterFlag = ROUTER_ADDRESS, key: KeyFlag = None) -> None:
+    """Move a worker's requests to the others, and have it exit.
+
+    Parameters
+    ----------
+    worker
+        Its name in `tokenloom status`.
+    """
+    with BlockingRouterClient(router, key=key) as client:
+        print(f"drained; {len(client.drain(worker).workers)} other workers remain")
 
 
 def printable(text: str) -> str:
@@ -151,7 +169,8 @@ def _print_table(cluster: ClusterStatus) -> None:
     for worker in cluster.workers:
         cached = sum(worker.cached_tokens.values())
         table.add_row(
-            *map(printable, (worker.name, worker.model, worker.device)),
+            printable(worker.name) + (" (stuck)" if worker.is_stalled else ""),
+            *map(printable, (worker.model, worker.device)),
             f"{worker.requests}/{worker.max_seqs}",
             f"{worker.kv_tokens_used}/{worker.kv_tokens}",
             str(worker.generated_tokens),

@@ -1,0 +1,34 @@
+"""A router's settings."""
+
+from dataclasses import dataclass
+
+from tokenloom.protocol import limits
+from tokenloom.protocol.addresses import check_address, is_local
+from tokenloom.protocol.errors import StartupError
+from tokenloom.protocol.keys import Key
+from tokenloom.router.records import Policy
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterConfig:
+    listen: str = limits.ROUTER_ADDRESS
+    """Where clients and detokenizers connect."""
+    handshake: str = limits.HANDSHAKE_ADDRESS
+    """Where workers connect."""
+    policy: Policy = "cache-aware"
+    """How requests are shared out among workers."""
+    max_requests: int = limits.MAX_OPEN_REQUESTS
+    """Open requests, running or waiting, beyond which more are refused."""
+    insecure: bool = False
+    """Listen beyond this machine without a key."""
+
+    def check(self, key: Key | None) -> None:
+        if self.max_requests < 1:
+            raise StartupError(f"--max-requests must be at least 1, not {self.max_requests}")
+        for address in (self.listen, self.handshake):
+            check_address(address)
+            if not (key or self.insecure or is_local(address)):
+                raise StartupError(
+                    f"anybody who can reach {address} could read and serve requests; make keys "
+                    "with `tokenloom keygen` and give --key, or say --insecure"
+                )

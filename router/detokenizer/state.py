@@ -1,0 +1,42 @@
+"""What a detokenizer does with each message from its router. No I/O."""
+
+from tokenloom.protocol.detokenizer_wire import (
+    CloseStream,
+    Decoded,
+    MoveStream,
+    OpenStream,
+    StartOver,
+    ToDetokenizer,
+    Vocabulary,
+)
+from tokenloom.protocol.outputs import BatchTokenIDOutSlim
+from tokenloom.router.detokenizer.streams import Streams
+
+
+class DetokenizerState:
+    def __init__(self) -> None:
+        self.streams = Streams(Vocabulary([], [], [], adds_space=False))
+        self._epoch = self._frames = 0
+
+    def handle(self, message: ToDetokenizer) -> Decoded | None:
+        match message:
+            case BatchTokenIDOutSlim():
+                self._frames += 1
+                decoded = self.streams.decode(message)
+                decoded.epoch, decoded.frames = self._epoch, self._frames
+                return decoded
+            case OpenStream():
+                self.streams.open(message)
+            case MoveStream():
+                self.streams.move(message.rid, message.new_rid)
+            case CloseStream():
+                self.streams.close(message.rid)
+            case Vocabulary():
+                self.streams = Streams(message)
+            case StartOver():
+                self.streams.clear()
+                self._epoch, self._frames = message.epoch, 0
+        return None
+
+    def sign_of_life(self) -> Decoded:
+        return Decoded([], [], [], self._epoch, self._frames)

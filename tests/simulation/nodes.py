@@ -1,0 +1,228 @@
+"""Each process: production logic, with the simulated network in place of its sockets."""
+
+import itertools
+from functools import partial
+
+from tests.simulation.model import KV_TOKENS, SLOTS, new_engine
+from tests.simulation.network import End, Process, connect
+from tests.support.fake_engine import TOKENIZER
+from tokenloom.models.tokenizer import vocabulary_hash
+from tokenloom.protocol import limits
+from tokenloom.protocol.client_wire import FromClient, ToClient
+from tokenloom.protocol.codec import Decoder, decode_output, encode
+from tokenloom.protocol.detokenizer_wire import (
+    DetokenizerHello,
+    FromDetokenizer,
+    ToDetokenizer,
+    Vocabulary,
+)
+from tokenloom.protocol.handshake import ReadyResponse, WorkerFacts
+from tokenloom.protocol.reports import WorkerReport
+from tokenloom.router.client.calls import Calls
+from tokenloom.router.detokenizer.state import DetokenizerState
+from tokenloom.router.records import WorkerKey
+from tokenloom.router.state import RouterState
+from tokenloom.worker.session import Session
+
+_VOCABULARY = Vocabulary(TOKENIZER.pieces, TOKENIZER.control_ids, TOKENIZER.end_ids, False)
+_HASH = vocabulary_hash(TOKENIZER.pieces)
+_RETRY_SECONDS, _STEP_SECONDS = 0.2, 0.05
+
+_decode_peer = Decoder(FromClient | FromDetokenizer)
+_decode_order = Decoder(ToDetokenizer)
+_decode_reply = Decoder(ToClient)
+
+
+class Router(Process):
+    def __init__(self, world, name):
+        super().__init__(world.clock)
+        self.state = RouterState(self, name, _VOCABULARY, max_requests=1 << 20)
+        self._peers, self._workers, self._jobs = {}, {}, set()
+        self._numbers = itertools.count()
+        self._last = self.clock.now
+        self._tick()
+
+    @property
+    def is_up(self):
+        return self.is_alive and not self.is_frozen
+
+    def accept_peer(self):
+        peer = b"%d" % next(self._numbers)
+
+        def on_message(payload):
+            self._awake().peer_message(peer, _decode_peer(payload), len(payload))
+
+        def on_close():
+            del self._peers[peer]
+            self._awake().peer_lost(peer)
+
+        end = self._peers[peer] = End(self, limits.SILENT_PEER_SECONDS, on_message, on_close)
+        return end
+
+    def accept_worker(self):
+        """Its input and its output, which are separate connections."""
+        key = WorkerKey(next(self._numbers), b"")
+
+        def on_output(payload):
+            message = decode_output(payload)
+            if isinstance(message, WorkerReport):
+                self._awake().worker_report(key, message)
+            else:
+                self._awake().worker_frame(key, message, payload)
+
+        def on_close():
+            del self._workers[key]
+            self._awake().worker_lost(key)
+
+        self._workers[key] = End(self, limits.FROZEN_SECONDS, None, on_close)
+        facts = WorkerFacts(vocabulary_hash=_HASH)
+        ready = ReadyResponse(KV_TOKENS, max_num_seqs=SLOTS, tokenloom=facts)
+        self.later(0, lambda: key in self._workers and self._awake().worker_joined(key, ready))
+        return self._workers[key], End(self, limits.FROZEN_SECONDS, on_output, lambda: None)
+
+    def send_peer(self, peer, payload):
+        if peer in self._peers:
+            self._peers[peer].send(payload)
+
+    def send_worker(self, key, kind, payload):
+        if key in self._workers:
+            self._workers[key].send(kind, payload)
+
+    def tokenize(self, job, prompt):
+        def done():
+            if job in self._jobs:
+                self._jobs.remove(job)
+                self._awake().prompt_encoded(job, TOKENIZER.encode(prompt.text))
+
+        self._jobs.add(job)
+        self.later(self.clock.rng.random() * 0.05, done)
+
+    def cancel_tokenize(self, job):
+        self._jobs.remove(job)
+
+    def _awake(self):
+        self.state.now += min(self.clock.now - self._last, 1)
+        self._last = self.clock.now
+        return self.state
+
+    def _tick(self):
+        if self._awake().needs_ticks:
+            self.state.tick()
+        self.later(0.25, self._tick)
+
+
+class Worker(Process):
+    def __init__(self, world):
+        super().__init__(world.clock)
+        self.engine, self.memory = new_engine()
+        self._world = world
+        self._links = {}
+        self._is_stepping = False
+        for number in range(len(world.routers)):
+            self._join(number)
+
+    def leave(self):
+        """As on SIGTERM."""
+        for session, *_ in self._links.values():
+            session.announce_leaving()
+        self._is_stepping, self._step = True, lambda: None
+        self.later(0.5, self.kill)
+
+    def _join(self, number):
+        router = self._world.routers[number]
+        if not router.is_up:
+            self.later(_RETRY_SECONDS, self._join, number)
+            return
+
+        def on_message(*frames):
+            session.handle(list(frames))
+            self._start_stepping()
+
+        def on_close():
+            del self._links[number]
+            session.close()
+            for end in (inward, outward):
+                end.close()
+            self._start_stepping()
+            self.later(_RETRY_SECONDS, self._join, number)
+
+        theirs = router.accept_worker()
+        ours = (End(self, limits.SILENT_PEER_SECONDS, on_message, on_close) for _ in theirs)
+        inward, outward = map(connect, ours, theirs)
+        session = Session(self.engine, 0, outward.send, is_our_router=True)
+        self._links[number] = session, inward, outward
+
+    def _start_stepping(self):
+        if not self._is_stepping:
+            self._is_stepping = True
+            self.later(_STEP_SECONDS, lambda: self._step())
+
+    def _step(self):
+        self.engine.step()
+        for session, *_ in self._links.values():
+            session.flush(self.clock.now)
+        self._is_stepping = False
+        if self.engine.has_work:
+            self._start_stepping()
+
+
+class Detokenizer(Process):
+    def __init__(self, world, number):
+        super().__init__(world.clock)
+        self._world, self._number = world, number
+        self._dial()
+
+    def _dial(self):
+        self.state = DetokenizerState()
+        router = self._world.routers[self._number]
+        if not router.is_up:
+            self.later(_RETRY_SECONDS, self._dial)
+            return
+
+        def on_message(payload):
+            if reply := self.state.handle(_decode_order(payload)):
+                end.send(encode(reply))
+
+        end = connect(
+            End(self, limits.SILENT_PEER_SECONDS, on_message, self._dial), router.accept_peer()
+        )
+        end.send(encode(DetokenizerHello()))
+
+
+class Client(Process):
+    def __init__(self, world):
+        super().__init__(world.clock)
+        self.calls = Calls(lambda: self.clock.now)
+        self._world = world
+        self._end, self._silent_checks = None, 0
+        self._dial()
+        self._check()
+
+    def _dial(self):
+        self.calls.disconnected()
+        router = self.clock.rng.choice(self._world.routers)
+        self._end, self._silent_checks = None, 0
+        if router.is_up:
+            ours = End(
+                self, float("inf"), self._on_message, partial(self.later, 0.01, self._redial)
+            )
+            self._end = connect(ours, router.accept_peer())
+            self.calls.connected(self._end.send)
+
+    def _redial(self):
+        if self._end and not self._end.is_open:
+            self._dial()
+
+    def _on_message(self, payload):
+        self._silent_checks = 0
+        self.calls.handle(_decode_reply(payload))
+
+    def _check(self):
+        self.later(1, self._check)
+        self._silent_checks += bool(self.calls.open)
+        if self._end and self._silent_checks > 4:
+            self._end.close()
+        if not (self._end and self._end.is_open):
+            self._dial()
+        elif self.calls.open:
+            self.calls.ping()

@@ -1,0 +1,116 @@
+"""A seed that fails here is replayed by `python -m tests.simulation --seed N`."""
+
+import logging
+from collections import Counter
+
+import pytest
+
+from tests.simulation.world import World
+from tokenloom.router import translate
+from tokenloom.router.client.calls import Calls
+from tokenloom.router.records import Request
+from tokenloom.router.relay import Relay
+from tokenloom.worker.engine import Engine
+from tokenloom.worker.scheduler import Scheduler
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def test_300_seeds_keep_every_invariant():
+    tally = Counter()
+    for seed in range(300):
+        try:
+            tally += World(seed).run().tally
+        except Exception as error:
+            error.add_note(f"with seed {seed}")
+            raise
+    assert len([name for name in tally if name.endswith(("killed", "frozen", "cut off"))]) == 11
+    assert tally["migrations"] > 200 and tally["answered"] > 0.85 * 300 * 24
+
+
+def test_a_seed_replays_exactly():
+    first, again, other = (World(seed).run().clock.trace for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def same_id_for_each_attempt(patch):
+    start_again = Request.start_again
+
+    def planted(request, now):
+        rid = request.rid
+        start_again(request, now)
+        request.rid = rid
+
+    patch.setattr(Request, "start_again", planted)
+
+
+def continuation_without_the_prompts_length(patch):
+    patch.setattr(translate, "_carry_on", lambda *_: None)
+
+
+def decoders_not_rebuilt(patch):
+    opening = translate.for_detokenizer
+    patch.setattr(translate, "for_detokenizer", lambda request, _: opening(request, []))
+
+
+def frames_in_flight_forgotten(patch):
+    remove = Relay.remove
+
+    def planted(relay, peer, now):
+        if peer in relay.detokenizers:
+            relay.detokenizers[peer].unanswered.clear()
+        remove(relay, peer, now)
+
+    patch.setattr(Relay, "remove", planted)
+
+
+def text_from_before_a_start_over_accepted(patch):
+    accepts = Relay.accepts
+    patch.setattr(Relay, "accepts", lambda *arguments: accepts(*arguments) or True)
+
+
+def client_resumes_from_the_start(patch):
+    send_again = Calls._send_again
+
+    def planted(calls, inbox, send):
+        inbox.answers = {index: [] for index in inbox.answers}
+        send_again(calls, inbox, send)
+
+    patch.setattr(Calls, "_send_again", planted)
+
+
+def aborted_requests_keep_their_cells(patch):
+    abort = Engine._abort
+
+    def planted(engine, request, reason):
+        with patch.context() as inner:
+            inner.setattr(
+                Scheduler, "_release", lambda self, sequence, _: self.running.remove(sequence)
+            )
+            abort(engine, request, reason)
+
+    patch.setattr(Engine, "_abort", planted)
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        same_id_for_each_attempt,
+        continuation_without_the_prompts_length,
+        decoders_not_rebuilt,
+        frames_in_flight_forgotten,
+        text_from_before_a_start_over_accepted,
+        client_resumes_from_the_start,
+        aborted_requests_keep_their_cells,
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, plant):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError):
+        for seed in range(300):
+            World(seed).run()

@@ -1,0 +1,170 @@
+"""The router's answer to each fault, one at a time. The simulation mixes them."""
+
+import pytest
+
+from tests.support.router_world import LENGTH, World
+from tokenloom.protocol import limits
+from tokenloom.protocol.client_wire import Drain, Failure
+from tokenloom.protocol.detokenizer_wire import DetokenizerHello
+from tokenloom.protocol.errors import MalformedFrame
+from tokenloom.protocol.reports import Speed, Totals, WorkerReport
+from tokenloom.router.records import WorkerKey
+
+
+def cluster(workers):
+    world = World(workers=0, policy="round-robin")
+    for index in range(workers):
+        world.join_ours(index)
+    return world
+
+
+def only_attempt(world):
+    ((lane, request),) = world.running.values()
+    return lane, request
+
+
+def report(world, index, **fields):
+    world.state.worker_report(
+        WorkerKey(index, b""), WorkerReport(0, [], [], Speed(), Totals(), **fields)
+    )
+    world.settle()
+
+
+def test_a_request_goes_on_from_its_last_token_and_late_frames_do_not_count():
+    world = cluster(2)
+    world.ask(0, [4], stop=" Good morning", fields={"logprob_start_len": 0})
+    _, first = only_attempt(world)
+    world.emit([4, 2])
+    world.lose(0)
+    lane, second = only_attempt(world)
+    assert (lane, second.input_ids, second.logprob_start_len) == (1, [4, 4, 2], -1)
+    assert second.sampling_params.custom_params == {"prompt_length": 1} and second.return_logprob
+    assert second.rid != first.rid and second.sampling_params.seed == first.sampling_params.seed
+    world.emit([4, 4], rid=first.rid)
+    world.emit([3])
+    last = world.chunks[-1]
+    assert (world.text, last.finish_reason, last.prompt_tokens, last.completion_tokens) == (
+        "[",
+        "stop",
+        1,
+        3,
+    )
+    world.assert_nothing_is_left()
+
+
+def test_a_request_waits_for_a_worker_to_come_back_but_not_for_ever():
+    world = cluster(1)
+    world.ask(0)
+    world.lose(0)
+    world.wait(0)
+    world.wait(limits.CLUSTER_WAIT_SECONDS - 1)
+    world.join_ours(1)
+    world.emit([2])
+    world.wait(3)
+    world.lose(1)
+    world.wait(0)
+    world.wait(limits.CLUSTER_WAIT_SECONDS)
+    assert world.failure.startswith("RequestFailed: the router has no worker")
+    world.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize("tokens", [[], [2]], ids=["in its prompt", "in its answer"])
+def test_a_request_that_takes_down_two_workers_gets_no_third(tokens):
+    world = cluster(3)
+    world.ask(0)
+    for _ in range(2):
+        if tokens:
+            world.emit(tokens)
+        world.lose(only_attempt(world)[0])
+    assert "two workers" in world.failure and not world.running
+    world.assert_nothing_is_left()
+
+
+def test_its_neighbours_are_spared():
+    world = cluster(1)
+    world.ask(0)
+    world.emit([2])
+    world.ask(1, [3])
+    for index in range(2):
+        world.lose(index)
+        world.join_ours(index + 1)
+    assert "two workers" in world.failure and only_attempt(world)[1].input_ids == [2, 2]
+
+
+def test_planned_departures_count_against_nobody():
+    world = cluster(5)
+    world.ask(0)
+    for turn in range(4):
+        index, _ = only_attempt(world)
+        world.running.clear()
+        if turn % 2:
+            report(world, index, is_leaving=True)
+        else:
+            world.state.members.workers[WorkerKey(index, b"")].ready.instance_id = "going"
+            world.tell(Drain(index + 1, "going"))
+    assert only_attempt(world) and world.state.status().migrations == 4
+
+
+def test_a_stuck_worker_is_left_until_it_speaks_but_a_long_step_is_waited_for():
+    world = cluster(2)
+    world.ask(0)
+    report(world, 0, busy_seconds=60)
+    world.wait(60 + limits.STUCK_SECONDS - 1)
+    assert only_attempt(world)[0] == 0
+    world.wait(2)
+    world.ask(1)
+    assert [lane for lane, _ in world.running.values()] == [1, 1]
+    assert [worker.is_stalled for worker in world.state.status().workers] == [True, False]
+    report(world, 0)
+    world.ask(2)
+    assert [lane for lane, _ in world.running.values()] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("how", ["killed", "frozen"])
+def test_a_new_detokenizer_takes_over_held_text_and_what_was_in_flight(how):
+    world = cluster(1)
+    world.ask(0, stop=" Good morning!")
+    world.emit([4, 2])
+    world.is_detokenizing = False
+    world.emit([3])
+    if how == "killed":
+        world.state.peer_lost(b"detokenizer")
+    else:
+        world.wait(limits.FROZEN_SECONDS + 0.1)
+    assert not world.state.status().detokenizers
+    world.emit([4], LENGTH)
+    world.is_detokenizing = True
+    world.tell(DetokenizerHello(), b"detokenizer")
+    assert (world.text, world.chunks[-1].completion_tokens) == ("[ Good morning[", 4)
+    world.assert_nothing_is_left()
+
+
+def test_a_client_resumes_the_answers_that_it_names():
+    world = cluster(1)
+    world.ask(0, [4], n=3, seed=5, stop=" Good bye", fields={"resume": {2: [2]}})
+    _, request = only_attempt(world)
+    assert (request.input_ids, request.sampling_params.seed) == ([4, 2], 7)
+    world.emit([3], LENGTH)
+    assert [(c.index, c.text, c.completion_tokens) for c in world.chunks] == [
+        (2, " Good morning", 2)
+    ]
+
+
+@pytest.mark.parametrize("resume", [{1: []}, {0: [99]}, {0: [2] * 8}, {0: [1, 2]}])
+def test_an_impossible_resumption_is_refused(resume):
+    world = cluster(1)
+    world.ask(0, max_new_tokens=8, fields={"resume": resume})
+    if world.running:
+        world.emit([2])
+    assert world.failure.startswith("InvalidRequest")
+    world.assert_nothing_is_left()
+
+
+def test_a_clients_key_can_neither_drain_nor_detokenize():
+    world = cluster(1)
+    world.state.peer_message(b"client", Drain(0, "engine-0"), 0, is_member=False)
+    with pytest.raises(MalformedFrame):
+        world.state.peer_message(b"client", DetokenizerHello(), 0, is_member=False)
+    world.settle()
+    assert isinstance(world.replies[b"client"][0], Failure) and "key" in world.failure
+    assert (len(world.state.status().workers), world.state.status().detokenizers) == (1, 1)
