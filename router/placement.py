@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tokenloom.protocol.reports import WorkerReport
 from tokenloom.router.cache_index import CacheIndex
 from tokenloom.router.fair_queue import FairQueue
-from tokenloom.router.records import Policy, Request, Worker
+from tokenloom.router.records import Hold, Policy, Request, Worker
 
 _WINDOW = 32  # waiting requests that are looked at for a free slot
 _SAMPLE = 8  # of a large cluster's free workers, and again of those that hold a prefix
@@ -71,7 +71,7 @@ class Placer:
 
     def assign(self, placement: Placement) -> None:
         request, worker, uncached = placement
-        request.worker, request.unprefilled = worker, uncached
+        request.worker, request.unprefilled, request.hold = worker, uncached, None
         worker.requests[request.rid] = request
         request.call.client.running += 1
         worker.unprefilled += request.unprefilled
@@ -109,19 +109,35 @@ class Placer:
         second_best = None
         ahead = Counter[Worker]()
         for request in itertools.islice(queue, _WINDOW):
+            hold = request.hold if self._is_large else None
+            if (
+                hold
+                and self._is_busy(hold.worker)
+                and not _is_over(hold, request, ahead, len(queue), now)
+            ):
+                ahead[hold.worker] += 1  # and it is spared another estimate
+                continue
             free, busy = self._best_estimates(request)
             if free is None:
                 continue
             placement = Placement(request, free.worker, free.uncached)
             if busy is None or free.seconds <= busy.seconds:
                 return placement
-            ahead[busy.worker] += 1
-            # Those beyond the window are taken to be like those in it.
-            turns = ahead[busy.worker] * max(1, len(queue) / _WINDOW)
-            wait = turns * busy.seconds / busy.worker.slots + now - request.waiting_since
-            if second_best is None and free.seconds <= busy.seconds + wait:
+            hold = Hold(busy.worker, free.seconds - busy.seconds, busy.seconds / busy.worker.slots)
+            request.hold = hold
+            if second_best is None and _is_over(hold, request, ahead, len(queue), now):
                 second_best = placement
+                if self._is_large:  # the others' choice hardly depends on this one's
+                    break
+            ahead[hold.worker] += 1
         return second_best
+
+    @property
+    def _is_large(self) -> bool:
+        return len(self._workers) > 2 * _SAMPLE
+
+    def _is_busy(self, worker: Worker) -> bool:
+        return worker in self._workers and worker not in self._places
 
     def _best_estimates(self, request: Request) -> tuple[_Estimate | None, _Estimate | None]:
         """On a free worker, and on a busy one if it had a slot."""
@@ -152,7 +168,7 @@ class Placer:
         self, request: Request, path: list[tuple[int, dict[Worker, int]]]
     ) -> list[Worker]:
         """In a large cluster, the best of a few is nearly the best of all, in constant time."""
-        if len(self._workers) <= 2 * _SAMPLE:
+        if not self._is_large:
             return [worker for worker in self._workers if worker.can_run(request)]
         free, draw = self._free, self._random.random
         sampled: Iterable[Worker] = (free[int(draw() * len(free))] for _ in range(_SAMPLE))
@@ -177,6 +193,15 @@ class Placer:
             place, last = self._places.pop(worker), self._free.pop()
             if last is not worker:
                 self._free[place], self._places[last] = last, place
+
+
+def _is_over(
+    hold: Hold, request: Request, ahead: Counter[Worker], waiting: int, now: float
+) -> bool:
+    """Whether the wait, past and to come, outweighs what it would save."""
+    # Those beyond the window are taken to be like those in it.
+    turns = (ahead[hold.worker] + 1) * max(1, waiting / _WINDOW)
+    return turns * hold.turn_seconds + now - request.waiting_since >= hold.saved_seconds
 
 
 def _by_load(worker: Worker) -> tuple[float, int]:

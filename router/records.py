@@ -61,6 +61,14 @@ class Prompt(NamedTuple):
         return cls(tokens, pack(tokens), salt_of(sampling.custom_params), needed)
 
 
+class Hold(NamedTuple):
+    """Why a request is waiting for a busy worker though others are free."""
+
+    worker: "Worker"
+    saved_seconds: float
+    turn_seconds: float  # from one free slot there to the next
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     name: str
@@ -72,6 +80,7 @@ class Request:
     attempt: int = 0
     rid: str = field(init=False)  # of this attempt
     waiting_since: float = field(init=False)
+    hold: Hold | None = None
 
     worker: "Worker | None" = None  # from dispatch until the worker ends it
     unprefilled: int = 0  # tokens that its worker is expected to compute before the first comes

@@ -1,4 +1,5 @@
 import argparse
+import gc
 import logging
 import time
 
@@ -11,6 +12,7 @@ parser.add_argument("--requests", type=int)
 parser.add_argument("--longest-answer", type=int)
 options = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
 logging.disable()
+gc.set_threshold(200_000)
 started = time.monotonic()
 world = World(**options).run()
 print(f"every invariant held, in {time.monotonic() - started:.0f} s")
