@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tokenloom.lifecycle import worker_name
 from tokenloom.models.llama.header import without_tensors
+from tokenloom.models.llama.library import return_freed_memory
 from tokenloom.models.tokenizer import vocabulary_hash
 from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.handshake import HandshakeInit, ReadyResponse, WorkerFacts
@@ -76,6 +77,7 @@ class LoadedModel:
             TopTokensOnDevice(context) if config.device_sampling else None,
         )
         self.engine = Engine(stepper, Intake(model.tokenizer, self._max_model_len, index), ledger)
+        return_freed_memory()
 
     def ready_response(self, init: HandshakeInit | None = None) -> ReadyResponse:
         shape = self._shape

@@ -151,6 +151,13 @@ def test_a_hanging_request_moves_and_a_deadly_one_is_failed(cluster, tiny_model,
     assert cluster.client.generate("Hi", **LONG).completion_tokens == 40
 
 
+def test_one_long_step_is_not_mistaken_for_a_hang(cluster, f32_model):
+    cluster.serve(f32_model, "--threads=1", "--kv-tokens=1280", "--batch-tokens=1280")
+    cluster.ready()
+    assert cluster.client.generate(list(range(1200)), max_new_tokens=2).completion_tokens
+    assert cluster.client.status().migrations == 0
+
+
 def test_serve_gives_up_on_a_worker_that_can_no_longer_start(cluster, tiny_model, tmp_path):
     model = tmp_path / "model.gguf"
     model.write_bytes(tiny_model.read_bytes())

@@ -1,5 +1,7 @@
 """Request fields that shape an answer, through real processes."""
 
+from pathlib import Path
+
 import pytest
 
 from tokenloom import FinishDetails, InvalidRequest
@@ -16,6 +18,7 @@ async def test_n_answers_differ_and_are_those_of_consecutive_seeds(client):
 
 
 async def test_stream_interval_sets_the_size_of_chunks(client):
+    # Each number is new, so no draft is accepted and added to a chunk.
     stream = client.stream(COUNTING, max_new_tokens=10, temperature=0, stream_interval=4)
     chunks = [chunk async for chunk in stream]
     assert [len(chunk.token_ids) for chunk in chunks] == [4, 4, 2]
@@ -43,3 +46,17 @@ async def test_thinking_budget_closes_the_block_and_the_answer_goes_on(tiny_clie
 async def test_an_unknown_option_is_refused_with_a_suggestion(tiny_client):
     with pytest.raises(InvalidRequest, match="did you mean max_new_tokens"):
         await tiny_client.generate("Hi", max_tokens=3)
+
+
+def test_frames_that_are_sent_during_the_next_step_are_all_there(
+    cluster, tiny_model, tiny_cluster, monkeypatch
+):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    cluster.serve(
+        tiny_model, "--speculate=off", "--plugin=tests.support.plugins:pretend_to_have_a_gpu"
+    )
+    cluster.ready()
+    options = {"max_new_tokens": 20, "temperature": 0, "ignore_eos": True}
+    chunks = list(cluster.client.stream("Hi", **options))
+    expected = tiny_cluster.client.generate("Hi", **options).token_ids
+    assert [chunk.token_ids for chunk in chunks] == [[token] for token in expected]

@@ -4,6 +4,7 @@ import os
 import time
 from pathlib import Path
 
+from tokenloom.worker.assembly import LoadedModel
 from tokenloom.worker.plugins import Plugin, Veto
 
 VETO_BEFORE, VETO_AFTER, BREAK, BREAK_AND_VETO = 1, 2, 3, 4
@@ -56,3 +57,9 @@ class Poison(Plugin):
             os._exit(9)
         while Trap._has(rows, VETO_BEFORE) and not self._release.exists():
             time.sleep(0.05)
+
+
+def pretend_to_have_a_gpu():
+    """So that frames are sent during the next decode, as they are there."""
+    LoadedModel.uses_cpu = property(lambda _: False, lambda *_: None)
+    return Plugin()

@@ -23,7 +23,10 @@ def table_rows(result: Result) -> str:
     for entry in filter(None, (ours, result.best("baseline"), result.best("peer"))):
         rounds = entry.rounds
         ratio = ""
-        if ours and entry is not ours and all(each.tokens for each in rounds):
+        notes = _notes(entry)
+        if ours and entry is not ours and result.kind == "pause":
+            notes = notes or _compare_pauses(ours, entry)
+        elif ours and entry is not ours and all(each.tokens for each in rounds):
             ratio = "{1:.2f} ({0:.2f} to {2:.2f})".format(*_ratios(ours, entry))
         distinct, peak = sum(each.distinct for each in rounds), max(r.peak_bytes for r in rounds)
         gaps = _milliseconds([gap for each in rounds for gap in each.gaps])
@@ -33,7 +36,7 @@ def table_rows(result: Result) -> str:
             gaps and f"{gaps} / {1000 * median(map(_worst_gap, rounds)):.0f}",
             f"{sum(each.prefilled for each in rounds) / distinct:.2f}" if distinct else "",
             f"{peak / 1e6:.0f}" if peak else "",
-            _notes(entry),
+            notes,
         )
         rows.append(f"| {' | '.join(cells)} |")
     return "\n".join(rows)
@@ -79,6 +82,15 @@ def _ratios(ours: Entry, theirs: Entry) -> list[float]:
     """Quartiles of the ratio in each round, so that a machine's drift cancels."""
     ratios = [a.speed / b.speed for a, b in zip(ours.rounds, theirs.rounds, strict=True)]
     return list(np.percentile(ratios, [25, 50, 75]))
+
+
+def _compare_pauses(ours: Entry, theirs: Entry) -> str:
+    pairs = list(zip(ours.rounds, theirs.rounds, strict=True))
+    pause = median(_worst_gap(b) / _worst_gap(a) for a, b in pairs)
+    prompt = median(sum(a.first_token_seconds) / sum(b.first_token_seconds) for a, b in pairs)
+    return (
+        f"our worst pause is 1/{pause:.0f} of this, and our prompt takes {prompt:.2f} times as long"
+    )
 
 
 def _milliseconds(seconds: list[float]) -> str:

@@ -56,3 +56,9 @@ def metadata(model: Any, key: str) -> str | None:
     buffer: Any = ctypes.create_string_buffer(256)
     found = llama_cpp.llama_model_meta_val_str(model, key.encode(), buffer, len(buffer)) >= 0
     return buffer.value.decode(errors="replace") if found else None
+
+
+def return_freed_memory() -> None:
+    """Loading a vocabulary leaves megabytes of holes, which glibc keeps unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

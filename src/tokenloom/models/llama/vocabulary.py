@@ -7,7 +7,7 @@ from typing import Any
 
 import llama_cpp
 
-from tokenloom.models.llama.library import NO_DEVICES, load_model
+from tokenloom.models.llama.library import NO_DEVICES, load_model, return_freed_memory
 from tokenloom.models.tokenizer import Tokenizer
 from tokenloom.protocol.errors import StartupError
 
@@ -46,7 +46,9 @@ class LlamaTokenizer(Tokenizer):
         with tempfile.TemporaryFile() as file:
             file.write(contents)
             file.seek(0)
-            return cls(load_model(Path(f"/dev/fd/{file.fileno()}"), params))
+            model = load_model(Path(f"/dev/fd/{file.fileno()}"), params)
+        return_freed_memory()
+        return cls(model)
 
     def encode(self, text: str, parse_control: bool) -> list[int]:
         data = text.encode()
