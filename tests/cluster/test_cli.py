@@ -58,7 +58,6 @@ def test_stopping_the_supervisor_leaves_nothing(tiny_model, number, moment):
         assert not socket_files(cluster) and "Traceback" not in cluster.log
 
 
-@pytest.mark.parametrize("flag", ["--listen", "--handshake"])
 def error_of(*arguments):
     if arguments[0] in ("serve", "router"):
         defaults = {"--listen": free_address(), "--handshake": free_address()}
@@ -69,6 +68,7 @@ def error_of(*arguments):
     return line
 
 
+@pytest.mark.parametrize("flag", ["--listen", "--handshake"])
 @pytest.mark.parametrize("command", ["serve", "router"])
 def test_a_taken_port_is_one_line(tiny_model, command, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
