@@ -1,5 +1,6 @@
 """Frontend to engine. Arrays are positional and their tails belong to upstream: add no field."""
 
+import hashlib
 from enum import Enum
 from typing import Any
 
@@ -93,3 +94,8 @@ class TokenizedGenerateReqInput(Struct, array_like=True, tag=True, kw_only=True)
     multimodal_inputs: Any = None
     validation_error: str | None = None
     data_parallel_rank: int | None = None
+
+
+def seed_from(rid: str) -> int:
+    """For a request that gives none."""
+    return int.from_bytes(hashlib.blake2b(rid.encode(), digest_size=7).digest())

@@ -1,13 +1,11 @@
 """A request, as its worker and its detokenizer need to hear of it."""
 
-import hashlib
-
 from msgspec import structs
 
 from tokenloom.protocol.detokenizer_wire import OpenStream
 from tokenloom.protocol.errors import InvalidRequest, RequestFailed, TokenloomError
 from tokenloom.protocol.reports import PROMPT_LENGTH_PARAMETER, SALT_PARAMETER
-from tokenloom.protocol.requests import SamplingParams, TokenizedGenerateReqInput
+from tokenloom.protocol.requests import SamplingParams, TokenizedGenerateReqInput, seed_from
 from tokenloom.router.records import Request
 
 _SEED_RANGE = 2**63
@@ -72,7 +70,7 @@ def for_detokenizer(request: Request, delivered: list[int]) -> OpenStream:
 def _seed(request: Request) -> int:
     seed = request.call.message.sampling.seed
     if seed is None:  # a worker would take it from the id, which each attempt changes
-        return int.from_bytes(hashlib.blake2b(request.name.encode(), digest_size=7).digest())
+        return seed_from(request.name)
     return (seed + request.index) % _SEED_RANGE
 
 

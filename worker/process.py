@@ -166,11 +166,7 @@ class Worker:
         remaining = [each for each in self._joined if not each.session.is_drained]
         told = [each for each in remaining if was_planned and each.session.announce_leaving()]
         for each in told:
-            with suppress(LinkLost):
-                while (frames := each.link.receive(_HAND_OVER_MS)) and frames[
-                    0
-                ] != MessageType.DRAIN:
-                    pass
+            _await_drain(each.link)
         for each in self._joined:
             if not each.link.is_our_router:
                 each.link.say_goodbye()
@@ -183,3 +179,9 @@ class Worker:
             "max_num_seqs": ready.max_num_seqs,
             "malformed_frames": self._dropped.count,
         }
+
+
+def _await_drain(link: Link) -> None:
+    with suppress(LinkLost):
+        while (frames := link.receive(_HAND_OVER_MS)) and frames[0] != MessageType.DRAIN:
+            pass

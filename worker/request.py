@@ -7,12 +7,11 @@ from tokenloom.protocol import limits
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
 from tokenloom.protocol.reports import PROMPT_LENGTH_PARAMETER, salt_of
-from tokenloom.protocol.requests import TokenizedGenerateReqInput
+from tokenloom.protocol.requests import TokenizedGenerateReqInput, seed_from
 from tokenloom.worker.grammar.compiler import Compilation
 from tokenloom.worker.grammar.constraint import GrammarConstraint
 from tokenloom.worker.sampling.adjustments import Adjustments
 from tokenloom.worker.sampling.logprobs import LogprobRecord, score
-from tokenloom.worker.sampling.noise import seed_from
 from tokenloom.worker.sampling.sampler import MAX_CANDIDATES, Candidates, Logits, Sampler
 from tokenloom.worker.sequence import Sequence
 from tokenloom.worker.thinking import ThinkingBudget

@@ -64,6 +64,10 @@ class PrefixTree(Generic[Holder]):
             node = child
         return path
 
+    def match_length(self, salt: bytes, key: bytes) -> int:
+        path = self.match(salt, key)
+        return path[-1][0] if path else 0
+
     def add(self, salt: bytes, key: bytes, holder: Holder, start: int = 0) -> Node[Holder]:
         """`holder` has the tokens of `key` from `start` on. Give the result to `remove`."""
         root = self._roots.get(salt) or self._roots.setdefault(salt, Node(None, salt, 0))

@@ -27,9 +27,9 @@ class Checkpoints(ReusingCache):
                 break
             self._store.drop(snapshot)
         # Where it parts from an earlier request, a third may well do so too.
-        path = self._store.tree.match(sequence.salt, key)
+        parting = self._store.tree.match_length(sequence.salt, key)
         last = sequence.computed
-        for position in (path[-1][0] if path else 0, len(sequence.tokens) - _PROMPT_TAIL):
+        for position in (parting, len(sequence.tokens) - _PROMPT_TAIL):
             if position >= last + self.least_gain:
                 sequence.checkpoints.append(last := position)
 

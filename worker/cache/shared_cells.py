@@ -64,10 +64,7 @@ class SharedCells(ReusingCache):
         return super().claimed(running) - self._published_tokens + self._claimed.held_tokens
 
     def cells_needed(self, sequence: Sequence) -> int:
-        key = reusable_key(sequence)
-        self._publish_what_helps(sequence, key)
-        path = self._claimed.match(sequence.salt, key)
-        return len(sequence.tokens) - (path[-1][0] if path else 0)
+        return len(sequence.tokens) - self._publish_what_helps(sequence, reusable_key(sequence))
 
     def attach(self, sequence: Sequence) -> None:
         key = reusable_key(sequence)
@@ -122,10 +119,10 @@ class SharedCells(ReusingCache):
         private = sum([each.computed for each in self._running]) - self._published_tokens
         return self._cells - self._owned.held_tokens - private
 
-    def _publish_what_helps(self, sequence: Sequence, key: bytes) -> None:
+    def _publish_what_helps(self, sequence: Sequence, key: bytes) -> int:
+        """Returns how much of `key` running sequences then hold."""
         # Idle cells do not count here, or a running twin of them would be claimed twice.
-        path = self._claimed.match(sequence.salt, key)
-        length = path[-1][0] if path else 0
+        length = self._claimed.match_length(sequence.salt, key)
         for other, published in list(self._running.items()):
             if (
                 published.length <= length < min(other.computed, sequence.first_output)
@@ -133,8 +130,8 @@ class SharedCells(ReusingCache):
                 and other.tokens[length] == sequence.tokens[length]
             ):
                 self._publish(other)
-                path = self._claimed.match(sequence.salt, key)
-                length = path[-1][0] if path else 0
+                length = self._claimed.match_length(sequence.salt, key)
+        return length
 
     def _publish(self, sequence: Sequence) -> None:
         start = self._running[sequence].length

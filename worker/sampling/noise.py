@@ -16,10 +16,6 @@ _GOLDEN, _MIX_1, _MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB1331
 Tickets = NDArray[np.uint64]
 
 
-def seed_from(rid: str) -> int:
-    return int.from_bytes(hashlib.blake2b(rid.encode(), digest_size=7).digest())
-
-
 def derive(key: int, counter: int) -> int:
     """Output number `counter` of the SplitMix64 generator that starts at `key`."""
     z = (key + (counter + 1) * _GOLDEN) & _MASK
