@@ -22,9 +22,9 @@ import cyclopts
 import psutil
 
 from tokenloom import RouterClient, TokenloomError
-from tokenloom.bench.servers import free_port
 from tokenloom.cli.launch import DEFAULT_MODEL
 from tokenloom.models.resolve import resolve_model
+from tokenloom.protocol.addresses import free_address, free_port
 from tokenloom.protocol.keys import generate_keys
 
 _WORKERS, _STREAMS = 2, 6
@@ -153,7 +153,7 @@ async def chaos(*, faults: int = 100, namespaces: bool = False, seed: int = 0) -
         hosts = [
             cleanup.enter_context(_namespace(n)) if namespaces else None for n in range(_WORKERS)
         ]
-        listen = f"tcp://127.0.0.1:{free_port()}"
+        listen = free_address()
         handshake = f"tcp://{f'{_SUBNET}.0.1' if namespaces else '127.0.0.1'}:{free_port()}"
         small = ("--threads=1", "--kv-tokens=1024", "--kv-layout=pooled", "--kv-host-mb=32")
         members = [

@@ -11,7 +11,7 @@ from tokenloom.protocol.client_wire import Generate, TokenPrompt
 from tokenloom.protocol.handshake import ReadyResponse
 from tokenloom.protocol.reports import Speed, Stored, Totals, WorkerReport, salt_of
 from tokenloom.protocol.requests import SamplingParams
-from tokenloom.router.placement import Placer
+from tokenloom.router.pool import Pool
 from tokenloom.router.records import Call, Client, Prompt, Request, Worker, WorkerKey
 
 _WORKERS, _CHATS_EACH, _OPEN, _TRIALS = 1000, 8, 4000, 8000
@@ -19,7 +19,8 @@ _SYSTEM, _CACHED, _PROMPT = 1000, 3900, 4000  # tokens
 
 
 def main() -> None:
-    rng, placer = random.Random(0), Placer()
+    rng, pool = random.Random(0), Pool(None, "model", "cache-aware")  # it has no effects here
+    placer = pool.placer
     systems = [rng.choices(range(50_000), k=_SYSTEM) for _ in range(4)]
 
     def history(chat: int) -> list[int]:
@@ -27,7 +28,7 @@ def main() -> None:
         return systems[chat % len(systems)] + own.tolist()
 
     for number in range(_WORKERS):
-        worker = Worker(WorkerKey(number, b""), ReadyResponse(8192, max_num_seqs=32))
+        worker = Worker(WorkerKey(number, b""), ReadyResponse(8192, max_num_seqs=32), pool)
         placer.add_worker(worker)
         chats = range(number * _CHATS_EACH, (number + 1) * _CHATS_EACH)
         stored = [Stored(chat, salt_of(None), pack(history(chat)), 0) for chat in chats]
@@ -40,7 +41,7 @@ def main() -> None:
         tokens = history(chat) + rng.choices(range(50_000), k=_PROMPT - _CACHED)
         call = Call(client, Generate(trial, TokenPrompt(tokens), sampling), 0, 0)
         started = time.perf_counter()
-        request = Request(str(trial), call, 0, Prompt.of(tokens, sampling))
+        request = Request(str(trial), call, pool, 0, Prompt.of(tokens, sampling))
         placement = placer.choose([request], now=0)
         placer.assign(placement)
         seconds.append(time.perf_counter() - started)

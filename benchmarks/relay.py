@@ -13,8 +13,8 @@ import psutil
 import zmq
 
 from tokenloom import BlockingRouterClient, RouterUnavailable
-from tokenloom.bench.servers import free_port
 from tokenloom.cli.launch import DEFAULT_MODEL
+from tokenloom.protocol.addresses import free_address
 from tokenloom.protocol.client_wire import Generate, ToClient, TokenPrompt
 from tokenloom.protocol.codec import Decoder, decode_request, encode
 from tokenloom.protocol.handshake import ReadyResponse
@@ -30,7 +30,7 @@ _decode_reply = Decoder(ToClient)
 
 
 def measure(streams: int, detokenizers: int) -> str:
-    listen, handshake = (f"tcp://127.0.0.1:{free_port()}" for _ in range(2))
+    listen, handshake = free_address(), free_address()
     flags = (f"--listen={listen}", f"--handshake={handshake}", f"--model={DEFAULT_MODEL}")
     with ExitStack() as cleanup:
         children = [start_command("router", "router", "--no-detokenizer", *flags)]

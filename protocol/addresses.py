@@ -1,5 +1,6 @@
 """Checking `tcp://` and `ipc://` addresses, and the files behind the latter."""
 
+import errno
 import ipaddress
 import socket
 from pathlib import Path
@@ -8,6 +9,7 @@ import zmq
 
 from tokenloom.protocol.errors import StartupError
 
+DNS_SCHEME = "dns://"  # for each address that a name has, now and later
 _MAX_PORT = 65_535
 
 
@@ -61,3 +63,25 @@ def remove_stale_socket(address: str) -> None:
     path = ipc_path(address)
     if path and path.is_socket() and not is_listening(path):
         path.unlink(missing_ok=True)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def free_address() -> str:
+    return f"tcp://127.0.0.1:{free_port()}"
+
+
+def listen_on(host: str, port: int, flag: str) -> socket.socket:
+    """A plain TCP socket, for HTTP."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except (OSError, UnicodeError, TypeError) as error:
+        is_taken = getattr(error, "errno", None) == errno.EADDRINUSE
+        reason = "already in use" if is_taken else "not an address that this process can have"
+        raise StartupError(
+            f"cannot listen on {host}:{port}: {reason}; choose another with {flag}"
+        ) from None

@@ -5,8 +5,10 @@ from typing import Any
 from msgspec import Struct
 
 from tokenloom.protocol import errors
+from tokenloom.protocol.model_info import ModelInfo
 from tokenloom.protocol.outputs import FinishDetails
 from tokenloom.protocol.requests import SamplingParams
+from tokenloom.protocol.status import ClusterStatus
 
 
 class Message(Struct, array_like=True, tag=True):
@@ -19,6 +21,8 @@ class TextPrompt(Message):
 
 class ChatPrompt(Message):
     messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    template_args: dict[str, Any] | None = None
 
 
 class TokenPrompt(Message):
@@ -40,10 +44,31 @@ class Generate(Message):
     deadline: float | None = None  # in seconds from now
     # After a router was lost: the unfinished answers, by index, with their tokens so far.
     resume: dict[int, list[int]] | None = None
+    model: str = ""  # empty for the only one
+    request_id: str = ""  # for the logs
 
     @property
     def answers(self) -> dict[int, list[int]]:
         return self.resume or {index: [] for index in range(self.sampling.n)}
+
+    @property
+    def answer_count(self) -> int:
+        return len(self.resume) if self.resume else self.sampling.n
+
+
+class Tokenize(Message):
+    """Answered by `Tokens`."""
+
+    call_id: int
+    prompt: Prompt
+    model: str = ""
+
+
+class Describe(Message):
+    """Answered by `Description`."""
+
+    call_id: int
+    model: str = ""
 
 
 class Cancel(Message):
@@ -71,6 +96,14 @@ class Pong(Message):
     unknown_calls: list[int]
 
 
+class Origin(Struct, array_like=True, frozen=True, gc=False):
+    """Who is answering."""
+
+    model: str
+    worker: str
+    queued_seconds: float  # in the router, for this worker
+
+
 class Chunk(Struct, array_like=True, omit_defaults=True, gc=False):
     """New text and tokens of one answer. The counts are totals so far."""
 
@@ -88,6 +121,7 @@ class Chunk(Struct, array_like=True, omit_defaults=True, gc=False):
     input_top_logprobs: tuple[list[list[float] | None], list[list[int] | None]] | None = None
     spec_verify_ct: int | None = None
     accept_draft_tokens: float | None = None
+    origin: Origin | None = None  # on the first chunk from each worker
 
 
 class Chunks(Message):
@@ -98,7 +132,12 @@ class Chunks(Message):
 
 _FAILURES: dict[str, type[errors.TokenloomError]] = {
     error.__name__: error
-    for error in (errors.InvalidRequest, errors.RequestFailed, errors.DeadlineExceeded)
+    for error in (
+        errors.InvalidRequest,
+        errors.UnknownModel,
+        errors.RequestFailed,
+        errors.DeadlineExceeded,
+    )
 }
 
 
@@ -118,36 +157,16 @@ class Failure(Message):
         return _FAILURES.get(self.kind, errors.RequestFailed)(self.message)
 
 
-class WorkerStatus(Struct):
-    name: str
+class Tokens(Message):
+    call_id: int
+    ids: list[int]
     model: str
-    device: str
-    max_model_len: int
-    max_seqs: int
-    requests: int
-    running: int
-    waiting: int
-    kv_tokens_used: int
-    kv_tokens: int
-    generated_tokens: int
-    prefilled_tokens: int
-    cached_tokens: dict[str, int]  # by tier: device, host, disk
-    preemptions: int
-    spec_verify_ct: int
-    accept_draft_tokens: float  # per verify round
-    draft_acceptance: float  # the share of drafted tokens
-    is_stalled: bool
+    fingerprint: str  # of the model's description, which is large, so that a client can keep it
 
 
-class ClusterStatus(Struct):
-    ready: bool
-    workers: list[WorkerStatus]
-    detokenizers: int
-    open_requests: int
-    queued_requests: int
-    malformed_frames: int
-    migrations: int  # of requests from one worker to another
-    refusals: int  # of calls, as `Overloaded`
+class Description(Message):
+    call_id: int
+    info: ModelInfo
 
 
 class Status(Message):
@@ -155,5 +174,5 @@ class Status(Message):
     cluster: ClusterStatus
 
 
-FromClient = Generate | Cancel | GetStatus | Drain | Ping
-ToClient = Chunks | Failure | Status | Pong
+FromClient = Generate | Cancel | GetStatus | Drain | Ping | Tokenize | Describe
+ToClient = Chunks | Failure | Status | Pong | Tokens | Description

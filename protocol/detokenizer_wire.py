@@ -1,6 +1,6 @@
 """Between the router and a detokenizer, which also gets the workers' frames unchanged."""
 
-from tokenloom.protocol.client_wire import Message
+from tokenloom.protocol.client_wire import Message, Origin
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim
 
 
@@ -9,12 +9,14 @@ class DetokenizerHello(Message):
 
 
 class Vocabulary(Message):
-    """All that is needed to turn ids into text."""
+    """All that is needed to turn a model's ids into text. Without pieces: forget the model."""
 
     pieces: list[bytes]
     control_ids: list[int]
     end_ids: list[int]  # the model's whole end-of-generation set
     adds_space: bool  # the tokenizer puts a dummy space before text, as SentencePiece does
+    model: str = ""
+    chat_template: str | None = None
 
 
 class OpenStream(Message):
@@ -30,6 +32,7 @@ class OpenStream(Message):
     skip_special_tokens: bool
     prompt_tokens: int
     delivered: list[int]  # tokens whose text the client has
+    origin: Origin | None = None
 
 
 class MoveStream(Message):
@@ -37,10 +40,11 @@ class MoveStream(Message):
 
     rid: str
     new_rid: str
+    origin: Origin | None = None
 
 
 class StartOver(Message):
-    """Forget all streams, and count frames from zero."""
+    """Forget all streams and vocabularies, and count frames from zero."""
 
     epoch: int
 

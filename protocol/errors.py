@@ -1,5 +1,7 @@
 """Every exception that tokenloom raises on purpose."""
 
+from collections.abc import Iterable
+
 _MAX_QUOTED = 300
 
 
@@ -9,6 +11,15 @@ class TokenloomError(Exception):
 
 class InvalidRequest(TokenloomError):
     """The request cannot succeed as written."""
+
+
+class UnknownModel(InvalidRequest):
+    """No worker serves a model of that name. The message lists the names that there are."""
+
+    @classmethod
+    def among(cls, name: str, served: Iterable[str]) -> "UnknownModel":
+        names = ", ".join(map(repr, sorted(served))) or "none"
+        return cls(f"no model is named {name[:80]!r}; this cluster serves {names}")
 
 
 class Overloaded(TokenloomError):

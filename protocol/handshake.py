@@ -11,6 +11,18 @@ from msgspec import UNSET, Struct, UnsetType
 EXTENSION_VERSION = 1
 
 
+class WorkerFacts(Struct):
+    """`HELLO` has only the names, so that the router can tell whether it needs the vocabulary."""
+
+    version: int = EXTENSION_VERSION
+    model: str = ""  # what its file calls itself
+    device: str = ""
+    vocabulary_hash: str = ""
+    vocabulary: bytes = b""  # a GGUF file without tensors; empty unless the router needs it
+    name: str = ""  # from --name
+    chat_template: str | None = None  # from --chat-template
+
+
 class EngineStatus(Struct):
     """Engine to frontend: `HELLO`, and `READY` once it has the addresses."""
 
@@ -18,6 +30,7 @@ class EngineStatus(Struct):
     local: bool | None = None
     headless: bool | None = None
     parallel_config_hash: str | None = None
+    tokenloom: WorkerFacts | UnsetType = UNSET
 
 
 class Addresses(Struct):
@@ -39,14 +52,6 @@ class HandshakeInit(Struct):
     addresses: Addresses
     parallel_config: dict[str, Any] = {}
     tokenloom: RouterFacts | UnsetType = UNSET
-
-
-class WorkerFacts(Struct):
-    version: int = EXTENSION_VERSION
-    model: str = ""
-    device: str = ""
-    vocabulary_hash: str = ""
-    vocabulary: bytes = b""  # a GGUF file without tensors; empty unless the router needs it
 
 
 class ReadyResponse(Struct):

@@ -19,9 +19,20 @@ MAX_GRAMMAR_LENGTH = 128 << 10
 MAX_RID_LENGTH = 1024
 MAX_SALT_LENGTH = 256
 MAX_PRIORITY = 100
+MAX_NAME_LENGTH = 256  # of a model
+MAX_REQUEST_ID_LENGTH = 64
+MAX_TEMPLATE_LENGTH = 256 << 10
+
+MAX_HTTP_BODY_BYTES = MAX_REQUEST_BYTES
+MAX_HTTP_ANSWERS = 1024  # prompts times `n`
+MAX_HTTP_CONNECTIONS = 16_384
+MAX_TOOLS = 128
+MAX_BATCH_BYTES = 1 << 30
 
 MAX_OPEN_REQUESTS = 16_384
 MAX_OPEN_REQUEST_BYTES = 256 << 20
+MAX_MODELS = 64
+MAX_ROUTERS_PER_NAME = 64
 MAX_WORKER_REQUESTS = 4096
 MAX_UNSENT_MESSAGES = 65_536
 MAX_WORKERS_PER_INDEX = 64
@@ -33,6 +44,9 @@ MAX_INDEXED_TOKENS = 1 << 24
 
 TOKENIZE_SECONDS = 20.0
 CLUSTER_WAIT_SECONDS = 30.0  # for a worker, a detokenizer or a router to be there again
+REJOIN_SECONDS = 2.0  # after a router starts, in which a model's workers may be yet to come
+RETIRE_SECONDS = 600.0  # without a worker, after which a model's name is unknown
+HTTP_BODY_SECONDS = 60.0
 FROZEN_SECONDS = 3.0  # of a worker or a detokenizer
 STUCK_SECONDS = 5.0  # of a worker's loop, beyond what it said that a step might take
 SILENT_PEER_SECONDS = 10.0  # of a client to its router, and of a router to its worker

@@ -96,6 +96,14 @@ class TokenizedGenerateReqInput(Struct, array_like=True, tag=True, kw_only=True)
     data_parallel_rank: int | None = None
 
 
+def top_logprobs_wanted(
+    return_logprob: bool, start: int, top: int, params: SamplingParams
+) -> int | None:
+    """Four fields can ask for logprobs. None if none does."""
+    top = max(top, params.logprobs or 0)
+    return top if return_logprob or top or start >= 0 or params.logprobs is not None else None
+
+
 def seed_from(rid: str) -> int:
     """For a request that gives none."""
     return int.from_bytes(hashlib.blake2b(rid.encode(), digest_size=7).digest())

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from tokenloom.protocol import limits
+from tokenloom.protocol import limits, request_ids
 from tokenloom.protocol.client_wire import Generate
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.reports import SALT_PARAMETER
@@ -31,6 +31,10 @@ def check_call(call: Generate, size: int) -> None:
         raise InvalidRequest(f"priority must be from {-most} to {most}, not {call.priority}")
     if call.deadline is not None and not call.deadline > 0:
         raise InvalidRequest(f"deadline must be a positive number of seconds, not {call.deadline}")
+    if call.request_id and not request_ids.is_valid(call.request_id):
+        raise InvalidRequest(
+            f"request_id may have up to {limits.MAX_REQUEST_ID_LENGTH} letters, digits and _.:-"
+        )
     longest = math.inf if sampling.max_new_tokens is None else max(sampling.max_new_tokens, 1)
     if not all(
         0 <= n < sampling.n and len(ids) < longest for n, ids in (call.resume or {}).items()

@@ -25,7 +25,7 @@ class Admission:
 
     def admit(self, call: Call) -> None:
         """Raises `Overloaded`."""
-        client, requests = call.client, len(call.message.answers)
+        client, requests = call.client, call.message.answer_count
         sharers = len(self.clients) + (client.peer not in self.clients) + 1  # one is yet to come
         uses = (
             (self.open_requests, client.open_requests, requests, self._max_requests),
@@ -53,14 +53,14 @@ class Admission:
         if not client.calls:
             del self.clients[client.peer]
         self._count(call, -1)
-        self._recent_endings = self._endings_at(now) + len(call.message.answers)
+        self._recent_endings = self._endings_at(now) + call.message.answer_count
         self._last_ending = now
 
     def all_calls(self) -> list[Call]:
         return [call for client in self.clients.values() for call in client.calls.values()]
 
     def _count(self, call: Call, sign: int) -> None:
-        requests, size = sign * len(call.message.answers), sign * call.size
+        requests, size = sign * call.message.answer_count, sign * call.size
         self.open_requests += requests
         self._open_bytes += size
         call.client.open_requests += requests

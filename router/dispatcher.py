@@ -1,40 +1,32 @@
 """Requests, from the queue to a worker, and to another one when that is lost."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 
 from tokenloom.protocol import limits, validation
+from tokenloom.protocol.client_wire import Origin
 from tokenloom.protocol.codec import encode
 from tokenloom.protocol.errors import InvalidRequest, RequestFailed, TokenloomError
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim
+from tokenloom.protocol.request_ids import log_request, name_of
 from tokenloom.protocol.requests import MessageType
 from tokenloom.router import blame, translate
 from tokenloom.router.effects import Effects
-from tokenloom.router.fair_queue import FairQueue
-from tokenloom.router.members import Members
-from tokenloom.router.placement import Placement, Placer
+from tokenloom.router.placement import Placement
+from tokenloom.router.pool import Pool
 from tokenloom.router.records import Call, Request, Worker
 from tokenloom.router.relay import Relay
-
-log = logging.getLogger(__name__)
 
 
 class Dispatcher:
     def __init__(
-        self,
-        effects: Effects,
-        members: Members,
-        placer: Placer,
-        relay: Relay,
-        fail: Callable[[Call, TokenloomError], None],
+        self, effects: Effects, relay: Relay, fail: Callable[[Call, TokenloomError], None]
     ) -> None:
         """`fail` ends a call, and has each of its requests forgotten here."""
-        self.queue = FairQueue()
         self.requests: dict[str, Request] = {}  # by name
         self.migrations = 0
         self._effects = effects
-        self._members = members
-        self._placer = placer
         self._relay = relay
         self._fail = fail
         self._on_workers: dict[str, Request] = {}  # by the id of their present attempt
@@ -42,21 +34,21 @@ class Dispatcher:
     def add(self, request: Request) -> None:
         request.call.requests[request] = None
         self.requests[request.name] = request
-        self.queue.add(request)
+        request.pool.queue.add(request)
 
     def find(self, rid: str) -> Request | None:
         """Whichever attempt the id is of."""
-        return self.requests.get(rid.rpartition(".")[0])
+        return self.requests.get(name_of(rid))
 
     def forget(self, request: Request, has_ended: bool = False) -> None:
         del self.requests[request.name], request.call.requests[request]
-        self.queue.discard(request)
+        request.pool.queue.discard(request)
         self._relay.close(request, has_ended)
         self._abort(request)
 
-    def dispatch(self, now: float) -> None:
-        while self.queue and self._placer.has_room:
-            placement = self._placer.choose(self.queue, now)
+    def dispatch(self, pool: Pool, now: float) -> None:
+        while pool.queue and pool.placer.has_room:
+            placement = pool.placer.choose(pool.queue, now)
             if placement is None:
                 return
             self._place(placement, now)
@@ -64,16 +56,27 @@ class Dispatcher:
     def record_frame(self, frame: BatchTokenIDOutSlim, payload: bytes, now: float) -> None:
         requests = list(map(self._on_workers.get, frame.rids))
         rows = zip(requests, frame.output_ids, frame.finished_reasons, strict=True)
+        gaps, pool = [], None
         for request, tokens, finished in rows:
             if request is None or request.worker is None:
                 continue
-            request.output += tokens
+            pool = request.pool  # the same for all, since a frame is one worker's
+            if tokens:
+                if request.last_token_at is not None:
+                    gaps.append((request.last_token_at, len(tokens)))
+                elif not request.output:
+                    pool.latencies.first_token.observe(now - request.call.arrived)
+                request.output += tokens
+                request.last_token_at = now
             if finished:
                 self._release(request, request.worker)
             elif request.answering_since is None:
                 request.answering_since = now
-                self._placer.mark_prefilled(request, request.worker)
+                pool.placer.mark_prefilled(request, request.worker)
         self._relay.forward(frame, payload, requests, now)
+        if pool:  # most rows are alike, so counting them first is quicker
+            for (since, count), alike in Counter(gaps).items():
+                pool.latencies.between_tokens.observe((now - since) / count, count * alike)
 
     def evacuate(self, worker: Worker, now: float, was_planned: bool = False) -> None:
         """Each request goes on from its last token, under a new id."""
@@ -84,22 +87,20 @@ class Dispatcher:
             self._abort(request)
             request.start_again(now)
             self._relay.move(request, old_rid)
-            self.queue.add(request)
+            request.pool.queue.add(request)
         self.migrations += len(requests) - len(culprits)
+        for request in culprits:
+            log_request("giving up, after two lost workers", request.rid, logging.ERROR)
         for call in dict.fromkeys(request.call for request in culprits):
-            log.error(
-                "giving up on request %s, which has lost two workers",
-                next(iter(call.requests)).name,
-            )
             reason = "two workers in a row were lost while they ran this request; see their logs"
             self._fail(call, RequestFailed(reason))
 
-    def refuse_what_cannot_fit(self) -> None:
+    def refuse_what_cannot_fit(self, pool: Pool) -> None:
         """It was queued before any worker joined, or the largest has left."""
-        if not self._members.workers:
+        if not pool.workers:
             return
-        longest = self._members.longest_context
-        new = (request for request in self.queue.everything() if not request.attempt)
+        longest = pool.longest_context
+        new = (request for request in pool.queue.everything() if not request.attempt)
         for call, request in {r.call: r for r in new if r.prompt.context_needed > longest}.items():
             asked = call.message.sampling.max_new_tokens
             try:
@@ -108,12 +109,12 @@ class Dispatcher:
             except InvalidRequest as error:
                 self._fail(call, error)
 
-    def give_up_on_stranded(self, now: float) -> None:
+    def give_up_on_stranded(self, pool: Pool, now: float) -> None:
         """Those whose worker was the only one with a long enough context."""
-        longest = self._members.longest_context
+        longest = pool.longest_context
         stranded = [
             request.call
-            for request in self.queue.interrupted
+            for request in pool.queue.interrupted
             if request.prompt.context_needed > longest
             and now - request.waiting_since >= limits.CLUSTER_WAIT_SECONDS
         ]
@@ -127,22 +128,28 @@ class Dispatcher:
         if not is_ours and (refusal := translate.plain_engine_refusal(request)):
             self._fail(request.call, refusal)
             return
-        self.queue.discard(request)
+        request.pool.queue.discard(request)
         if not worker.requests:
             worker.quiet_until = max(worker.quiet_until, now + limits.STUCK_SECONDS)
         payload = encode(translate.for_worker(request, is_ours))
         self._effects.send_worker(worker.key, MessageType.ADD, payload)
-        if not request.has_stream:
-            self._relay.open(request, worker, len(self._members.workers), now)
-        self._placer.assign(placement)
+        queued = now - request.waiting_since
+        request.origin = Origin(request.pool.name, worker.name, queued)
+        request.pool.latencies.queue.observe(queued)
+        log_request("placed", request.rid, worker=worker.name, attempt=request.attempt)
+        if request.has_stream:
+            self._relay.move(request, request.rid)
+        else:
+            self._relay.open(request, worker, now)
+        request.pool.placer.assign(placement)
         self._on_workers[request.rid] = request
 
     def _abort(self, request: Request) -> None:
         if worker := request.worker:
             self._release(request, worker)
-            if self._members.workers.get(worker.key) is worker:
+            if worker in worker.pool.workers:
                 self._effects.send_worker(worker.key, MessageType.ABORT, encode([request.rid]))
 
     def _release(self, request: Request, worker: Worker) -> None:
         del self._on_workers[request.rid]
-        self._placer.release(request, worker)
+        request.pool.placer.release(request, worker)

@@ -104,7 +104,8 @@ class EngineSockets:
 
     def _on_handshake(self) -> None:
         identity, payload, *_ = sockets.receive(self._handshake)
-        if _decode_status(payload.bytes).status != "HELLO":
+        hello = _decode_status(payload.bytes)
+        if hello.status != "HELLO":
             return
         try:
             lane = self._invite(identity.bytes)
@@ -114,7 +115,7 @@ class EngineSockets:
         given = Addresses(
             [_reachable(lane.input_address, payload)], [_reachable(lane.output_address, payload)]
         )
-        facts = RouterFacts(needs_vocabulary=self._state.members.needs_vocabulary)
+        facts = RouterFacts(needs_vocabulary=self._state.catalog.needs_vocabulary(hello.tokenloom))
         reply = HandshakeInit(given, tokenloom=facts)
         sockets.try_send(self._handshake, identity.bytes, encode(reply))
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 from tokenloom.lifecycle import collect_garbage_rarely
 from tokenloom.models.tokenizer import TokenizerSource
@@ -20,7 +21,7 @@ from tokenloom.router.access import Gatekeeper
 from tokenloom.router.config import RouterConfig
 from tokenloom.router.engine_sockets import EngineSockets
 from tokenloom.router.front_socket import FrontSocket
-from tokenloom.router.prompts.pool import Loaded, TokenizerPool
+from tokenloom.router.prompts.tokenizers import Loaded, Tokenizers
 from tokenloom.router.records import WorkerKey
 from tokenloom.router.state import RouterState
 
@@ -30,24 +31,32 @@ _TICK_SECONDS = 0.1
 _LONGEST_TURN_SECONDS = 1.0  # any more was a pause of ours, which must not be blamed on others
 
 
+class OwnModel(NamedTuple):
+    """The router's --model."""
+
+    name: str
+    tokenizer: TokenizerSource
+    chat_template: str | None
+
+
 class Router:
     def __init__(self) -> None:
         self._waiter = sockets.Waiter()
         self._handlers: dict[sockets.Socket | int, Callable[[], None]] = {}
         self._losses: deque[Callable[[], None]] = deque()
         self._wake = sockets.Wake()
-        self._tokenizers: TokenizerPool | None = None
+        self._tokenizers: dict[str, Tokenizers] = {}  # by model
 
     def run(
         self,
         config: RouterConfig,
         key: Key | None,
-        tokenizer: TokenizerSource | None,
+        own_model: OwnModel | None,
         on_listening: Callable[[], None],
     ) -> None:
         with ExitStack() as cleanup:
             cleanup.callback(self._close_tokenizers)
-            vocabulary = self._load_now(tokenizer) if tokenizer else None
+            vocabulary = self._load_now(own_model) if own_model else None
             name = secrets.token_hex(4)
             self._state = RouterState(self, name, vocabulary, config.policy, config.max_requests)
             if key:
@@ -71,17 +80,21 @@ class Router:
         if not self._engines.send(worker, kind, payload):
             self._losses.append(partial(self._state.worker_lost, worker))
 
-    def load_tokenizer(self, source: TokenizerSource) -> None:
-        self._close_tokenizers()
-        self._tokenizers = TokenizerPool(source, self._wake)
+    def load_tokenizer(self, model: str, source: TokenizerSource) -> None:
+        self.unload_tokenizer(model)
+        self._tokenizers[model] = Tokenizers(source, self._wake)
 
-    def tokenize(self, job: int, prompt: TextPrompt | ChatPrompt) -> None:
-        assert self._tokenizers, "there is no vocabulary without a tokenizer"
-        self._tokenizers.submit(job, prompt)
+    def unload_tokenizer(self, model: str) -> None:
+        if tokenizers := self._tokenizers.pop(model, None):
+            tokenizers.close()
 
-    def cancel_tokenize(self, job: int) -> None:
-        if self._tokenizers:
-            self._tokenizers.cancel(job)
+    def tokenize(
+        self, model: str, job: int, prompt: TextPrompt | ChatPrompt, template: str | None
+    ) -> None:
+        self._tokenizers[model].submit(job, prompt, template)
+
+    def cancel_tokenize(self, model: str, job: int) -> None:
+        self._tokenizers[model].cancel(job)
 
     def _loop(self) -> None:
         state, next_tick, last = self._state, 0.0, time.monotonic()
@@ -111,20 +124,22 @@ class Router:
 
     def _on_tokenizer(self) -> None:
         self._wake.clear()
-        for event in self._tokenizers.results() if self._tokenizers else ():
-            if isinstance(event, Loaded):
-                self._state.vocabulary_loaded(event.result)
-            else:
-                self._state.prompt_encoded(event.job, event.result)
+        for model, tokenizers in self._tokenizers.items():
+            for event in tokenizers.results():
+                if isinstance(event, Loaded):
+                    self._state.vocabulary_loaded(model, event.result)
+                else:
+                    self._state.prompt_encoded(event.job, event.result)
 
-    def _load_now(self, source: TokenizerSource) -> Vocabulary:
-        self._tokenizers = TokenizerPool(source, self._wake)
+    def _load_now(self, own: OwnModel) -> Vocabulary:
+        self.load_tokenizer(own.name, own.tokenizer)
         self._wake.clear()  # blocks until the first result, which is the vocabulary
-        result = next(self._tokenizers.results()).result
+        result = next(self._tokenizers[own.name].results()).result
         if not isinstance(result, Vocabulary):
             raise StartupError(f"cannot load the tokenizer of --model: {result}")
+        result.model, result.chat_template = own.name, own.chat_template or result.chat_template
         return result
 
     def _close_tokenizers(self) -> None:
-        if self._tokenizers:
-            self._tokenizers.close()
+        for model in list(self._tokenizers):
+            self.unload_tokenizer(model)

@@ -4,15 +4,20 @@ import struct
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from tokenloom.prefix_tree import pack
-from tokenloom.protocol.client_wire import Generate, WorkerStatus
+from tokenloom.protocol.client_wire import Generate, Origin
 from tokenloom.protocol.handshake import ReadyResponse
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim
 from tokenloom.protocol.reports import Speed, Totals, salt_of
+from tokenloom.protocol.request_ids import attempt_id
 from tokenloom.protocol.requests import SamplingParams
+from tokenloom.protocol.status import WorkerStatus
 from tokenloom.protocol.validation import tokens_needed
+
+if TYPE_CHECKING:
+    from tokenloom.router.pool import Pool
 
 Policy = Literal["cache-aware", "least-load", "round-robin"]
 
@@ -43,8 +48,14 @@ class Call:
     message: Generate
     size: int
     arrived: float
+    kind: type = Generate  # of the message that the client sent
+    pool: "Pool | None" = None
     job: int | None = None  # while it is with the tokenizer
     requests: dict["Request", None] = field(default_factory=dict)
+
+    @property
+    def has_begun(self) -> bool:
+        return any(request.has_stream for request in self.requests)
 
 
 class Prompt(NamedTuple):
@@ -73,6 +84,7 @@ class Hold(NamedTuple):
 class Request:
     name: str
     call: Call
+    pool: "Pool"
     index: int
     prompt: Prompt
     prompt_length: int = field(init=False)  # the caller's own
@@ -85,6 +97,8 @@ class Request:
     worker: "Worker | None" = None  # from dispatch until the worker ends it
     unprefilled: int = 0  # tokens that its worker is expected to compute before the first comes
     answering_since: float | None = None  # on this attempt
+    last_token_at: float | None = None
+    origin: Origin | None = None
     losses: int = 0  # of workers, in a row
     silent_losses: int = 0  # those of them that gave it no token
 
@@ -103,7 +117,7 @@ class Request:
         self._begin_attempt()
 
     def _begin_attempt(self) -> None:
-        self.rid = f"{self.name}.{self.attempt}"
+        self.rid = attempt_id(self.name, self.attempt)
         if self.output:
             tokens = self.prompt.tokens[: self.prompt_length] + self.output
             needed = max(self.prompt.context_needed, len(tokens) + 1)
@@ -130,6 +144,7 @@ class Detokenizer:
 class Worker:
     key: WorkerKey
     ready: ReadyResponse
+    pool: "Pool"
     requests: dict[str, Request] = field(default_factory=dict)
     last_placed: int = 0
     generated_tokens: int = 0
@@ -159,7 +174,7 @@ class Worker:
         used = load.kv_active_pages * ready.prefix_granularity
         return WorkerStatus(
             name=self.name,
-            model=facts.model if facts else "",
+            model=self.pool.name,
             device=facts.device if facts else "",
             max_model_len=ready.max_model_len,
             max_seqs=self.slots,
@@ -176,6 +191,8 @@ class Worker:
             spec_verify_ct=totals.spec_verify_ct,
             accept_draft_tokens=totals.accepted_tokens / max(totals.spec_verify_ct, 1),
             draft_acceptance=totals.accepted_tokens / max(totals.drafted_tokens, 1),
+            drafted_tokens=totals.drafted_tokens,
+            accepted_tokens=totals.accepted_tokens,
         )
 
     @property

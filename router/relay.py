@@ -31,11 +31,10 @@ class Relay:
         self._effects = effects
         self._epochs = itertools.count(1)
 
-    def add(self, peer: bytes, vocabulary: Vocabulary | None, now: float) -> None:
+    def add(self, peer: bytes, vocabularies: list[Vocabulary], now: float) -> None:
         detokenizer = self.detokenizers[peer] = Detokenizer(peer, next(self._epochs))
-        if vocabulary:
-            self._effects.send_peer(peer, encode(vocabulary))
-        self._effects.send_peer(peer, encode(StartOver(detokenizer.epoch)))
+        for message in (StartOver(detokenizer.epoch), *vocabularies):
+            self._effects.send_peer(peer, encode(message))
         self._rehouse(now)
 
     def remove(self, peer: bytes, now: float) -> None:
@@ -67,9 +66,9 @@ class Relay:
         for peer in self.detokenizers:
             self._effects.send_peer(peer, payload)
 
-    def open(self, request: Request, worker: Worker, workers: int, now: float) -> None:
+    def open(self, request: Request, worker: Worker, now: float) -> None:
         """With workers enough to share out, each keeps to one, so its frames are read once."""
-        usual = worker.detokenizer
+        usual, workers = worker.detokenizer, len(worker.pool.workers)
         is_there = usual is not None and self.detokenizers.get(usual.peer) is usual
         if not (usual and is_there and worker.requests and workers >= len(self.detokenizers)):
             usual = worker.detokenizer = self._least_busy()
@@ -77,8 +76,10 @@ class Relay:
         self._open_on(usual, request, now)
 
     def move(self, request: Request, old_rid: str) -> None:
+        """Once when it loses its worker and gets a new id, and again when it has the next."""
         if request.detokenizer:
-            message = MoveStream(old_rid, request.rid)
+            origin = request.origin if old_rid == request.rid else None
+            message = MoveStream(old_rid, request.rid, origin)
             self._effects.send_peer(request.detokenizer.peer, encode(message))
 
     def close(self, request: Request, has_ended: bool) -> None:

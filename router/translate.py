@@ -5,7 +5,12 @@ from msgspec import structs
 from tokenloom.protocol.detokenizer_wire import OpenStream
 from tokenloom.protocol.errors import InvalidRequest, RequestFailed, TokenloomError
 from tokenloom.protocol.reports import PROMPT_LENGTH_PARAMETER, SALT_PARAMETER
-from tokenloom.protocol.requests import SamplingParams, TokenizedGenerateReqInput, seed_from
+from tokenloom.protocol.requests import (
+    SamplingParams,
+    TokenizedGenerateReqInput,
+    seed_from,
+    top_logprobs_wanted,
+)
 from tokenloom.router.records import Request
 
 _SEED_RANGE = 2**63
@@ -29,8 +34,10 @@ def plain_engine_refusal(request: Request) -> TokenloomError | None:
 
 def for_worker(request: Request, is_ours: bool) -> TokenizedGenerateReqInput:
     message = request.call.message
-    also, start = message.sampling.logprobs, message.logprob_start_len
-    top = max(message.top_logprobs_num, also or 0)
+    start = message.logprob_start_len
+    top = top_logprobs_wanted(
+        message.return_logprob, start, message.top_logprobs_num, message.sampling
+    )
     sampling = structs.replace(
         message.sampling, n=1, seed=_seed(request), logprobs=None, stop=None, stop_strs=None
     )
@@ -40,9 +47,9 @@ def for_worker(request: Request, is_ours: bool) -> TokenizedGenerateReqInput:
         rid=request.rid,
         input_ids=request.prompt.tokens,
         sampling_params=sampling,
-        return_logprob=message.return_logprob or top > 0 or start >= 0 or also is not None,
+        return_logprob=top is not None,
         logprob_start_len=-1 if request.output else start,  # they came with the first token
-        top_logprobs_num=top,
+        top_logprobs_num=top or 0,
         # Stop strings are found in the text, so the sooner it comes the less is wasted.
         stream=message.stream or bool(message.sampling.stop_strings),
     )
@@ -64,6 +71,7 @@ def for_detokenizer(request: Request, delivered: list[int]) -> OpenStream:
         skip_special_tokens=sampling.skip_special_tokens,
         prompt_tokens=request.prompt_length,
         delivered=delivered,
+        origin=request.origin,
     )
 
 

@@ -1,6 +1,5 @@
 """`make run`: start a cluster, stream one answer from it, and stop it."""
 
-import socket
 import subprocess
 import sys
 import time
@@ -8,16 +7,9 @@ from contextlib import suppress
 
 from tokenloom import BlockingRouterClient, RouterUnavailable
 from tokenloom.lifecycle import Child
+from tokenloom.protocol.addresses import free_address
 
 QUESTION = "Why is the sky blue?"
-
-
-def free_addresses() -> list[str]:
-    with (
-        socket.create_server(("127.0.0.1", 0)) as one,
-        socket.create_server(("127.0.0.1", 0)) as two,
-    ):
-        return [f"tcp://127.0.0.1:{probe.getsockname()[1]}" for probe in (one, two)]
 
 
 def wait_until_ready(cluster: Child, address: str) -> bool:
@@ -31,8 +23,11 @@ def wait_until_ready(cluster: Child, address: str) -> bool:
 
 
 def main() -> int:
-    listen, handshake = free_addresses()  # so that it also works beside a running cluster
-    flags = [f"--listen={listen}", f"--handshake={handshake}"]
+    listen, handshake = (
+        free_address(),
+        free_address(),
+    )  # so that it also works beside a running cluster
+    flags = [f"--listen={listen}", f"--handshake={handshake}", "--no-http"]
     cluster = Child("the cluster", "tokenloom", ["serve", *sys.argv[1:], *flags])
     try:
         if not wait_until_ready(cluster, listen):
@@ -46,7 +41,7 @@ def main() -> int:
     finally:
         cluster.stop()
     print("\nTo keep a cluster running: .venv/bin/tokenloom serve")
-    print("Then, in another terminal: .venv/bin/tokenloom chat")
+    print("Then open http://127.0.0.1:8000, or in another terminal: .venv/bin/tokenloom chat")
     return status
 
 

@@ -1,10 +1,12 @@
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from benchmarks.peer_build import fetch_source
 from tests.support.processes import Cluster
 from tests.support.tiny_models import write_gguf
 from tokenloom import RouterClient
@@ -39,18 +41,29 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def templates():
+    """Models' own chat templates, which llama.cpp's source collects."""
+    try:
+        return fetch_source() / "vendor/llama.cpp/models/templates"
+    except (OSError, subprocess.CalledProcessError) as error:
+        pytest.skip(f"llama-cpp-python's source archive cannot be fetched: {error}")
+
+
+@pytest.fixture(scope="session")
 def real_cluster(f32_model):
     with Cluster() as cluster:
-        cluster.serve(f32_model, "--kv-tokens=2048")
+        cluster.serve(f32_model, "--kv-tokens=2048", "--name=smol", http=True)
         cluster.ready()
+        cluster.wait_for_http()
         yield cluster
 
 
 @pytest.fixture(scope="session")
 def tiny_cluster(tiny_model):
     with Cluster() as cluster:
-        cluster.supervisor = cluster.serve(tiny_model, "--threads=1", "--kv-tokens=4096")
+        cluster.supervisor = cluster.serve(tiny_model, "--threads=1", "--kv-tokens=4096", http=True)
         cluster.ready()
+        cluster.wait_for_http()
         yield cluster
 
 

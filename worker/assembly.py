@@ -4,9 +4,12 @@ import logging
 import os
 from pathlib import Path
 
+from msgspec import structs
+
 from tokenloom.lifecycle import worker_name
 from tokenloom.models.llama.header import without_tensors
 from tokenloom.models.llama.library import return_freed_memory
+from tokenloom.models.template_file import read_template
 from tokenloom.models.tokenizer import vocabulary_hash
 from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.handshake import HandshakeInit, ReadyResponse, WorkerFacts
@@ -41,10 +44,12 @@ class LoadedModel:
     def __init__(self, path: Path, config: WorkerConfig, index: int) -> None:
         self._path = path
         self._index = index
+        self._template = read_template(config.chat_template) if config.chat_template else None
         plugins = [load_plugin(spec) for spec in config.plugin]
         tap = TensorTap(plugins) if any(plugin.tensors for plugin in plugins) else None
         self._model = model = Model(path, config)
         model.check_generates_text()
+        self.names = WorkerFacts(model=model.name, name=config.name or "")
         self.context = context = open_context(model, config, tap, rewind_needed(model, config))
         self._shape = shape = context.shape
         self._max_model_len = _longest_request(model, shape, config)
@@ -94,8 +99,9 @@ class LoadedModel:
             kv_cache_max_concurrency=shape.kv_tokens / self._max_model_len,
         )
         if init and init.tokenloom:
-            ready.tokenloom = WorkerFacts(
-                model=self._model.name,
+            ready.tokenloom = structs.replace(
+                self.names,
+                chat_template=self._template,
                 device=self._model.placement,
                 vocabulary_hash=vocabulary_hash(self._model.tokenizer.pieces),
                 vocabulary=without_tensors(self._path) if init.tokenloom.needs_vocabulary else b"",
@@ -106,7 +112,7 @@ class LoadedModel:
         model, shape = self._model, self._shape
         log.info(
             "%s: %s, %d threads, %d slots, %d KV tokens (%s), context %d",
-            model.name,
+            self.names.name or model.name,
             model.placement,
             shape.threads,
             shape.slots,

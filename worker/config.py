@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from tokenloom.protocol.errors import StartupError
+from tokenloom.protocol.limits import MAX_NAME_LENGTH
 
 MAX_SEQS = 256  # llama.cpp's own limit
 MAX_TOKENS = 1 << 24
@@ -15,6 +16,11 @@ _MAX_MEGABYTES = 1 << 30
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
+    name: str | None = None
+    """The model's name, by which requests choose it. Default: the one in its file."""
+    chat_template: Path | None = None
+    """A Jinja file to use instead of the model's own chat template."""
+
     threads: int | None = None
     """CPU threads. Default: the physical cores, shared between the workers of `serve`."""
     max_seqs: int | None = None
@@ -71,6 +77,10 @@ class WorkerConfig:
         needs_draft = self.speculate in ("draft", "eagle3")
         has_proposer = self.draft or self.speculate not in (None, "off")
         conflicts = (
+            (
+                self.name and not (self.name.isprintable() and len(self.name) <= MAX_NAME_LENGTH),
+                f"--name takes up to {MAX_NAME_LENGTH} printable characters",
+            ),
             (needs_draft and not self.draft, f"--speculate {self.speculate} needs --draft MODEL"),
             (
                 self.draft and self.speculate in ("ngram", "mtp"),

@@ -8,6 +8,7 @@ from tokenloom.protocol import limits
 from tokenloom.protocol.errors import InvalidRequest, Overloaded, TokenloomError
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
 from tokenloom.protocol.reports import Totals, WorkerReport
+from tokenloom.protocol.request_ids import log_request
 from tokenloom.protocol.requests import TokenizedGenerateReqInput
 from tokenloom.worker.cache.ledger import Ledger, News
 from tokenloom.worker.intake import Intake
@@ -182,6 +183,13 @@ class Engine:
             frontend.reported = None
             self._unstarted.pop(request, None)
             request.report(frontend.frame)
+            log_request(
+                "generated",
+                request.rid,
+                reason=request.finish.type,
+                tokens=request.generated,
+                cached_tokens=request.cached or 0,
+            )
         elif request.is_due:
             frontend = self._owners[request]
             frontend.due[request] = None

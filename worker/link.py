@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 import zmq
+from msgspec import UNSET, UnsetType
 
 from tokenloom.protocol import limits, sockets
 from tokenloom.protocol.addresses import is_local
@@ -13,6 +14,7 @@ from tokenloom.protocol.handshake import (
     EngineStatus,
     HandshakeInit,
     ReadyResponse,
+    WorkerFacts,
     engine_identity,
 )
 from tokenloom.protocol.keys import Key
@@ -38,11 +40,13 @@ class Link:
         index: int,
         describe: Callable[[HandshakeInit], ReadyResponse],
         key: Key | None = None,
+        names: WorkerFacts | UnsetType = UNSET,
+        is_wanted: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Wait for a frontend at `address` and register with it."""
+        """Wait for a frontend at `address`, for as long as it is wanted, and register with it."""
         self._identity = engine_identity(index)
         self._key = key
-        init = self._shake_hands(address)
+        init = self._shake_hands(address, names, is_wanted)
         self.is_our_router = bool(init.tokenloom)
         self.is_stuck = False
         self._input = self._dealer()
@@ -91,15 +95,18 @@ class Link:
         socket.identity = self._identity
         return socket
 
-    def _shake_hands(self, address: str) -> HandshakeInit:
+    def _shake_hands(
+        self, address: str, names: WorkerFacts | UnsetType, is_wanted: Callable[[], bool]
+    ) -> HandshakeInit:
         local = is_local(address)
         with self._dealer() as socket:
             monitor = sockets.Monitor(socket, zmq.EVENT_DISCONNECTED | sockets.HANDSHAKE_FAILED)
             socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, _KEEPALIVE_SECONDS
             try:
                 sockets.connect(socket, address, self._key)
-                sockets.try_send(socket, encode(EngineStatus("HELLO", local, headless=True)))
-                init = _await_init(socket, monitor, address)
+                hello = EngineStatus("HELLO", local, headless=True, tokenloom=names)
+                sockets.try_send(socket, encode(hello))
+                init = _await_init(socket, monitor, address, is_wanted)
                 sockets.try_send(socket, encode(EngineStatus("READY", local, headless=True)))
                 socket.linger = _FLUSH_MS
                 return init
@@ -121,11 +128,15 @@ class Link:
         sockets.try_send(self._input, encode(ready))
 
 
-def _await_init(socket: sockets.Socket, monitor: sockets.Monitor, address: str) -> HandshakeInit:
+def _await_init(
+    socket: sockets.Socket, monitor: sockets.Monitor, address: str, is_wanted: Callable[[], bool]
+) -> HandshakeInit:
     waiter = sockets.Waiter(socket, monitor.socket)
     if not waiter.wait(_PATIENCE_MS):
         log.info("waiting for a router at %s", address)
-        waiter.wait()
+        while not waiter.wait(_PATIENCE_MS):
+            if not is_wanted():
+                raise LinkLost("its name no longer has this address")
     if not sockets.has_message(socket):
         if any(event & sockets.HANDSHAKE_FAILED for event, _ in monitor.events()):
             raise LinkLost(f"it refuses this worker; {sockets.KEY_ADVICE}")

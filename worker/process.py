@@ -1,11 +1,10 @@
 """The worker process: join each frontend, and feed the device."""
 
 import logging
-import queue
+import math
 import secrets
-import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,11 +12,12 @@ from typing import Any, NamedTuple
 from tokenloom.lifecycle import Stop, collect_garbage_rarely
 from tokenloom.protocol import sockets
 from tokenloom.protocol.dropped import DroppedFrames
-from tokenloom.protocol.errors import MalformedFrame, StartupError
+from tokenloom.protocol.errors import MalformedFrame
 from tokenloom.protocol.keys import Key
 from tokenloom.protocol.requests import MessageType
 from tokenloom.worker.assembly import LoadedModel
 from tokenloom.worker.config import WorkerConfig
+from tokenloom.worker.joiner import Joiner
 from tokenloom.worker.link import Link, LinkLost
 from tokenloom.worker.session import Session
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 # ggml's threads by taking a core from one. So steps that are quicker than this share a frame.
 _CPU_FRAME_GAP_SECONDS = 0.04
 _GRAMMAR_POLL_MS = 2
-_REJOIN_PAUSE_SECONDS = 0.1
+_HUNG_SECONDS = 30.0  # beyond what a step should take; far longer than a router waits
 _HAND_OVER_MS = 500
 _MESSAGES_PER_STEP = 256  # from each frontend, so that a flood cannot stall running requests
 
@@ -49,17 +49,25 @@ class Worker:
         self._engine = self._model.engine
         self._dropped = DroppedFrames()
         self._joined: list[_Joined] = []
-        self._arrivals = queue.SimpleQueue[tuple[str, Link | StartupError]]()
-        self._wake = sockets.Wake()
+        self._joiner = Joiner(self._dial)
+        self._due_back = math.inf  # when the loop should have come round again
         self._engine.stepper.before_long_step = self._warn_of_long_step
         self._overlaps = not self._model.uses_cpu
         if self._overlaps:  # a step's frame is sent while the GPU works on the next
             self._model.context.while_computing = self._flush
 
+    @property
+    def is_alive(self) -> bool:
+        """For another thread to ask: whether the loop is idle or making progress."""
+        return time.monotonic() < self._due_back
+
+    @property
+    def is_serving(self) -> bool:
+        return self.is_alive and bool(self._joined)
+
     def run(self, addresses: Sequence[str]) -> None:
         collect_garbage_rarely()
-        for address in addresses:
-            self._start_joining(address, delay=0)
+        self._joiner.start(addresses)
         with closing(self._engine):
             was_planned = True
             try:
@@ -80,6 +88,7 @@ class Worker:
                 if any(each.session.is_drained for each in self._joined):
                     log.info("drained")
                     return
+            self._due_back = time.monotonic() + _HUNG_SECONDS
             engine.step()
             now = time.monotonic()
             if not self._overlaps:
@@ -93,6 +102,7 @@ class Worker:
         return sum([each.session.flush(now, only_if_urgent) for each in self._joined]) > 0
 
     def _warn_of_long_step(self, seconds: float) -> None:
+        self._due_back += seconds
         for each in self._joined:
             each.session.warn_of_long_step(seconds)
 
@@ -102,11 +112,14 @@ class Worker:
         if not engine.has_work and not any(each.link.is_stuck for each in joined):
             sources = [source for each in joined for source in each.link.sources]
             wait_ms = _GRAMMAR_POLL_MS if engine.awaits_grammar else -1
-            if self._wake.fd in sockets.Waiter(self._wake.fd, *sources).wait(wait_ms):
-                self._wake.clear()
-        has_news = not self._arrivals.empty()
-        while not self._arrivals.empty():
-            self._welcome(*self._arrivals.get())
+            wake, self._due_back = self._joiner.wake, math.inf
+            if wake.fd in sockets.Waiter(wake.fd, *sources).wait(wait_ms):
+                wake.clear()
+        has_news = False
+        for address, link in self._joiner.arrivals():
+            session = Session(engine, self._index, link.send, link.is_our_router, self._facts)
+            self._joined.append(_Joined(address, link, session))
+            has_news = True
         for each in joined:
             try:
                 has_news |= self._read(each)
@@ -115,7 +128,7 @@ class Worker:
                 self._joined.remove(each)
                 each.session.close()
                 each.link.close()
-                self._start_joining(each.address, _REJOIN_PAUSE_SECONDS)
+                self._joiner.rejoin(each.address)
                 has_news = True
         return has_news
 
@@ -130,36 +143,9 @@ class Worker:
                 self._dropped.record("the frontend", error)
         return True
 
-    def _start_joining(self, address: str, delay: float) -> None:
-        """On a thread, so that a router that is away does not hold up the others' requests."""
-
-        def join() -> None:
-            time.sleep(delay)
-            complaint, result = "", None
-            while result is None:
-                try:
-                    result = self._try_joining(address)
-                except LinkLost as reason:
-                    if str(reason) != complaint:
-                        log.warning("cannot join the router at %s: %s", address, reason)
-                    complaint = str(reason)
-                    time.sleep(5 * _REJOIN_PAUSE_SECONDS)
-            self._arrivals.put((address, result))
-            self._wake.signal()
-
-        threading.Thread(target=join, name="join", daemon=True).start()
-
-    def _try_joining(self, address: str) -> Link | StartupError:
-        try:
-            return Link(address, self._index, self._model.ready_response, self._key)
-        except StartupError as error:
-            return error
-
-    def _welcome(self, address: str, link: Link | StartupError) -> None:
-        if isinstance(link, StartupError):
-            raise link
-        session = Session(self._engine, self._index, link.send, link.is_our_router, self._facts)
-        self._joined.append(_Joined(address, link, session))
+    def _dial(self, address: str, is_wanted: Callable[[], bool]) -> Link:
+        model = self._model
+        return Link(address, self._index, model.ready_response, self._key, model.names, is_wanted)
 
     def _leave(self, was_planned: bool) -> None:
         """Wait for our routers to take the requests over, or this would look like a crash."""

@@ -7,7 +7,7 @@ from tokenloom.protocol import limits
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
 from tokenloom.protocol.reports import PROMPT_LENGTH_PARAMETER, salt_of
-from tokenloom.protocol.requests import TokenizedGenerateReqInput, seed_from
+from tokenloom.protocol.requests import TokenizedGenerateReqInput, seed_from, top_logprobs_wanted
 from tokenloom.worker.grammar.compiler import Compilation
 from tokenloom.worker.grammar.constraint import GrammarConstraint
 from tokenloom.worker.sampling.adjustments import Adjustments
@@ -69,7 +69,9 @@ class Request(Sequence):
 
     @property
     def is_due(self) -> bool:
-        return len(self.tokens) - self._sent >= self._send_interval
+        """The first token is, even of an unstreamed answer: the router times it."""
+        is_first = self._sent == self._received and self.params.stream_interval is None
+        return len(self.tokens) - self._sent >= (1 if is_first else self._send_interval)
 
     @property
     def is_urgent(self) -> bool:
@@ -159,9 +161,11 @@ class Request(Sequence):
         self._begun = []
 
     def _plan_logprobs(self, message: TokenizedGenerateReqInput) -> LogprobRecord | None:
-        start, also = message.logprob_start_len, self.params.logprobs
-        top = max(message.top_logprobs_num, also or 0)
-        if not (message.return_logprob or top or start >= 0 or also is not None):
+        start = message.logprob_start_len
+        top = top_logprobs_wanted(
+            message.return_logprob, start, message.top_logprobs_num, self.params
+        )
+        if top is None:
             return None
         if start < 0:
             return LogprobRecord(top, None)

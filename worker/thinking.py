@@ -1,13 +1,10 @@
 """`thinking_budget`: closing a reasoning block that has used up its tokens."""
 
 from tokenloom.models.tokenizer import Tokenizer
+from tokenloom.protocol.model_info import THINKING_MARKERS
 from tokenloom.worker.grammar.tokens import ExactEncoder
 
-_MARKERS = (
-    (b"<think>", b"</think>"),
-    (b"[THINK]", b"[/THINK]"),
-    (b"<seed:think>", b"</seed:think>"),
-)
+_MARKERS = [(opening.encode(), closing.encode()) for opening, closing in THINKING_MARKERS]
 _TAIL_BYTES = 32
 _PROMPT_TAIL_TOKENS = 16
 

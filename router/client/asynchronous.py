@@ -3,22 +3,45 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, NamedTuple, Self, TypeVar, Unpack
 
-from tokenloom.protocol.client_wire import Chunk, ClusterStatus, Drain, GetStatus
+from tokenloom.protocol.client_wire import (
+    Chunk,
+    Describe,
+    Description,
+    Drain,
+    GetStatus,
+    Status,
+    Tokens,
+)
 from tokenloom.protocol.codec import encode
 from tokenloom.protocol.errors import RequestFailed, TokenloomError
 from tokenloom.protocol.keys import KEY_VARIABLE, load_key
-from tokenloom.protocol.limits import ROUTER_ADDRESS
-from tokenloom.router.client.calls import Inbox, Reply
+from tokenloom.protocol.limits import MAX_MODELS, ROUTER_ADDRESS
+from tokenloom.protocol.model_info import ModelInfo
+from tokenloom.protocol.status import ClusterStatus
+from tokenloom.router.client.calls import Inbox, Question, Reply
 from tokenloom.router.client.completion import Completion, join_chunks
 from tokenloom.router.client.connection import Connection
-from tokenloom.router.client.options import Options, PromptInput, encode_generate
+from tokenloom.router.client.options import (
+    Options,
+    PromptInput,
+    PromptOptions,
+    encode_generate,
+    encode_tokenize,
+)
 
 DEFAULT_TIMEOUT = 4.0
 
 Addresses = str | Sequence[str]
 KeyFile = str | os.PathLike[str] | None
+
+_Reply = TypeVar("_Reply")
+
+
+class Tokenized(NamedTuple):
+    ids: list[int]
+    model: ModelInfo
 
 
 class RouterClient:
@@ -43,6 +66,7 @@ class RouterClient:
         key = key or os.environ.get(KEY_VARIABLE)
         self._key = load_key(key) if key else None
         self._connection: Connection | None = None
+        self._models: dict[str, ModelInfo] = {}
 
     async def __aenter__(self) -> Self:
         return self
@@ -60,14 +84,34 @@ class RouterClient:
         """Yield the answer as it is made. Leaving the loop aborts the request."""
         return self._chunks(prompt, options, stream=True)
 
+    async def tokenize(self, prompt: PromptInput, **options: Unpack[PromptOptions]) -> Tokenized:
+        """The ids that `generate` would give the model, which it also takes as a prompt."""
+        connection = self._connect()
+        question = encode_tokenize(connection.calls.next_id(), prompt, options)
+        tokens = await _ask(connection, Tokens, *question)
+        async with connection.describing:  # so that a burst fetches a vocabulary once
+            info = self._models.get(tokens.model)
+            if info is None or info.fingerprint != tokens.fingerprint:
+                connection = self._connect()
+                wanted = Describe(connection.calls.next_id(), tokens.model)
+                info = (await _ask(connection, Description, wanted)).info
+                if len(self._models) >= MAX_MODELS:
+                    self._models.clear()
+                self._models[tokens.model] = info
+        return Tokenized(tokens.ids, info)
+
+    async def describe(self, model: str | None = None) -> ModelInfo:
+        """A model's name, context and vocabulary. Its `decode` turns ids into text."""
+        return (await self.tokenize([], model=model)).model
+
     async def status(self) -> ClusterStatus:
         connection = self._connect()
-        return await _ask(connection, GetStatus(connection.calls.next_id()))
+        return (await _ask(connection, Status, GetStatus(connection.calls.next_id()))).cluster
 
     async def drain(self, worker: str) -> ClusterStatus:
         """Move a worker's requests to the others, and have it exit."""
         connection = self._connect()
-        return await _ask(connection, Drain(connection.calls.next_id(), worker))
+        return (await _ask(connection, Status, Drain(connection.calls.next_id(), worker))).cluster
 
     async def close(self) -> None:
         """Abort all open calls. A later call connects again."""
@@ -103,14 +147,16 @@ class RouterClient:
         return self._connection
 
 
-async def _ask(connection: Connection, question: GetStatus | Drain) -> ClusterStatus:
-    inbox = connection.calls.start(question, encode(question))
+async def _ask(
+    connection: Connection, kind: type[_Reply], question: Question, payload: bytes = b""
+) -> _Reply:
+    inbox = connection.calls.start(question, payload or encode(question))
     connection.watch()
     try:
         reply = await _next_reply(inbox)
     finally:
         connection.calls.cancel(inbox)
-    if not isinstance(reply, ClusterStatus):
+    if not isinstance(reply, kind):
         raise _as_error(reply)
     return reply
 

@@ -9,11 +9,19 @@ from collections.abc import Coroutine, Generator
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar, Unpack
 
-from tokenloom.protocol.client_wire import Chunk, ClusterStatus
+from tokenloom.protocol.client_wire import Chunk
 from tokenloom.protocol.limits import ROUTER_ADDRESS
-from tokenloom.router.client.asynchronous import DEFAULT_TIMEOUT, Addresses, KeyFile, RouterClient
+from tokenloom.protocol.model_info import ModelInfo
+from tokenloom.protocol.status import ClusterStatus
+from tokenloom.router.client.asynchronous import (
+    DEFAULT_TIMEOUT,
+    Addresses,
+    KeyFile,
+    RouterClient,
+    Tokenized,
+)
 from tokenloom.router.client.completion import Completion
-from tokenloom.router.client.options import Options, PromptInput
+from tokenloom.router.client.options import Options, PromptInput, PromptOptions
 
 _Result = TypeVar("_Result")
 
@@ -85,6 +93,14 @@ class BlockingRouterClient:
             pumping.result()
         finally:
             pumping.cancel()
+
+    def tokenize(self, prompt: PromptInput, **options: Unpack[PromptOptions]) -> Tokenized:
+        background = self._start()
+        return _wait(background.submit(background.client.tokenize(prompt, **options)))
+
+    def describe(self, model: str | None = None) -> ModelInfo:
+        background = self._start()
+        return _wait(background.submit(background.client.describe(model)))
 
     def status(self) -> ClusterStatus:
         background = self._start()

@@ -8,7 +8,8 @@ from tokenloom.protocol.client_wire import (
     Cancel,
     Chunk,
     Chunks,
-    ClusterStatus,
+    Describe,
+    Description,
     Drain,
     Failure,
     Generate,
@@ -17,14 +18,16 @@ from tokenloom.protocol.client_wire import (
     Pong,
     Status,
     ToClient,
+    Tokenize,
+    Tokens,
 )
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.errors import DeadlineExceeded, RequestFailed, TokenloomError
 
 _MOST_FRUITLESS_TRIES = 16
 
-Question = Generate | GetStatus | Drain
-Reply = Chunk | ClusterStatus | TokenloomError
+Question = Generate | GetStatus | Drain | Tokenize | Describe
+Reply = Chunk | Status | Tokens | Description | TokenloomError
 
 _decode = Decoder[Question](Question)
 
@@ -32,7 +35,16 @@ _decode = Decoder[Question](Question)
 class Inbox:
     """One call's replies. A slow reader holds up nobody: at most its own answer piles up here."""
 
-    __slots__ = ("answers", "call_id", "deadline", "on_reply", "payload", "replies", "tries")
+    __slots__ = (
+        "answers",
+        "call_id",
+        "deadline",
+        "model",
+        "on_reply",
+        "payload",
+        "replies",
+        "tries",
+    )
 
     def __init__(self, question: Question, payload: bytes, now: float) -> None:
         self.call_id = question.call_id
@@ -42,6 +54,7 @@ class Inbox:
         if isinstance(question, Generate):
             self.answers = question.answers
             self.deadline = None if question.deadline is None else now + question.deadline
+        self.model = ""  # that began the answer, and so must carry it on
         self.tries = 0  # since its last chunk
         self.replies: deque[Reply] = deque()
         self.on_reply: Callable[[], object] | None = None
@@ -99,6 +112,8 @@ class Calls:
                     if inbox and (tokens := inbox.answers.get(chunk.index)) is not None:
                         tokens += chunk.token_ids
                         inbox.tries = 1
+                        if chunk.origin:
+                            inbox.model = chunk.origin.model
                         if chunk.finish_reason:
                             del inbox.answers[chunk.index]
                             if not inbox.answers:
@@ -106,8 +121,8 @@ class Calls:
                         inbox.put(chunk)
             case Failure():
                 self.end(message.call_id, message.exception())
-            case Status():
-                self.end(message.call_id, message.cluster)
+            case Status() | Tokens() | Description():
+                self.end(message.call_id, message)
             case Pong():
                 for call_id in message.unknown_calls:
                     if self._send and (inbox := self.open.get(call_id)):
@@ -138,7 +153,7 @@ class Calls:
         elif not self._end_if_late(inbox):
             question = _decode(inbox.payload)
             if isinstance(question, Generate):
-                question.resume = inbox.answers
+                question.resume, question.model = inbox.answers, inbox.model or question.model
                 if inbox.deadline is not None:
                     question.deadline = max(inbox.deadline - self._clock(), 1e-3)
             # Under a new id, so that nothing of the last try can be taken for this one's.

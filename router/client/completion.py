@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tokenloom.protocol.client_wire import Chunk
+from tokenloom.protocol.client_wire import Chunk, Origin
 from tokenloom.protocol.outputs import FinishDetails
 
 
@@ -22,6 +22,7 @@ class Completion:
     input_top_logprobs: tuple[list[list[float] | None], list[list[int] | None]] | None
     spec_verify_ct: int | None
     accept_draft_tokens: float | None
+    origin: Origin | None = field(default=None, compare=False)  # of its last tokens
     _others: list["Completion"] = field(default_factory=list, repr=False)
 
     @property
@@ -60,4 +61,5 @@ def _join(chunks: list[Chunk]) -> Completion:
         input_top_logprobs=scored.input_top_logprobs,
         spec_verify_ct=last.spec_verify_ct,
         accept_draft_tokens=last.accept_draft_tokens,
+        origin=next((chunk.origin for chunk in reversed(chunks) if chunk.origin), None),
     )

@@ -32,6 +32,7 @@ class Connection:
         self.loop = asyncio.get_running_loop()
         self.closed = False
         self.calls = Calls(self.loop.time)
+        self.describing = asyncio.Lock()
         self._names = " or ".join(addresses)
         self._addresses = deque(addresses)
         self._addresses.rotate(secrets.randbelow(len(addresses)))  # so that clients spread out

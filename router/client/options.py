@@ -1,19 +1,27 @@
-"""From a caller's arguments to a `Generate` message."""
+"""From a caller's arguments to a message for the router."""
 
 import difflib
 import json
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypedDict
 
 import msgspec
 
-from tokenloom.protocol.client_wire import ChatPrompt, Generate, Prompt, TextPrompt, TokenPrompt
+from tokenloom.protocol.client_wire import (
+    ChatPrompt,
+    Generate,
+    Prompt,
+    TextPrompt,
+    Tokenize,
+    TokenPrompt,
+)
 from tokenloom.protocol.codec import encode
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.reports import SALT_PARAMETER
 from tokenloom.protocol.requests import SamplingParams
-from tokenloom.protocol.validation import check_call
+from tokenloom.protocol.validation import check_call, check_size
 
 PromptInput = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -23,6 +31,8 @@ _REQUEST_FIELDS = (
     "top_logprobs_num",
     "priority",
     "deadline",
+    "model",
+    "request_id",
 )
 _FIELD_TYPES = {SALT_PARAMETER: str} | {
     field.name: field.type
@@ -34,6 +44,8 @@ _FIELD_TYPES = {SALT_PARAMETER: str} | {
 class Options(TypedDict, total=False):
     """The keyword arguments of `generate` and `stream`. None means the default."""
 
+    model: str | None
+    request_id: str | None
     max_new_tokens: int | None
     min_new_tokens: int | None
     stop: str | Sequence[str] | None
@@ -66,10 +78,18 @@ class Options(TypedDict, total=False):
     deadline: float | None
 
 
+class PromptOptions(TypedDict, total=False):
+    """The keyword arguments of `tokenize`."""
+
+    model: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    template_args: Mapping[str, Any] | None
+
+
 def encode_generate(
     call_id: int, prompt: PromptInput, options: Mapping[str, Any], stream: bool
 ) -> tuple[Generate, bytes]:
-    try:
+    with _as_invalid_request():
         values = _checked(options)
         fields = {name: values.pop(name) for name in _REQUEST_FIELDS if name in values}
         if SALT_PARAMETER in values:
@@ -77,10 +97,35 @@ def encode_generate(
         sampling = SamplingParams(**values)
         message = Generate(call_id, _prompt(prompt), sampling, stream, **fields)
         payload = encode(message)
-    except (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise InvalidRequest(f"the request cannot be sent: {error}") from None
     check_call(message, len(payload))
     return message, payload
+
+
+def encode_tokenize(
+    call_id: int, prompt: PromptInput, options: Mapping[str, Any]
+) -> tuple[Tokenize, bytes]:
+    if unknown := options.keys() - PromptOptions.__annotations__.keys():
+        raise InvalidRequest(f"tokenize has no option {min(unknown)}")
+    with _as_invalid_request():
+        converted = _prompt(prompt)
+        extras = {name: options.get(name) for name in ("tools", "template_args")}
+        if isinstance(converted, ChatPrompt):
+            given = ["ChatPrompt", converted.messages, *msgspec.to_builtins(extras).values()]
+            converted = msgspec.convert(given, ChatPrompt)
+        elif any(extras.values()):
+            raise InvalidRequest("tools and template_args go with chat messages only")
+        message = Tokenize(call_id, converted, msgspec.convert(options.get("model") or "", str))
+        payload = encode(message)
+    check_size(len(payload))
+    return message, payload
+
+
+@contextmanager
+def _as_invalid_request() -> Iterator[None]:
+    try:
+        yield
+    except (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InvalidRequest(f"the request cannot be sent: {error}") from None
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from tokenloom.router.detokenizer.streams import Streams
 
 class DetokenizerState:
     def __init__(self) -> None:
-        self.streams = Streams(Vocabulary([], [], [], adds_space=False))
+        self.streams = Streams()
         self._epoch = self._frames = 0
 
     def handle(self, message: ToDetokenizer) -> Decoded | None:
@@ -28,13 +28,13 @@ class DetokenizerState:
             case OpenStream():
                 self.streams.open(message)
             case MoveStream():
-                self.streams.move(message.rid, message.new_rid)
+                self.streams.move(message.rid, message.new_rid, message.origin)
             case CloseStream():
                 self.streams.close(message.rid)
             case Vocabulary():
-                self.streams = Streams(message)
+                self.streams.learn(message)
             case StartOver():
-                self.streams.clear()
+                self.streams = Streams()
                 self._epoch, self._frames = message.epoch, 0
         return None
 

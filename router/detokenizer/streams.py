@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 
-from tokenloom.protocol.client_wire import Chunk, Chunks, Failure
+from tokenloom.protocol.client_wire import Chunk, Chunks, Failure, Origin
 from tokenloom.protocol.codec import encode
 from tokenloom.protocol.detokenizer_wire import Decoded, OpenStream, Vocabulary
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails, RequestOutput
+from tokenloom.protocol.request_ids import log_request
 from tokenloom.router.detokenizer.decoders import (
     SequenceDecoder,
     Stops,
@@ -16,7 +17,16 @@ _ABORT = FinishDetails("abort")
 
 
 class _Stream:
-    __slots__ = ("_prompt_tokens", "_size", "call_id", "client", "decoder", "index", "tokens")
+    __slots__ = (
+        "_prompt_tokens",
+        "_size",
+        "call_id",
+        "client",
+        "decoder",
+        "index",
+        "origin",
+        "tokens",
+    )
 
     def __init__(self, opening: OpenStream, decoder: StopSequenceDecoder, size: int) -> None:
         self.client, self.call_id, self.index = opening.client, opening.call_id, opening.index
@@ -24,7 +34,9 @@ class _Stream:
         self.tokens = 0
         self._prompt_tokens = opening.prompt_tokens
         self._size = size
+        self.origin: Origin | None = None  # until the client has been told
         self.advance(opening.delivered, 0)  # which leaves it holding back what it held before
+        self.origin = opening.origin
 
     def advance(self, ids: list[int], cached_tokens: int) -> Chunk:
         """Tokens that the worker made after a stop string are dropped, and not counted."""
@@ -45,6 +57,8 @@ class _Stream:
         chunk = Chunk(
             text, ids, self._prompt_tokens, self.tokens, cached_tokens, None, None, self.index
         )
+        if self.origin:
+            chunk.origin, self.origin = self.origin, None
         if details:
             chunk.token_ids, chunk.finish_reason = ids[:count], details.type
             chunk.finish_details = details
@@ -66,21 +80,36 @@ class _Stream:
         chunk.accept_draft_tokens = output.accept_draft_tokens
 
 
-class Streams:
+class _Model:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._control_ids = frozenset(vocabulary.control_ids)
-        self._plain_pieces = [
-            b"" if token in self._control_ids else piece
+        self.vocabulary = vocabulary
+        self.control_ids = frozenset(vocabulary.control_ids)
+        self.plain_pieces = [
+            b"" if token in self.control_ids else piece
             for token, piece in enumerate(vocabulary.pieces)
         ]
+
+
+_UNKNOWN = _Model(Vocabulary([], [], [], adds_space=False))  # its streams fail at their first token
+
+
+class Streams:
+    def __init__(self) -> None:
+        self._models: dict[str, _Model] = {}
         self._streams: dict[str, _Stream] = {}
 
     def __len__(self) -> int:
         return len(self._streams)
 
+    def learn(self, vocabulary: Vocabulary) -> None:
+        if vocabulary.pieces:
+            self._models[vocabulary.model] = _Model(vocabulary)
+        else:
+            self._models.pop(vocabulary.model, None)
+
     def open(self, opening: OpenStream) -> None:
-        vocabulary = self._vocabulary
+        model = self._models.get(opening.origin.model if opening.origin else "", _UNKNOWN)
+        vocabulary = model.vocabulary
         ids = frozenset(opening.stop_token_ids)
         if not opening.ignore_eos:
             ids |= frozenset(vocabulary.end_ids)
@@ -91,20 +120,17 @@ class Streams:
             else Stops(hidden_ids=ids, hidden_strings=strings)
         )
         decoder = SequenceDecoder(
-            self._plain_pieces if opening.skip_special_tokens else vocabulary.pieces,
+            model.plain_pieces if opening.skip_special_tokens else vocabulary.pieces,
             # After ordinary text a leading space is real. After a marker it is the dummy one.
-            strip_space=vocabulary.adds_space and opening.last_prompt_token in self._control_ids,
+            strip_space=vocabulary.adds_space and opening.last_prompt_token in model.control_ids,
         )
         self._streams[opening.rid] = _Stream(
             opening, StopSequenceDecoder(decoder, stops), len(vocabulary.pieces)
         )
 
-    def move(self, rid: str, new_rid: str) -> None:
+    def move(self, rid: str, new_rid: str, origin: Origin | None) -> None:
         if stream := self._streams.pop(rid, None):
-            self._streams[new_rid] = stream
-
-    def clear(self) -> None:
-        self._streams.clear()
+            self._streams[new_rid], stream.origin = stream, origin
 
     def close(self, rid: str) -> None:
         self._streams.pop(rid, None)
@@ -127,6 +153,7 @@ class Streams:
                 rows[stream.client].append((stream.call_id, chunk))
                 continue
             del self._streams[rid]
+            log_request("decoded", rid, reason=chunk.finish_reason, tokens=stream.tokens)
             if chunk.finish_reason == "abort":
                 failure = Failure.of(stream.call_id, (chunk.finish_details or _ABORT).error())
                 failures.append((stream.client, encode(failure)))

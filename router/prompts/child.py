@@ -1,6 +1,7 @@
-"""A tokenizer process. The first message on its pipe is the source; each later one, a prompt.
+"""A tokenizer process. The first message on its pipe is the source.
 
-It answers each with the result, or with a string that says what was wrong.
+Each later one is a prompt with the chat template. It answers with the result, or with a
+string that says what was wrong.
 """
 
 import sys
@@ -15,7 +16,8 @@ from tokenloom.protocol.errors import TokenloomError
 from tokenloom.router.prompts.encoder import PromptEncoder
 
 _decode_source = Decoder[TokenizerSource](TokenizerSource)
-_decode_prompt = Decoder[TextPrompt | ChatPrompt](TextPrompt | ChatPrompt)
+_Job = tuple[TextPrompt | ChatPrompt, str | None]
+_decode_job = Decoder[_Job](_Job)
 
 
 def load_tokenizer(source: TokenizerSource) -> Tokenizer:
@@ -40,7 +42,7 @@ def _serve(pipe: Connection) -> None:
     pipe.send_bytes(encode(tokenizer.vocabulary()))
     while True:
         try:
-            reply: list[int] | str = encoder.encode(_decode_prompt(pipe.recv_bytes()))
+            reply: list[int] | str = encoder.encode(*_decode_job(pipe.recv_bytes()))
         except TokenloomError as error:
             reply = str(error)
         except RecursionError:

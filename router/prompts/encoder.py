@@ -6,33 +6,41 @@ from typing import Any
 
 from tokenloom.models.tokenizer import Tokenizer
 from tokenloom.protocol.client_wire import ChatPrompt, TextPrompt
-from tokenloom.router.prompts.template import ChatTemplate, normalise
+from tokenloom.router.prompts.messages import normalise
+from tokenloom.router.prompts.template import ChatTemplate
 
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(
-            tokenizer.chat_template, self._spell(tokenizer.bos_id), self._spell(tokenizer.eos_id)
-        )
+        self._template = self._compile(tokenizer.chat_template)
         self._controls = {self._spell(token): token for token in tokenizer.control_ids}
         self._controls.pop("", None)
         longest_first = sorted(self._controls, key=len, reverse=True)
         spellings = "|".join(map(re.escape, longest_first)) or "(?!)"
         self._control = re.compile(f"({spellings})")
         self._control_start = re.compile(f"(?={spellings}).", re.DOTALL)
+        self._beginnings = {text[:end] for text in self._controls for end in range(1, len(text))}
+        self._longest = max(map(len, self._controls), default=0)
         # Put inside a spelling, this keeps it from being recognised. No message can guess it.
         self._wedge = f"~{secrets.randbits(96)}~"
 
-    def encode(self, prompt: TextPrompt | ChatPrompt) -> list[int]:
+    def encode(self, prompt: TextPrompt | ChatPrompt, template: str | None = None) -> list[int]:
         tokenizer = self._tokenizer
         if isinstance(prompt, TextPrompt):
             ids = tokenizer.encode(prompt.text, parse_control=True)
         else:
-            ids = self._encode_chat(self._template.render(self._disarm(normalise(prompt.messages))))
+            if template not in (None, self._template.source):
+                self._template = self._compile(template)
+            given = [normalise(prompt.messages), prompt.tools, prompt.template_args]
+            ids = self._encode_chat(self._template.render(*self._disarm(given)))
         if tokenizer.adds_bos and tokenizer.bos_id is not None and ids[:1] != [tokenizer.bos_id]:
             ids.insert(0, tokenizer.bos_id)
         return ids
+
+    def _compile(self, source: str | None) -> ChatTemplate:
+        tokenizer = self._tokenizer
+        return ChatTemplate(source, self._spell(tokenizer.bos_id), self._spell(tokenizer.eos_id))
 
     def _spell(self, token: int | None) -> str:
         return "" if token is None else self._tokenizer.pieces[token].decode(errors="replace")
@@ -40,13 +48,23 @@ class PromptEncoder:
     def _disarm(self, value: Any) -> Any:
         """Wedge apart every control token's spelling, in every string of the messages."""
         match value:
-            case str() if self._control.search(value):
-                return self._control_start.sub(rf"\g<0>{self._wedge}", value)
+            case str():
+                if self._control.search(value):
+                    value = self._control_start.sub(rf"\g<0>{self._wedge}", value)
+                return self._disarm_ending(value)
             case list():
                 return [self._disarm(item) for item in value]
             case dict():
                 return {self._disarm(key): self._disarm(item) for key, item in value.items()}
         return value
+
+    def _disarm_ending(self, text: str) -> str:
+        """Or whatever the template puts next could complete a spelling."""
+        body = text.rstrip()
+        sizes = range(1, min(len(body), self._longest) + 1)
+        if any(body[-size:] in self._beginnings for size in sizes):
+            return body + self._wedge + text[len(body) :]
+        return text
 
     def _encode_chat(self, text: str) -> list[int]:
         encode = self._tokenizer.encode

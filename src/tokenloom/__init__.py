@@ -1,6 +1,6 @@
 """A serving cluster for GGUF language models. These names are its Python interface."""
 
-from tokenloom.protocol.client_wire import Chunk, ClusterStatus, WorkerStatus
+from tokenloom.protocol.client_wire import Chunk, Origin
 from tokenloom.protocol.errors import (
     DeadlineExceeded,
     InvalidRequest,
@@ -8,9 +8,12 @@ from tokenloom.protocol.errors import (
     RequestFailed,
     RouterUnavailable,
     TokenloomError,
+    UnknownModel,
 )
+from tokenloom.protocol.model_info import ModelInfo
 from tokenloom.protocol.outputs import FinishDetails
-from tokenloom.router.client.asynchronous import RouterClient
+from tokenloom.protocol.status import ClusterStatus, ModelStatus, WorkerStatus
+from tokenloom.router.client.asynchronous import RouterClient, Tokenized
 from tokenloom.router.client.blocking import BlockingRouterClient
 from tokenloom.router.client.completion import Completion
 
@@ -22,10 +25,15 @@ __all__ = [
     "DeadlineExceeded",
     "FinishDetails",
     "InvalidRequest",
+    "ModelInfo",
+    "ModelStatus",
+    "Origin",
     "Overloaded",
     "RequestFailed",
     "RouterClient",
     "RouterUnavailable",
+    "Tokenized",
     "TokenloomError",
+    "UnknownModel",
     "WorkerStatus",
 ]

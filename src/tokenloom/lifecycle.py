@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -60,14 +60,27 @@ def worker_name(pid: int) -> str:
 class Child:
     """`python -m MODULE`, holding a pipe that closes when we exit, however we exit."""
 
-    def __init__(self, name: str, module: str, arguments: Sequence[str] = (), **popen: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        arguments: Sequence[str] = (),
+        variables: Mapping[str, str | None] | None = None,
+        **popen: Any,
+    ) -> None:
+        """A variable that is None is removed from its environment."""
         self.name = name
         lifeline, self._held_end = os.pipe()
         # BLAS threads would only compete with ggml's for the cores.
-        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, _LIFELINE_VARIABLE: str(lifeline)}
+        environment = {
+            "OPENBLAS_NUM_THREADS": "1",
+            **os.environ,
+            **(variables or {}),
+            _LIFELINE_VARIABLE: str(lifeline),
+        }
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, *arguments],
-            env=environment,
+            env={name: value for name, value in environment.items() if value is not None},
             pass_fds=[lifeline, *popen.pop("pass_fds", ())],
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C reaches the parent alone, which stops us in order

@@ -16,11 +16,13 @@ import zmq
 from tokenloom.hardware import decoding_threads
 from tokenloom.keeper import MOST_FAILED_STARTS, Keeper
 from tokenloom.lifecycle import Child, worker_name
+from tokenloom.probe import is_healthy
 from tokenloom.protocol import addresses, limits, sockets
 from tokenloom.protocol.errors import RouterUnavailable, StartupError
 from tokenloom.router.client.blocking import BlockingRouterClient
 from tokenloom.router.config import RouterConfig
 from tokenloom.router.engine_sockets import lane_addresses
+from tokenloom.router.http.config import FrontendConfig
 from tokenloom.worker.config import WorkerConfig
 
 log = logging.getLogger(__name__)
@@ -28,14 +30,15 @@ log = logging.getLogger(__name__)
 EXPLAINED_EXIT = 1  # the status of a process that has printed why it stops
 _POLL_SECONDS = 0.1
 _POLLS_PER_ROLL_CALL = 30
+_NOT_FOR_THE_ROUTER = dict.fromkeys(["TOKENLOOM_MODEL", "TOKENLOOM_CHAT_TEMPLATE"])
 
 
 class ChildExplained(Exception):
     """A child stopped and has already said why."""
 
 
-def start_command(name: str, *arguments: str) -> Child:
-    return Child(name, "tokenloom", arguments)
+def start_command(name: str, *arguments: str, **variables: str | None) -> Child:
+    return Child(name, "tokenloom", arguments, variables)
 
 
 def check_free(*wanted: str) -> None:
@@ -85,10 +88,15 @@ def own_detokenizer(listen: str, key: Path | None) -> Iterator[None]:
 
 
 class Supervisor:
-    def __init__(self, config: RouterConfig, key: Path | None) -> None:
+    def __init__(
+        self, config: RouterConfig, frontend: FrontendConfig | None, key: Path | None
+    ) -> None:
         self._config = config
+        self._frontend_config = frontend
         self._key = key
-        self._keepers: list[Keeper] = []  # the router, the detokenizer, then the workers
+        self._keepers: list[Keeper] = []  # in the order in which they started
+        self._workers: list[Keeper] = []
+        self._frontend: Keeper | None = None
         self._client = BlockingRouterClient(addresses.dialable(config.listen), timeout=1, key=key)
 
     def run(self, model: Path, workers: int, config: WorkerConfig) -> None:
@@ -97,20 +105,34 @@ class Supervisor:
             cleanup.callback(self._remove_socket_files)
             cleanup.callback(self._stop_all)
             cleanup.enter_context(self._client)
-            flags = ("--no-detokenizer", "--model=", *_flags(self._config))
-            self._keepers.append(_keeper("the router", self._key, "router", *flags))
-            self._keepers.append(_detokenizer(self._config.listen, self._key))
+            flags = ("--no-detokenizer", *as_flags(self._config))
+            self._router = self._keep("the router", "router", *flags, **_NOT_FOR_THE_ROUTER)
+            self._detokenizer = _detokenizer(self._config.listen, self._key)
+            self._keepers.append(self._detokenizer)
+            if self._frontend_config:
+                self._start_frontend(self._frontend_config)
             # One at a time: each worker sizes its cache by the memory that the others have left.
             for index in range(workers):
                 own = replace(config, memory_share=config.memory_share / (workers - index))
                 self._start_worker(model, index, own)
-            log.info("ready at %s", self._config.listen)
+            http = f" and {self._frontend_config.url}" if self._frontend_config else ""
+            log.info("ready at %s%s", self._config.listen, http)
             self._watch()
+
+    def _keep(self, name: str, *arguments: str, **variables: str | None) -> Keeper:
+        self._keepers.append(_keeper(name, self._key, *arguments, **variables))
+        return self._keepers[-1]
+
+    def _start_frontend(self, config: FrontendConfig) -> None:
+        flags = [f"--router={addresses.dialable(self._config.listen)}", "--insecure"]
+        flags += as_flags(replace(config, api_key=()))  # other users can read a command line
+        keys = ",".join(config.api_keys) or None
+        self._frontend = self._keep("the frontend", "frontend", *flags, TOKENLOOM_API_KEY=keys)
 
     def _start_worker(self, model: Path, index: int, config: WorkerConfig) -> None:
         connect = f"--connect={addresses.dialable(self._config.handshake)}"
-        arguments = ("worker", str(model), f"--engine-index={index}", connect, *_flags(config))
-        self._keepers.append(_keeper(f"worker {index}", self._key, *arguments))
+        arguments = ("worker", str(model), f"--engine-index={index}", connect, *as_flags(config))
+        self._workers.append(self._keep(f"worker {index}", *arguments, TOKENLOOM_PROBE=None))
         while True:
             _check_alive(keeper.child for keeper in self._keepers)
             if self._call_the_roll(seconds=0) and all(each.has_worked for each in self._keepers):
@@ -118,19 +140,16 @@ class Supervisor:
             time.sleep(_POLL_SECONDS)
 
     def _watch(self) -> None:
-        router, detokenizer, *workers = self._keepers
         polls = 0
         while True:
             time.sleep(_POLL_SECONDS)
             polls += 1
             for keeper in self._keepers:
                 keeper.check()
-            if (
-                router.has_given_up
-                or detokenizer.has_given_up
-                or all(w.has_given_up for w in workers)
-            ):
-                name = next(keeper for keeper in self._keepers if keeper.has_given_up).child.name
+            lost = [keeper for keeper in self._keepers if keeper.has_given_up]
+            vital = [keeper for keeper in lost if keeper not in self._workers]
+            if vital or len(lost) == len(self._workers):
+                name = (vital or lost)[0].child.name
                 raise StartupError(f"{name} failed to start {MOST_FAILED_STARTS} times in a row")
             is_starting = not all(each.has_worked or each.has_given_up for each in self._keepers)
             if is_starting or polls >= _POLLS_PER_ROLL_CALL:
@@ -139,7 +158,9 @@ class Supervisor:
 
     def _call_the_roll(self, seconds: float) -> bool:
         """Tell each keeper whether its child is doing its job. True if the cluster is ready."""
-        router, detokenizer, *workers = self._keepers
+        router, detokenizer, workers = self._router, self._detokenizer, self._workers
+        if self._frontend and (http := self._frontend_config):
+            self._frontend.note(is_healthy(http.host, http.port), seconds)
         try:
             status = self._client.status()
         except RouterUnavailable:
@@ -166,15 +187,16 @@ class Supervisor:
             addresses.remove_stale_socket(address)
 
 
-def _keeper(name: str, key: Path | None, *arguments: str) -> Keeper:
-    return Keeper(partial(start_command, name, *arguments, *([f"--key={key}"] if key else [])))
+def _keeper(name: str, key: Path | None, *arguments: str, **variables: str | None) -> Keeper:
+    arguments += (f"--key={key}",) if key else ()
+    return Keeper(partial(start_command, name, *arguments, **variables))
 
 
 def _detokenizer(listen: str, key: Path | None) -> Keeper:
     return _keeper("the detokenizer", key, "detokenizer", f"--router={addresses.dialable(listen)}")
 
 
-def _flags(config: RouterConfig | WorkerConfig) -> list[str]:
+def as_flags(config: RouterConfig | WorkerConfig | FrontendConfig) -> list[str]:
     return [
         f"--{name.replace('_', '-')}={value}"
         for name, values in asdict(config).items()

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.processes import Cluster, free_address, is_gone, run_cli, wait_until
 from tests.support.tiny_models import write_gguf
+from tokenloom.protocol.addresses import free_port
 
 
 def test_generate_chat_and_status(real_cluster, reference):
@@ -43,7 +44,7 @@ def socket_files(cluster):
 @pytest.mark.parametrize("moment", ["starting", "serving"])
 def test_stopping_the_supervisor_leaves_nothing(tiny_model, number, moment):
     with Cluster("ipc") as cluster:
-        supervisor = cluster.serve(tiny_model, "--workers=2")
+        supervisor = cluster.serve(tiny_model, "--workers=2", http=True)
         family = psutil.Process(supervisor.pid)
         if moment == "serving":
             cluster.ready(workers=2)
@@ -61,6 +62,7 @@ def test_stopping_the_supervisor_leaves_nothing(tiny_model, number, moment):
 def error_of(*arguments):
     if arguments[0] in ("serve", "router"):
         defaults = {"--listen": free_address(), "--handshake": free_address()}
+        defaults |= {"--port": free_port()} if arguments[0] == "serve" else {}
         arguments += tuple(f"{k}={v}" for k, v in defaults.items() if k not in arguments)
     result = run_cli(*arguments, env=os.environ | {"TOKENLOOM_LOG_LEVEL": "warning"})
     assert result.returncode != 0

@@ -88,7 +88,7 @@ class Router(Process):
         if key in self._workers:
             self._workers[key].send(kind, payload)
 
-    def tokenize(self, job, prompt):
+    def tokenize(self, model, job, prompt, template):
         def done():
             if job in self._jobs:
                 self._jobs.remove(job)
@@ -97,7 +97,7 @@ class Router(Process):
         self._jobs.add(job)
         self.later(self.clock.rng.random() * 0.05, done)
 
-    def cancel_tokenize(self, job):
+    def cancel_tokenize(self, model, job):
         self._jobs.remove(job)
 
     def _awake(self):

@@ -1,6 +1,5 @@
 """Real tokenloom processes for tests. They end with the test run, however that ends."""
 
-import socket
 import subprocess
 import sys
 import tempfile
@@ -8,15 +7,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import openai
 import psutil
 
 from tokenloom import BlockingRouterClient, RouterUnavailable
 from tokenloom.lifecycle import Child
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+from tokenloom.probe import is_healthy
+from tokenloom.protocol.addresses import free_address, free_port
 
 
 def wait_until(condition, seconds=60):
@@ -52,6 +49,8 @@ class Cluster:
             free_address() if transport == "tcp" else f"ipc://{self.folder}/{name}"
             for name in ("listen", "handshake")
         )
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
         self.client = BlockingRouterClient(self.listen, key=key)
 
     def __enter__(self):
@@ -74,8 +73,20 @@ class Cluster:
         self._children.append(child)
         return child.process
 
-    def serve(self, model, *flags):
-        return self.start("serve", model, *self._addresses(), *flags)
+    def serve(self, model, *flags, http=False):
+        http = f"--port={self.port}" if http else "--no-http"
+        return self.start("serve", model, *self._addresses(), http, *flags)
+
+    def frontend(self, *flags):
+        process = self.start("frontend", "--router", self.listen, "--port", self.port, *flags)
+        self.wait_for_http()
+        return process
+
+    def wait_for_http(self):
+        wait_until(lambda: is_healthy("127.0.0.1", self.port))
+
+    def openai(self, api_key="none"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
 
     def router(self, *flags):
         return self.start("router", *self._addresses(), *flags)

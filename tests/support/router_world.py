@@ -40,7 +40,7 @@ class World:
         self.running = {}
         self.calls = 0
         self.vocabulary_hash = vocabulary_hash(VOCABULARY.pieces)
-        self.refused, self.loaded, self.jobs = [], [], {}
+        self.refused, self.loaded, self.unloaded, self.jobs = [], [], [], {}
         self.tell(DetokenizerHello(), b"detokenizer")
         for index in range(workers):
             self.join(index)
@@ -58,13 +58,16 @@ class World:
         elif kind == MessageType.REFUSE:
             self.refused.append(worker.lane)
 
-    def load_tokenizer(self, source):
+    def load_tokenizer(self, model, source):
         self.loaded.append(source.contents)
 
-    def tokenize(self, job, prompt):
+    def unload_tokenizer(self, model):
+        self.unloaded.append(model)
+
+    def tokenize(self, model, job, prompt, template):
         self.jobs[job] = prompt
 
-    def cancel_tokenize(self, job):
+    def cancel_tokenize(self, model, job):
         del self.jobs[job]
 
     def join(self, index, max_model_len=100, **fields):
@@ -134,4 +137,5 @@ class World:
             or self.jobs
             or len(self.detokenizer.streams)
         )
-        assert not any(worker.requests for worker in status.workers) and not self.state.placer.index
+        assert not any(worker.requests for worker in status.workers)
+        assert not any(pool.placer.index for pool in self.state.catalog.pools.values())

@@ -215,8 +215,8 @@ ARCHITECTURES = {
 }
 
 
-def write_gguf(path, architecture, keys=None, edit=None, **writer_options):
-    """`edit` may change the tensors before they are written."""
+def write_gguf(path, architecture, keys=None, edit=None, controls=(), **writer_options):
+    """`edit` may change the tensors before they are written. `controls` get ids from 260 on."""
     blocks, own_keys = ARCHITECTURES[architecture]
     writer = gguf.GGUFWriter(path, architecture, **writer_options)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
@@ -235,10 +235,13 @@ def write_gguf(path, architecture, keys=None, edit=None, **writer_options):
 
     definition, _ = byte_level_tokenizer()
     texts = [*definition["model"]["vocab"], *(t["content"] for t in definition["added_tokens"])]
+    texts += controls
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("falcon")  # one that llama.cpp runs through std::regex
     writer.add_token_list(texts)
-    writer.add_token_types([gguf.TokenType.NORMAL] * 257 + [gguf.TokenType.CONTROL] * 3)
+    writer.add_token_types(
+        [gguf.TokenType.NORMAL] * 257 + [gguf.TokenType.CONTROL] * (len(texts) - 257)
+    )
     writer.add_token_merges(definition["model"]["merges"])
     writer.add_bos_token_id(257)
     writer.add_eos_token_id(257)

@@ -100,7 +100,7 @@ def test_planned_departures_count_against_nobody():
         if turn % 2:
             report(world, index, is_leaving=True)
         else:
-            world.state.members.workers[WorkerKey(index, b"")].ready.instance_id = "going"
+            world.state.catalog.workers[WorkerKey(index, b"")].ready.instance_id = "going"
             world.tell(Drain(index + 1, "going"))
     assert only_attempt(world) and world.state.status().migrations == 4
 

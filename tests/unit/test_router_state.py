@@ -1,4 +1,5 @@
 from collections import Counter
+from copy import copy
 
 import pytest
 
@@ -117,7 +118,7 @@ def test_the_first_worker_of_an_empty_cluster_sets_the_vocabulary():
     world.ask(0, "parked")
     world.join(0, tokenloom=WorkerFacts(vocabulary_hash="a", vocabulary=b"A"))
     world.join(1, tokenloom=WorkerFacts(vocabulary_hash="b", vocabulary=b"B"))
-    world.state.vocabulary_loaded(VOCABULARY)
+    world.state.vocabulary_loaded("default", copy(VOCABULARY))
     assert (world.loaded, world.refused, len(world.jobs)) == ([b"A"], [1], 1)
     world.state.worker_lost(WorkerKey(0, b""))
     world.join(1, tokenloom=WorkerFacts(vocabulary_hash="b", vocabulary=b"B"))

@@ -14,11 +14,18 @@ _device = c_function("ggml_backend_dev_get", c_void_p, c_size_t)
 _type = c_function("ggml_backend_dev_type", c_int, c_void_p)
 _name = c_function("ggml_backend_dev_description", c_char_p, c_void_p)
 _memory = c_function("ggml_backend_dev_memory", None, c_void_p, *[POINTER(c_size_t)] * 2)
+_backend_count = c_function("ggml_backend_reg_count", c_size_t)
+_backend = c_function("ggml_backend_reg_get", c_void_p, c_size_t)
+_backend_name = c_function("ggml_backend_reg_name", c_char_p, c_void_p)
 
 
 class Gpu(NamedTuple):
     name: str
     free_bytes: int
+
+
+def backends() -> list[str]:
+    return [_backend_name(_backend(number)).decode() for number in range(_backend_count())]
 
 
 def cpu_features() -> str:

@@ -15,9 +15,9 @@ from tokenloom.worker.llama.model import Model
 _LEAST_KV_TOKENS = 512
 _CPU_KV_TOKENS_PER_SLOT = 512  # more is kept as cheaply in the host tier
 _GPU_SLOTS = 128
-_GPU_SPARE_BYTES = 1536 << 20  # on each, for compute buffers
+GPU_SPARE_BYTES = 1536 << 20  # on each, for compute buffers
 _SCORED_LOGITS_BYTES = 64 << 20
-_MEMORY_SHARE = 0.9  # the rest is for compute buffers
+MEMORY_SHARE = 0.9  # the rest is for compute buffers
 
 
 def open_context(
@@ -68,10 +68,10 @@ def _default_kv_tokens(
 ) -> int:
     if model.gpu_layers < model.layers or not per_token:
         return max(slots, 32) * _CPU_KV_TOKENS_PER_SLOT
-    free = sum(gpu.free_bytes - _GPU_SPARE_BYTES for gpu in model.gpus) * config.memory_share
+    free = sum(gpu.free_bytes - GPU_SPARE_BYTES for gpu in model.gpus) * config.memory_share
     if config.draft or config.speculate == "mtp":
         free /= 2  # the proposer has a KV cache of as many tokens
-    fitting = int(free * _MEMORY_SHARE - per_slot * slots) // per_token // 256 * 256
+    fitting = int(free * MEMORY_SHARE - per_slot * slots) // per_token // 256 * 256
     return min(fitting, slots * (config.max_model_len or model.trained_context), MAX_TOKENS)
 
 
@@ -97,7 +97,7 @@ def _check_host_memory(model: Model, shape: ContextShape, cache_bytes: int) -> N
     # A GPU refuses what it cannot hold. Linux grants it, and kills the process later.
     host_share = 1 - model.gpu_layers / model.layers
     # Mapped weights count as available, though dropping them would slow every step.
-    available = max(0, available_memory() * _MEMORY_SHARE - model.size * host_share)
+    available = max(0, available_memory() * MEMORY_SHARE - model.size * host_share)
     if cache_bytes * host_share > available:
         raise StartupError(
             f"not enough memory: a KV cache of {shape.kv_tokens} tokens takes "

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tokenloom.bench.servers import Cluster, LlamaServers, Server, Settings
+from tokenloom.bench.servers import Cluster, ClusterOverHttp, LlamaServers, Server, Settings
 from tokenloom.bench.workloads import Workload
 
 Role = Literal["ours", "baseline", "peer"]
@@ -69,6 +69,10 @@ class Lineup:
             on = f"--draft={self.draft}" if self.draft else "--speculate=ngram"
             baseline = cluster("tokenloom, speculation off", "baseline", settings, off)
             return [cluster("tokenloom", "ours", settings, on), baseline]
+        if workload.kind == "http":
+            start = partial(ClusterOverHttp.start, settings, [off, *self.flags])
+            baseline = cluster("tokenloom, RouterClient", "baseline", settings, off)
+            return [Contender("tokenloom, HTTP", "ours", start), baseline]
         ours = [cluster("tokenloom", "ours", settings, off)]
         if workload.kind == "pressure":
             roomy = settings._replace(kv_tokens=4 * settings.kv_tokens)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import socket
 import subprocess
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
@@ -15,11 +14,14 @@ import aiohttp
 import psutil
 
 from tokenloom.bench.workloads import SAMPLERS
+from tokenloom.probe import is_healthy
+from tokenloom.protocol.addresses import free_address, free_port
 from tokenloom.protocol.errors import RequestFailed, RouterUnavailable, StartupError
 from tokenloom.router.client.asynchronous import RouterClient
 from tokenloom.supervisor import start_command
 
 _POLL_SECONDS = 0.2
+_HOST = "127.0.0.1"
 
 
 class Settings(NamedTuple):
@@ -47,15 +49,11 @@ class Server(Protocol):
         """Raises `TokenloomError` if the request fails."""
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
 class Cluster:
     def __init__(self, client: RouterClient) -> None:
         self.processes: list[psutil.Process] = []
         self.client = client
+        self.url = ""  # of its frontend, if we started it
 
     @classmethod
     @asynccontextmanager
@@ -67,20 +65,23 @@ class Cluster:
     @classmethod
     @asynccontextmanager
     async def start(cls, settings: Settings, flags: Sequence[str]) -> AsyncIterator["Cluster"]:
-        listen, handshake = (f"tcp://127.0.0.1:{free_port()}" for _ in range(2))
+        listen, handshake, port = free_address(), free_address(), free_port()
         child = start_command(
             "tokenloom serve",
             *("serve", str(settings.model), f"--listen={listen}", f"--handshake={handshake}"),
-            *(f"--threads={settings.threads}", f"--max-seqs={settings.slots}"),
+            *(f"--port={port}", f"--threads={settings.threads}", f"--max-seqs={settings.slots}"),
             *(f"--kv-tokens={settings.kv_tokens}", f"--workers={settings.workers}", *flags),
         )
         try:
             async with RouterClient(listen) as client:
-                while not await _has_workers(client, settings.workers):
+                while not (
+                    await _has_workers(client, settings.workers) and is_healthy(_HOST, port)
+                ):
                     if child.process.poll() is not None:
                         raise StartupError(child.describe_exit())
                     await asyncio.sleep(_POLL_SECONDS)
                 cluster, supervisor = cls(client), psutil.Process(child.process.pid)
+                cluster.url = f"http://{_HOST}:{port}"
                 cluster.processes = [supervisor, *supervisor.children(recursive=True)]
                 yield cluster
         finally:
@@ -96,6 +97,32 @@ class Cluster:
                 yield Piece(chunk.token_ids, chunk.completion_tokens, prefilled)
 
 
+class ClusterOverHttp:
+    def __init__(self, http: aiohttp.ClientSession, cluster: Cluster) -> None:
+        self.processes = cluster.processes
+        self._http = http
+        self._url = f"{cluster.url}/v1/completions"
+
+    @classmethod
+    @asynccontextmanager
+    async def start(cls, settings: Settings, flags: Sequence[str]) -> AsyncIterator["Server"]:
+        async with Cluster.start(settings, flags) as cluster, _session() as http:
+            yield cls(http, cluster)
+
+    async def stream(
+        self, prompt: list[int], new_tokens: int, sampler: str, seed: int
+    ) -> AsyncGenerator[Piece, None]:
+        """Its pieces have counts but no ids, which OpenAI's API does not give."""
+        body = {"prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True, "seed": seed}
+        counts = {"include_usage": True, "continuous_usage_stats": True}
+        body |= {"stream": True, "stream_options": counts, **SAMPLERS[sampler]}
+        async with aclosing(_events(self._http, self._url, body)) as events:
+            async for event in events:
+                usage = event["usage"]
+                cached = usage["prompt_tokens_details"]["cached_tokens"]
+                yield Piece([], usage["completion_tokens"], usage["prompt_tokens"] - cached)
+
+
 class LlamaServers:
     """With several, a request goes to the one with the fewest open, as a proxy would send it."""
 
@@ -109,7 +136,7 @@ class LlamaServers:
     async def at(cls, urls: list[str]) -> AsyncIterator["LlamaServers"]:
         async with _session() as http:
             for url in urls:
-                if not await _is_healthy(http, url):
+                if not await _is_ready(http, url):
                     raise StartupError(f"no llama-server is ready at {url}; check the address")
             yield cls(http, urls)
 
@@ -128,7 +155,7 @@ class LlamaServers:
                 cleanup.callback(process.wait)
                 cleanup.callback(process.kill)
                 servers.processes.append(psutil.Process(process.pid))
-                while not await _is_healthy(http, url):
+                while not await _is_ready(http, url):
                     if process.poll() is not None:
                         raise StartupError(f"llama-server exited with status {process.returncode}")
                     await asyncio.sleep(_POLL_SECONDS)
@@ -146,13 +173,10 @@ class LlamaServers:
         url = min(self._open, key=self._open.__getitem__)
         self._open[url] += 1
         try:
-            async with self._http.post(f"{url}/completion", json=body) as response:
-                response.raise_for_status()
-                async for line in response.content:
-                    if line.startswith(b"data: "):
-                        yield _piece(json.loads(line[6:]))
-        except aiohttp.ClientError as error:
-            raise RequestFailed(f"llama-server: {error}") from None
+            async with aclosing(_events(self._http, f"{url}/completion", body)) as events:
+                async for event in events:
+                    prefilled = event.get("timings", {}).get("prompt_n", 0)
+                    yield Piece(event.get("tokens", []), event["tokens_predicted"], prefilled)
         finally:
             self._open[url] -= 1
 
@@ -179,11 +203,20 @@ def _command(binary: Path, settings: Settings) -> list[str]:
     ]
 
 
-def _piece(event: dict[str, Any]) -> Piece:
-    if "error" in event:
-        raise RequestFailed(f"llama-server: {event['error']}")
-    prefilled = event.get("timings", {}).get("prompt_n", 0)
-    return Piece(event.get("tokens", []), event["tokens_predicted"], prefilled)
+async def _events(
+    http: aiohttp.ClientSession, url: str, body: dict[str, Any]
+) -> AsyncGenerator[dict[str, Any], None]:
+    try:
+        async with http.post(url, json=body) as response:
+            response.raise_for_status()
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if "error" in event:
+                        raise RequestFailed(f"{url}: {event['error']}")
+                    yield event
+    except aiohttp.ClientError as error:
+        raise RequestFailed(f"{url}: {error}") from None
 
 
 def _session() -> aiohttp.ClientSession:
@@ -191,7 +224,7 @@ def _session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=3600))
 
 
-async def _is_healthy(http: aiohttp.ClientSession, url: str) -> bool:
+async def _is_ready(http: aiohttp.ClientSession, url: str) -> bool:
     with suppress(aiohttp.ClientError):
         async with http.get(f"{url}/health") as response:
             return response.ok

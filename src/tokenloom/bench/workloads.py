@@ -38,7 +38,7 @@ class Workload:
     kv_tokens: int = 32 * _KV_TOKENS_PER_SLOT
     workers: int = 1
     sampler: str = "greedy"
-    kind: Literal["unshared", "shared", "pause", "pressure", "speculation"]
+    kind: Literal["unshared", "shared", "pause", "pressure", "speculation", "http"]
     rounds: int = 3
 
 
@@ -58,6 +58,7 @@ def catalogue(streams: tuple[int, ...]) -> list[Workload]:
             sized(sampler, count)(make=partial(_unshared, count), sampler=sampler, kind="unshared")
             for count, sampler in [*unshared, (max(streams), "top-p")]
         ),
+        sized("http", max(streams))(make=partial(_unshared, max(streams)), kind="http"),
         Workload(
             name="prefix", make=_prefix, at_once=16, slots=16, kv_tokens=20_480, kind="shared"
         ),

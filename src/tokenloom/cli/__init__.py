@@ -9,13 +9,15 @@ from importlib.metadata import version
 
 import cyclopts
 
-from tokenloom.cli import ask, bench, launch
+from tokenloom.cli import ask, batch, bench, doctor, launch, ray
 from tokenloom.lifecycle import exit_with_parent, stop_on_signals
+from tokenloom.logs import set_up_logging
 from tokenloom.protocol.errors import TokenloomError
 from tokenloom.supervisor import EXPLAINED_EXIT, ChildExplained
 
 _USAGE_EXIT = 2
-_SERVERS = (launch.serve, launch.router, launch.worker, launch.detokenizer)
+_SERVERS = (launch.serve, launch.router, launch.worker, launch.detokenizer, launch.frontend)
+_CLIENTS = (ask.generate, ask.chat, batch.batch)
 
 
 def _build_app() -> cyclopts.App:
@@ -29,26 +31,18 @@ def _build_app() -> cyclopts.App:
     )
     commands: tuple[Callable[..., None], ...] = (
         *_SERVERS,
-        ask.generate,
-        ask.chat,
+        *_CLIENTS,
         ask.status,
         ask.drain,
         launch.pull,
         launch.keygen,
+        doctor.doctor,
+        ray.ray,
         bench.bench,
     )
     for order, command in enumerate(commands):
         app.command(command, sort_key=order)
     return app
-
-
-def _set_up_logging(prefix: str) -> None:
-    level = os.environ.get("TOKENLOOM_LOG_LEVEL", "info").upper()
-    logging.basicConfig(format=f"{prefix}: %(message)s")
-    if level not in logging.getLevelNamesMapping():
-        raise TokenloomError("TOKENLOOM_LOG_LEVEL must be debug, info, warning or error")
-    for name in ("tokenloom", "llama.cpp"):
-        logging.getLogger(name).setLevel(level)
 
 
 def main() -> None:
@@ -57,16 +51,17 @@ def main() -> None:
     exit_with_parent()
     app = _build_app()
     command = command if command in app else ""
-    prefix = f"tokenloom {command}".strip()
+    if command in (client.__name__ for client in _CLIENTS):
+        os.environ.pop("TOKENLOOM_MODEL", None)  # the servers' file; the name is TOKENLOOM_NAME
     try:
-        _set_up_logging(prefix)
+        set_up_logging(command)
         app(print_error=False, exit_on_error=False)
     except cyclopts.CycloptsError as error:
-        _exit(prefix, f"{error} See `{prefix} --help`.", _USAGE_EXIT)
+        _exit(f"{error} See `{f'tokenloom {command}'.strip()} --help`.", _USAGE_EXIT)
     except TokenloomError as error:
-        _exit(prefix, str(error), EXPLAINED_EXIT)
+        _exit(str(error), EXPLAINED_EXIT)
     except MemoryError:
-        _exit(prefix, "not enough memory; use a smaller model or lower --kv-tokens", EXPLAINED_EXIT)
+        _exit("not enough memory; use a smaller model or lower --kv-tokens", EXPLAINED_EXIT)
     except ChildExplained:
         sys.exit(EXPLAINED_EXIT)
     except BrokenPipeError:  # `| head` has read enough
@@ -74,6 +69,6 @@ def main() -> None:
         sys.exit(128 + signal.SIGPIPE)
 
 
-def _exit(prefix: str, message: str, status: int) -> None:
-    print(f"{prefix}: error: {ask.printable(' '.join(message.split()))}", file=sys.stderr)
+def _exit(message: str, status: int) -> None:
+    logging.getLogger(__name__).error("error: %s", ask.printable(" ".join(message.split())))
     sys.exit(status)

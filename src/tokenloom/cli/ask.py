@@ -4,15 +4,15 @@ import re
 import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from cyclopts import Parameter
 
-from tokenloom.protocol.client_wire import ClusterStatus
+from tokenloom.cli.flags import KeyFlag, ModelName, RouterFlag, Switch
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.limits import ROUTER_ADDRESS
+from tokenloom.protocol.status import ClusterStatus
 from tokenloom.router.client.blocking import BlockingRouterClient
 from tokenloom.router.client.options import PromptInput
 
@@ -21,6 +21,7 @@ _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    model: ModelName = None
     max_new_tokens: int | None = None
     """Most tokens in an answer. Default: until the model stops or the context is full."""
     temperature: float = 0.7
@@ -39,10 +40,7 @@ class Sampling:
     """End the answer before this text. May be repeated."""
 
 
-RouterFlag = Annotated[str, Parameter(help="A router's --listen address, or several with commas.")]
-KeyFlag = Annotated[Path | None, Parameter(help="A key from `tokenloom keygen`.")]
 SamplingFlags = Annotated[Sampling | None, Parameter(name="*")]
-Switch = Annotated[bool, Parameter(negative=())]
 
 
 def generate(

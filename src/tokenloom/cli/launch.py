@@ -8,11 +8,15 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from tokenloom import supervisor
-from tokenloom.protocol.addresses import check_address
+from tokenloom import BlockingRouterClient, supervisor
+from tokenloom.cli.flags import KeyFlag, LogFlags, RouterFlag, Switch
+from tokenloom.logs import set_up_logging
+from tokenloom.protocol.addresses import DNS_SCHEME, check_address, dialable, listen_on
+from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.keys import generate_keys, load_cluster_key
 from tokenloom.protocol.limits import HANDSHAKE_ADDRESS, ROUTER_ADDRESS
 from tokenloom.router.config import RouterConfig
+from tokenloom.router.http.config import FrontendConfig
 from tokenloom.worker.config import WorkerConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,6 +26,10 @@ Model = Annotated[
 ]
 ClusterKey = Annotated[Path | None, Parameter(help="The cluster.key from `tokenloom keygen`.")]
 RouterFlags = Annotated[RouterConfig | None, Parameter(name="*")]
+FrontendFlags = Annotated[FrontendConfig | None, Parameter(name="*")]
+ProbeFlag = Annotated[
+    str | None, Parameter(help="A HOST:PORT at which to answer HTTP health checks.")
+]
 WorkerFlags = Annotated[WorkerConfig | None, Parameter(name="*")]
 
 
@@ -29,21 +37,30 @@ def serve(
     model: Model = DEFAULT_MODEL,
     *,
     workers: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=256))] = 1,
+    http: bool = True,
     key: ClusterKey = None,
+    frontend: FrontendFlags = None,
     routing: RouterFlags = None,
     config: WorkerFlags = None,
+    logs: LogFlags = None,
 ) -> None:
-    """Run a router, a detokenizer and workers, each in its own process, and keep them running.
+    """Run a router, a detokenizer, workers and the HTTP frontend, and keep them running.
 
     Parameters
     ----------
     workers
         How many workers to start.
+    http
+        Start the HTTP frontend.
     """
-    routing = routing or RouterConfig()
+    set_up_logging("serve", logs)
+    routing, frontend = routing or RouterConfig(), frontend or FrontendConfig()
     routing.check(load_cluster_key(key))
     supervisor.check_free(routing.listen, routing.handshake)
-    supervisor.Supervisor(routing, key).run(
+    if http:
+        frontend.check(routing.insecure)
+        listen_on(frontend.host, frontend.port, "--port").close()
+    supervisor.Supervisor(routing, frontend if http else None, key).run(
         supervisor.pull(model), workers, config or WorkerConfig()
     )
 
@@ -51,35 +68,79 @@ def serve(
 def router(
     *,
     model: str = "",
+    name: str = "",
+    chat_template: Path | None = None,
     detokenizer: bool = True,
+    probe: ProbeFlag = None,
     key: ClusterKey = None,
     routing: RouterFlags = None,
+    logs: LogFlags = None,
 ) -> None:
     """Run a router.
 
     Parameters
     ----------
     model
-        Take the vocabulary and chat template from this model, not from the first worker.
+        Take the vocabulary and chat template from this model, for all workers without a --name.
+    name
+        The name by which requests choose --model. Default: as it is written there.
+    chat_template
+        A Jinja file to use instead of the chat template of --model.
     detokenizer
         Start a detokenizer process too.
     """
-    from tokenloom.router.process import Router
+    from tokenloom.router.process import OwnModel, Router
 
+    set_up_logging("router", logs)
     config, loaded_key = routing or RouterConfig(), load_cluster_key(key)
     config.check(loaded_key)
-    tokenizer = None
+    own_model = None
     if model:
         from tokenloom.models.resolve import resolve_tokenizer
+        from tokenloom.models.template_file import read_template
 
-        tokenizer = resolve_tokenizer(model)
+        template = read_template(chat_template) if chat_template else None
+        own_model = OwnModel(name or model, resolve_tokenizer(model), template)
+    elif chat_template:
+        raise StartupError("--chat-template goes with --model; or give it to the model's workers")
     with ExitStack() as cleanup:
 
-        def start_detokenizer() -> None:
+        def on_listening() -> None:
             if detokenizer:
                 cleanup.enter_context(supervisor.own_detokenizer(config.listen, key))
+            if probe:
+                from tokenloom.probe import serve_probe
+                from tokenloom.router.probe_routes import probe_routes
 
-        Router().run(config, loaded_key, tokenizer, start_detokenizer)
+                client = BlockingRouterClient(dialable(config.listen), timeout=1, key=key)
+                serve_probe(probe, probe_routes(client, detokenizer))
+
+        Router().run(config, loaded_key, own_model, on_listening)
+
+
+def frontend(
+    *,
+    router: RouterFlag = ROUTER_ADDRESS,
+    key: KeyFlag = None,
+    insecure: Switch = False,
+    config: FrontendFlags = None,
+    logs: LogFlags = None,
+) -> None:
+    """Run the HTTP frontend: OpenAI's API, the metrics and the web page.
+
+    Parameters
+    ----------
+    insecure
+        Listen beyond this machine without an API key.
+    """
+    from tokenloom.router.http.process import run_frontend
+
+    set_up_logging("frontend", logs)
+    config = config or FrontendConfig()
+    config.check(insecure)
+    for address in router.split(","):
+        check_address(address.strip())
+    run_frontend(router, key, config)
 
 
 def worker(
@@ -89,30 +150,49 @@ def worker(
     engine_index: Annotated[
         int | None, Parameter(validator=validators.Number(gte=0, lte=65_535))
     ] = None,
+    probe: ProbeFlag = None,
     key: ClusterKey = None,
     config: WorkerFlags = None,
+    logs: LogFlags = None,
 ) -> None:
     """Run a worker, which joins each router whenever that is there.
 
     Parameters
     ----------
     connect
-        A router's --handshake address. May be repeated, or list several with commas.
+        A router's --handshake address, or dns://NAME:PORT for every router of that name. May be
+        repeated, or list several with commas.
     engine_index
         This worker's number on the wire. Default: a random one.
     """
-    addresses = list(dict.fromkeys(part.strip() for each in connect for part in each.split(",")))
-    for address in addresses:
-        check_address(address)
-    loaded_key = load_cluster_key(key)
+    set_up_logging("worker", logs)
+    addresses, loaded_key = router_addresses(connect), load_cluster_key(key)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # before NumPy starts idle threads
     from tokenloom.models.resolve import resolve_model
     from tokenloom.worker.process import Worker
 
-    Worker(resolve_model(model), config or WorkerConfig(), engine_index, loaded_key).run(addresses)
+    loaded = Worker(resolve_model(model), config or WorkerConfig(), engine_index, loaded_key)
+    if probe:
+        from tokenloom.probe import serve_probe, verdict
+
+        routes = {
+            "/health": lambda: verdict(loaded.is_alive, "it is stuck in a step"),
+            "/ready": lambda: verdict(loaded.is_serving, "it serves no router"),
+        }
+        serve_probe(probe, routes)
+    loaded.run(addresses)
 
 
-def detokenizer(*, router: str = ROUTER_ADDRESS, key: ClusterKey = None) -> None:
+def router_addresses(connect: tuple[str, ...]) -> list[str]:
+    addresses = list(dict.fromkeys(part.strip() for each in connect for part in each.split(",")))
+    for address in addresses:
+        check_address(address.replace(DNS_SCHEME, "tcp://", 1))
+    return addresses
+
+
+def detokenizer(
+    *, router: str = ROUTER_ADDRESS, key: ClusterKey = None, logs: LogFlags = None
+) -> None:
     """Run a detokenizer.
 
     Parameters
@@ -122,6 +202,7 @@ def detokenizer(*, router: str = ROUTER_ADDRESS, key: ClusterKey = None) -> None
     """
     from tokenloom.router.detokenizer.process import run_detokenizer
 
+    set_up_logging("detokenizer", logs)
     check_address(router)
     run_detokenizer(router, load_cluster_key(key))
 

@@ -41,7 +41,10 @@ class Tokenizer(ABC):
 
     def vocabulary(self) -> Vocabulary:
         round_trip = b"".join(self.pieces[token] for token in self.encode("a", False))
-        return Vocabulary(self.pieces, self.control_ids, self.end_ids, round_trip == b" a")
+        adds_space = round_trip == b" a"
+        return Vocabulary(
+            self.pieces, self.control_ids, self.end_ids, adds_space, "", self.chat_template
+        )
 
 
 def vocabulary_hash(pieces: list[bytes]) -> str:

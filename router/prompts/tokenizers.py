@@ -1,4 +1,4 @@
-"""The router's handle on its tokenizer processes. No method waits for one."""
+"""The router's handle on one model's tokenizer processes. No method waits for one."""
 
 import threading
 from collections import OrderedDict, deque
@@ -68,10 +68,10 @@ class _Process:
 class _Lane(threading.Thread):
     """Feeds one process, one job at a time, and replaces it when it dies."""
 
-    def __init__(self, source: bytes, pool: "TokenizerPool", announce: bool) -> None:
+    def __init__(self, source: bytes, owner: "Tokenizers", announce: bool) -> None:
         super().__init__(name="tokenizer", daemon=True)
         self._source = source
-        self._pool = pool
+        self._owner = owner
         self._announce = announce
         self._jobs: OrderedDict[int, bytes] = OrderedDict()
         self._changed = threading.Condition()
@@ -97,16 +97,16 @@ class _Lane(threading.Thread):
     def run(self) -> None:
         if self._announce:
             try:
-                self._pool.post(Loaded(self._start()[1]))
+                self._owner.post(Loaded(self._start()[1]))
             except _ChildFailed as error:
-                self._pool.post(Loaded(str(error)))
+                self._owner.post(Loaded(str(error)))
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._jobs or self._closed)
                 if self._closed:
                     return
                 job, prompt = self._jobs.popitem(last=False)
-            self._pool.post(Encoded(job, self._encode(prompt)))
+            self._owner.post(Encoded(job, self._encode(prompt)))
 
     def _encode(self, prompt: bytes) -> list[int] | str:
         try:
@@ -130,7 +130,7 @@ class _Lane(threading.Thread):
         return process, reply
 
 
-class TokenizerPool:
+class Tokenizers:
     """Long prompts have a process of their own, started on first use, so short ones never wait."""
 
     def __init__(self, source: TokenizerSource, wake: Wake) -> None:
@@ -142,9 +142,10 @@ class TokenizerPool:
         self._short.start()
         self._long.start()
 
-    def submit(self, job: int, prompt: TextPrompt | ChatPrompt) -> None:
-        encoded = encode(prompt)
-        (self._long if len(encoded) > _LONG_PROMPT_BYTES else self._short).put(job, encoded)
+    def submit(self, job: int, prompt: TextPrompt | ChatPrompt, template: str | None) -> None:
+        encoded = encode((prompt, template))
+        is_long = len(encoded) - len((template or "").encode()) > _LONG_PROMPT_BYTES
+        (self._long if is_long else self._short).put(job, encoded)
 
     def cancel(self, job: int) -> None:
         self._short.cancel(job)

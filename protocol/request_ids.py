@@ -1,0 +1,41 @@
+"""One request's id in every process, and the log lines that carry it.
+
+On the engine wire an id is `[CALLER~]ROUTER-SERIAL.ATTEMPT`, so that no caller's can collide.
+"""
+
+import logging
+import re
+
+from tokenloom.protocol.limits import MAX_REQUEST_ID_LENGTH
+
+REQUEST_LOG = logging.getLogger("tokenloom.requests")
+
+_VALID = re.compile(rf"[\w.:-]{{1,{MAX_REQUEST_ID_LENGTH}}}", re.ASCII)
+
+
+def is_valid(request_id: str) -> bool:
+    return bool(_VALID.fullmatch(request_id))
+
+
+def request_name(request_id: str, unique: str) -> str:
+    return f"{request_id}~{unique}" if request_id else unique
+
+
+def attempt_id(name: str, attempt: int) -> str:
+    return f"{name}.{attempt}"
+
+
+def name_of(rid: str) -> str:
+    return rid.rpartition(".")[0]
+
+
+def log_request(event: str, rid: str, level: int = logging.INFO, **facts: object) -> None:
+    """By its id on the engine wire."""
+    if REQUEST_LOG.isEnabledFor(level):
+        request_id = rid.partition("~")[0] if "~" in rid else name_of(rid) or rid
+        log_event(event, request_id, level, **facts)
+
+
+def log_event(event: str, request_id: str, level: int = logging.INFO, **facts: object) -> None:
+    """`facts` must hold nothing of a prompt or an answer."""
+    REQUEST_LOG.log(level, event, extra={"facts": {"request_id": request_id, **facts}})

@@ -1,0 +1,72 @@
+"""What a router says of its cluster."""
+
+from bisect import bisect_left
+
+from msgspec import Struct, field
+
+_BOUNDS = tuple(round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 5))
+
+
+class Histogram(Struct):
+    """Of seconds. A count is of the values up to its bound; the last, of those above them all."""
+
+    bounds: tuple[float, ...] = _BOUNDS
+    counts: list[int] = field(default_factory=lambda: [0] * (len(_BOUNDS) + 1))
+    sum: float = 0.0
+
+    def observe(self, seconds: float, times: int = 1) -> None:
+        self.counts[bisect_left(self.bounds, seconds)] += times
+        self.sum += seconds * times
+
+
+class Latencies(Struct):
+    queue: Histogram = field(default_factory=Histogram)
+    first_token: Histogram = field(default_factory=Histogram)
+    between_tokens: Histogram = field(default_factory=Histogram)
+
+
+class WorkerStatus(Struct):
+    name: str
+    model: str
+    device: str
+    max_model_len: int
+    max_seqs: int
+    requests: int
+    running: int
+    waiting: int
+    kv_tokens_used: int
+    kv_tokens: int
+    generated_tokens: int
+    prefilled_tokens: int
+    cached_tokens: dict[str, int]  # by tier: device, host, disk
+    preemptions: int
+    spec_verify_ct: int
+    accept_draft_tokens: float  # per verify round
+    draft_acceptance: float  # the share of drafted tokens
+    is_stalled: bool
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class ModelStatus(Struct):
+    """The counts are of this router's requests, since the model's first worker joined it."""
+
+    name: str
+    ready: bool
+    workers: int
+    max_model_len: int
+    queued_requests: int
+    generated_tokens: int
+    latencies: Latencies
+
+
+class ClusterStatus(Struct):
+    ready: bool
+    workers: list[WorkerStatus]
+    detokenizers: int
+    open_requests: int
+    queued_requests: int
+    malformed_frames: int
+    migrations: int  # of requests from one worker to another
+    refusals: int  # of calls, as `Overloaded`
+    models: list[ModelStatus] = []

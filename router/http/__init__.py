@@ -1,0 +1,1 @@
+"""The HTTP frontend. It reaches the cluster only through `RouterClient`."""

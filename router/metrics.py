@@ -1,0 +1,99 @@
+"""A router's status as Prometheus metrics."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+from operator import attrgetter
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily, Metric
+
+from tokenloom.protocol.status import ClusterStatus, Histogram
+
+CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
+
+# The kind, the metric's name, the field of the status, and the help.
+_Table = Iterable[tuple[type[Counter | Gauge], str, str, str]]
+
+_OF_ROUTER: _Table = (
+    (Gauge, "ready", "ready", "Whether some model can be served."),
+    (Gauge, "detokenizers", "detokenizers", "Connected detokenizers."),
+    (Gauge, "open_requests", "open_requests", "Requests that are waiting or running."),
+    (Counter, "migrations", "migrations", "Requests moved from one worker to another."),
+    (Counter, "refusals", "refusals", "Calls refused because of overload."),
+    (Counter, "malformed_frames", "malformed_frames", "Frames that did not decode."),
+)
+_OF_MODEL: _Table = (
+    (Gauge, "workers", "workers", "Connected workers."),
+    (Gauge, "queued_requests", "queued_requests", "Requests that wait in the router."),
+    (Counter, "generated_tokens", "generated_tokens", "Tokens generated through this router."),
+)
+_OF_WORKER: _Table = (
+    (Gauge, "worker_requests", "requests", "This router's requests on the worker."),
+    (Gauge, "worker_slots", "max_seqs", "How many of those it decodes at once."),
+    (Gauge, "worker_stalled", "is_stalled", "Whether it is stuck in a step."),
+    (Gauge, "kv_used_tokens", "kv_tokens_used", "KV cells that running requests hold."),
+    (Gauge, "kv_capacity_tokens", "kv_tokens", "KV cells in all."),
+    (Counter, "prefilled_tokens", "prefilled_tokens", "Prompt tokens that were computed."),
+    (Counter, "drafted_tokens", "drafted_tokens", "Draft tokens that were verified."),
+    (Counter, "accepted_draft_tokens", "accepted_tokens", "Draft tokens that were kept."),
+    (Counter, "preemptions", "preemptions", "Requests paused for lack of KV cells."),
+)
+_LATENCIES = (
+    ("queue_seconds", "queue", "From arriving, or losing a worker, to being sent to one."),
+    ("time_to_first_token_seconds", "first_token", "From arriving to the first token."),
+    ("inter_token_latency_seconds", "between_tokens", "For each later token."),
+)
+_TIERS = ("device", "host", "disk")
+
+
+def render(status: ClusterStatus | None) -> bytes:
+    """With None, only that no router answers."""
+    return generate_latest(_Collector(status))
+
+
+class _Collector:
+    def __init__(self, status: ClusterStatus | None) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status
+        yield Gauge("tokenloom_router_up", "Whether the router answered.", status is not None)
+        if status is None:
+            return
+        yield from _families(_OF_ROUTER, [status], [], lambda _: [])
+        yield from _families(_OF_MODEL, status.models, ["model"], lambda model: [model.name])
+        labels = ["model", "worker"]
+        yield from _families(_OF_WORKER, status.workers, labels, attrgetter("model", "name"))
+        hits = Counter(
+            "tokenloom_cached_tokens", "Prompt tokens found in a cache.", labels=[*labels, "tier"]
+        )
+        for worker in status.workers:
+            for tier in _TIERS:
+                hits.add_metric(
+                    [worker.model, worker.name, tier], worker.cached_tokens.get(tier, 0)
+                )
+        yield hits
+        for name, field, text in _LATENCIES:
+            family = HistogramMetricFamily(f"tokenloom_{name}", text, labels=["model"])
+            for model in status.models:
+                histogram = getattr(model.latencies, field)
+                family.add_metric([model.name], _buckets(histogram), histogram.sum)
+            yield family
+
+
+def _families(
+    table: _Table, subjects: list[Any], labels: list[str], values: Callable[[Any], Iterable[str]]
+) -> Iterator[Metric]:
+    for kind, name, field, text in table:
+        family = kind(f"tokenloom_{name}", text, labels=labels)
+        for subject in subjects:
+            family.add_metric(list(values(subject)), getattr(subject, field))
+        yield family
+
+
+def _buckets(histogram: Histogram) -> list[tuple[str, float]]:
+    bounds = [*map(str, histogram.bounds), "+Inf"]
+    return list(zip(bounds, accumulate(histogram.counts), strict=True))

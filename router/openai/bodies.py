@@ -1,0 +1,150 @@
+"""Request bodies. A field that would change the answer takes effect or is refused by name."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tokenloom.protocol import limits
+from tokenloom.protocol.errors import InvalidRequest, one_line
+from tokenloom.router.client.options import Options
+
+Json = dict[str, Any]
+
+_Body = TypeVar("_Body")
+
+# The client checks these itself. The others are ours to work out from OpenAI's fields.
+_OPTIONS = Options.__annotations__.keys() - {
+    *("model", "request_id", "logprobs", "return_logprob", "top_logprobs_num", "logprob_start_len")
+}
+# In order of precedence. After OpenAI's come those of llama-server and vLLM.
+_OTHER_NAMES = {
+    "max_completion_tokens": "max_new_tokens",
+    "max_tokens": "max_new_tokens",
+    "n_predict": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "grammar": "ebnf",
+}
+_WITHOUT_EFFECT = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt"),
+}
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+
+
+class SchemaFormat(Struct):
+    schema: Json = {}
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: SchemaFormat | None = None
+    schema: Json | None = None  # llama-server's, beside json_object
+
+    def wanted_schema(self) -> Json | None:
+        if self.type == "json_schema":
+            if self.json_schema is None:
+                raise InvalidRequest('response_format needs "json_schema": {"schema": ...}')
+            return self.json_schema.schema
+        return self.schema or {"type": "object"} if self.type == "json_object" else None
+
+
+class Function(Struct):
+    name: Annotated[str, Meta(pattern=r"^[\w.-]{1,128}\Z")]
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class Body(Struct, kw_only=True, forbid_unknown_fields=True):
+    options: Json  # the client's, gathered from the fields that it shares with us
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    response_format: ResponseFormat | None = None
+
+
+class CompletionBody(Body, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    echo: bool = False
+    logprobs: int | None = None
+    best_of: int | None = None
+
+
+class ChatBody(Body, kw_only=True):
+    messages: Annotated[list[Json], Meta(min_length=1)]
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: Annotated[list[Json], Meta(max_length=limits.MAX_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json = {}
+    reasoning_effort: str | None = None
+    modalities: list[Literal["text"]] = []
+
+
+class TokenizeBody(Struct, forbid_unknown_fields=True):
+    model: str = ""
+    prompt: str | None = None
+    content: str | None = None  # llama-server's name, which by default gets no BOS
+    messages: Annotated[list[Json], Meta(min_length=1)] | None = None
+    tools: list[Json] | None = None
+    chat_template_kwargs: Json | None = None
+    add_special_tokens: bool | None = None
+    add_special: bool | None = None
+
+
+class DetokenizeBody(Struct, forbid_unknown_fields=True):
+    tokens: list[int]
+    model: str = ""
+
+
+def parse_json(data: bytes | str) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InvalidRequest(f"this is not valid JSON in UTF-8: {one_line(str(error))}") from None
+
+
+def read_body(given: Any, kind: type[_Body]) -> _Body:
+    """Null means the default, as it does for OpenAI."""
+    if not isinstance(given, dict):
+        raise InvalidRequest("the request must be a JSON object")
+    fields = {k: v for k, v in given.items() if v is not None and k not in _WITHOUT_EFFECT}
+    if issubclass(kind, Body):
+        if "options" in fields:
+            raise InvalidRequest("there is no field `options`; put its contents beside the others")
+        fields["options"] = _take_options(fields)
+    return convert(fields, kind, "the request")
+
+
+def convert(given: Any, kind: type[_Body], what: str) -> _Body:
+    try:
+        return msgspec.convert(given, kind)
+    except msgspec.ValidationError as error:
+        reason = one_line(str(error))
+        advice = "; leave it out" if "unknown field" in reason else ""
+        raise InvalidRequest(f"{what} is not valid: {reason}{advice}") from None
+
+
+def _take_options(fields: Json) -> Json:
+    options = {name: fields.pop(name) for name in _OPTIONS & fields.keys()}
+    for theirs, ours in _OTHER_NAMES.items():
+        if theirs in fields:
+            options.setdefault(ours, fields.pop(theirs))
+    # Other servers' spellings of "off", and of "only the likeliest".
+    for name, off in (("top_k", 0), ("stop", ""), ("ebnf", "")):
+        if options.get(name) == off:
+            del options[name]
+    if options.get("top_p") == 0:
+        options |= {"top_p": 1, "top_k": 1}
+    return options

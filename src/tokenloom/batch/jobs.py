@@ -1,0 +1,132 @@
+"""From the lines of a batch file to jobs."""
+
+import hashlib
+import io
+import json
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tokenloom.protocol import limits
+from tokenloom.protocol.errors import InvalidRequest, StartupError
+from tokenloom.router.openai.bodies import Json, parse_json
+from tokenloom.router.openai.routes import CHAT, COMPLETIONS, EXCHANGES
+
+Layout = Literal["auto", "jsonl", "text"]
+
+_TOKEN_LIMITS = {"max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict"}
+_ID_DIGITS = 24
+
+
+@dataclass(slots=True)
+class Job:
+    line: int
+    id: str = ""  # from what it asks, not where it stands, so that the file may be edited
+    custom_id: str | None = None
+    url: str = ""
+    body: Any = None
+    fault: InvalidRequest | None = None
+
+    @property
+    def prefix_order(self) -> tuple[str, str, str]:
+        """Sorted by this, prompts that begin alike are neighbours."""
+        body = self.body or {}
+        prompt = [body.get("tools"), body.get("messages"), body.get("prompt")]
+        return (
+            str(body.get("model")),
+            str(body.get("cache_salt")),
+            json.dumps(prompt, sort_keys=True),
+        )
+
+
+def read_jobs(path: Path, layout: Layout, as_chat: bool, defaults: Json) -> list[Job]:
+    lines = _read_lines(path)
+    if not lines:
+        raise StartupError(f"{path} is empty; give it a request or a prompt on each line")
+    is_json = layout == "jsonl" or (layout == "auto" and _looks_like_json(list(lines.values())))
+    jobs, first_lines, repeats = [], dict[str, int](), Counter[str]()
+    for number, text in lines.items():
+        jobs.append(job := Job(number))
+        try:
+            _check_encoding(text)
+            _fill_in(job, parse_json(text) if is_json else text, as_chat, defaults)
+            if (
+                job.custom_id is not None
+                and first_lines.setdefault(job.custom_id, number) != number
+            ):
+                raise InvalidRequest(f"line {first_lines[job.custom_id]} has this custom_id too")
+        except InvalidRequest as error:
+            job.fault = error
+        asked = json.dumps([job.custom_id, job.url, job.body], sort_keys=True)
+        digest = hashlib.sha256(asked.encode()).hexdigest()[:_ID_DIGITS]
+        repeats[digest] += 1
+        job.id = f"batch_req_{digest}_{repeats[digest]}"
+    return jobs
+
+
+def _read_lines(path: Path) -> dict[int, str]:
+    """Those that are not blank, by number."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limits.MAX_BATCH_BYTES + 1)
+        if len(data) > limits.MAX_BATCH_BYTES:
+            raise StartupError(f"{path} is over {limits.MAX_BATCH_BYTES:,} bytes; split it")
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape")
+        # Files that were joined end to end have a BOM at the start of each.
+        lines = (line.removeprefix("\ufeff").removesuffix("\n") for line in text)
+        return {number: line for number, line in enumerate(lines, 1) if line.strip()}
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise StartupError(f"cannot read {path} ({error}); save it as UTF-8") from None
+
+
+def _looks_like_json(lines: list[str]) -> bool:
+    """Broken JSON must not be taken for prompts, nor one prompt in quotes make the file JSON."""
+    first, values = lines[0].strip(), 0
+    if first == "[" or first.startswith(("{", "[{")):
+        return True
+    for line in lines:
+        with suppress(InvalidRequest):
+            value = parse_json(line)
+            if isinstance(value, dict):
+                return True
+            values += isinstance(value, str | list)
+    return 2 * values >= len(lines)
+
+
+def _check_encoding(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise InvalidRequest("it is not UTF-8; save the file as UTF-8") from None
+
+
+def _fill_in(job: Job, given: Any, as_chat: bool, defaults: Json) -> None:
+    match given:
+        case str() if as_chat:
+            given = {"messages": [{"role": "user", "content": given}]}
+        case [{"role": _}, *_]:
+            given = {"messages": given}
+        case str() | [int(), *_]:
+            given = {"prompt": given}
+        case dict():
+            pass
+        case _:
+            raise InvalidRequest("a line must be one request or one prompt")
+    if (custom_id := given.pop("custom_id", None)) is not None:
+        job.custom_id = str(custom_id)
+    body = given.get("body", given)
+    if not isinstance(body, dict):
+        raise InvalidRequest('"body" must be a JSON object')
+    job.url = CHAT if "messages" in body else COMPLETIONS
+    if body is not given:
+        job.url = str(given.get("url", job.url))
+        if job.url not in EXCHANGES or given.get("method", "POST") != "POST":
+            raise InvalidRequest(f"only POST to {' or '.join(EXCHANGES)} can be run")
+    has_own_limit = any(body.get(name) is not None for name in _TOKEN_LIMITS)
+    job.body = {
+        k: v for k, v in defaults.items() if not (has_own_limit and k in _TOKEN_LIMITS)
+    } | body

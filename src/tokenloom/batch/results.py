@@ -1,0 +1,120 @@
+"""The results file. It is also the record of what has been done, so there is nothing to reconcile.
+
+Results are appended as they come, and put in the input's order once all are there.
+"""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+from msgspec import Struct
+
+from tokenloom.batch.jobs import Job
+from tokenloom.protocol.errors import StartupError
+from tokenloom.router.openai.bodies import Json
+
+FORMAT_VERSION = 1
+_RECORD_START = b'{"id":"batch_req_'
+
+
+class Response(Struct):
+    status_code: int
+    request_id: str
+    body: msgspec.Raw
+
+
+class Record(Struct):
+    """A line of OpenAI's batch output, and two fields of ours."""
+
+    id: str
+    custom_id: str | None
+    response: Response
+    error: Json | None
+    line: int
+    version: int
+
+
+_decode = msgspec.json.Decoder(Record).decode
+
+
+class Results:
+    def __init__(self, path: Path, file: BinaryIO, jobs: list[Job]) -> None:
+        self._path, self._file, self._jobs = path, file, jobs
+        self._offsets: dict[str, int] = {}
+        self.done: set[str] = set()  # in earlier runs; what failed in those is tried again
+        self._read_earlier({job.id for job in jobs})
+
+    def add(self, job: Job, status: int, request_id: str, body: Json) -> None:
+        response = Response(status, request_id, msgspec.Raw(msgspec.json.encode(body)))
+        record = Record(
+            job.id, job.custom_id, response, body.get("error"), job.line, FORMAT_VERSION
+        )
+        self._offsets[job.id] = self._file.seek(0, os.SEEK_END)
+        self._file.write(msgspec.json.encode(record) + b"\n")
+        self._file.flush()
+
+    def put_in_order(self) -> None:
+        partial = self._path.with_name(f"{self._path.name}.partial")
+        with partial.open("wb") as ordered:
+            os.fchmod(ordered.fileno(), os.fstat(self._file.fileno()).st_mode)
+            for job in self._jobs:
+                self._file.seek(self._offsets[job.id])
+                record = _decode(self._file.readline())
+                record.line = job.line
+                ordered.write(msgspec.json.encode(record) + b"\n")
+            ordered.flush()
+            os.fsync(ordered.fileno())
+        partial.replace(self._path)
+
+    def _read_earlier(self, wanted: set[str]) -> None:
+        advice, end, line = "give another --output, or delete it", self._file.seek(0), b"\n"
+        for number, line in enumerate(self._file, 1):
+            start, end = end, end + len(line)
+            if not line.strip():
+                continue
+            try:
+                record = _decode(line)
+            except (msgspec.DecodeError, UnicodeError):
+                if not line.endswith(b"\n") and _RECORD_START.startswith(
+                    line[: len(_RECORD_START)]
+                ):
+                    self._file.truncate(start)  # the last run was killed as it wrote this
+                    return
+                raise StartupError(
+                    f"line {number} of {self._path} is not a result; {advice}"
+                ) from None
+            if record.version > FORMAT_VERSION:
+                raise StartupError(f"{self._path} is from a newer tokenloom; upgrade, or {advice}")
+            if record.error is None:
+                if record.id not in wanted:
+                    raise StartupError(
+                        f"line {number} of {self._path} answers a request that is not in this "
+                        f"file, or had other flags; {advice}"
+                    )
+                self.done.add(record.id)
+                self._offsets[record.id] = start
+        if not line.endswith(b"\n"):
+            self._file.write(b"\n")
+
+
+@contextmanager
+def open_results(path: Path, jobs: list[Job]) -> Iterator[Results]:
+    if path.exists() and not path.is_file():
+        raise StartupError(
+            f"{path} is not a plain file, which resuming needs; give another --output"
+        )
+    try:
+        with path.open("a+b") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StartupError(f"another run is writing {path}; wait for it") from None
+            yield Results(path.resolve(), file, jobs)
+    except OSError as error:
+        raise StartupError(
+            f"cannot write {path}: {error.strerror}; mend that, and run the same command again"
+        ) from None

@@ -1,0 +1,63 @@
+"""Running jobs on a cluster, enough at a time to keep it full."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+
+from tokenloom import Overloaded, RequestFailed, RouterClient, RouterUnavailable, TokenloomError
+from tokenloom.batch.jobs import Job
+from tokenloom.protocol.errors import InvalidRequest
+from tokenloom.router.openai.bodies import Json
+from tokenloom.router.openai.errors import describe_error
+from tokenloom.router.openai.exchange import new_request_id
+from tokenloom.router.openai.routes import EXCHANGES
+
+Report = Callable[[Job, int, str, Json], None]  # with the status, the request's id and the body
+
+_REQUESTS_PER_SLOT = 2
+_AT_ONCE = (64, 4096)
+_MOST_REFUSALS = 100
+
+
+async def run_jobs(
+    client: RouterClient, jobs: list[Job], concurrency: int | None, report: Report
+) -> None:
+    """Raises if the cluster is gone, since every other job would fail as well."""
+    slots = sum(worker.max_seqs for worker in (await client.status()).workers)
+    at_once = concurrency or min(max(_REQUESTS_PER_SLOT * slots, _AT_ONCE[0]), _AT_ONCE[1])
+    waiting = iter(sorted(jobs, key=lambda job: job.prefix_order))
+    tasks = [asyncio.create_task(_work(client, waiting, report)) for _ in jobs[:at_once]]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _work(client: RouterClient, waiting: Iterator[Job], report: Report) -> None:
+    for job in waiting:
+        request_id = new_request_id()
+        try:
+            status, body = 200, await _answer(client, job, request_id)
+        except RouterUnavailable:
+            raise
+        except TokenloomError as error:
+            if isinstance(error, RequestFailed) and not (await client.status()).ready:
+                raise
+            status, body = describe_error(error)
+        report(job, status, request_id, body)
+
+
+async def _answer(client: RouterClient, job: Job, request_id: str) -> Json:
+    if job.fault:
+        raise job.fault
+    refusals = 0
+    while True:
+        exchange = EXCHANGES[job.url](client, job.body, request_id)
+        if exchange.is_streamed:
+            raise InvalidRequest('a batch cannot stream; leave "stream" out')
+        try:
+            return await exchange.whole()
+        except Overloaded as error:
+            if (refusals := refusals + 1) > _MOST_REFUSALS:
+                raise
+            await asyncio.sleep(error.retry_after)
