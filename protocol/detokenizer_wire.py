@@ -16,7 +16,10 @@ class Vocabulary(Message):
     end_ids: list[int]  # the model's whole end-of-generation set
     adds_space: bool  # the tokenizer puts a dummy space before text, as SentencePiece does
     model: str = ""
+    # The rest is for the router, which describes the model to its clients.
     chat_template: str | None = None
+    bos_id: int | None = None
+    eos_id: int | None = None
 
 
 class OpenStream(Message):

@@ -25,6 +25,9 @@ class ModelInfo(Struct, frozen=True, dict=True):
     pieces: list[bytes]  # by token id
     control_ids: frozenset[int]
     adds_space: bool  # the tokenizer puts a dummy space before text, as SentencePiece does
+    bos_id: int | None
+    eos_id: int | None
+    chat_template: str | None
 
     def __repr__(self) -> str:
         return f"ModelInfo(name={self.name!r}, max_model_len={self.max_model_len})"

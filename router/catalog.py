@@ -1,6 +1,7 @@
 """The cluster's models by name, and which of them each worker and each call belongs to."""
 
 import logging
+from collections.abc import Collection
 
 from msgspec import UnsetType
 
@@ -20,9 +21,12 @@ _NAMELESS = "default"
 
 
 class Catalog:
-    def __init__(self, effects: Effects, policy: Policy, fixed: Vocabulary | None) -> None:
+    def __init__(
+        self, effects: Effects, policy: Policy, fixed: Vocabulary | None, expected: Collection[str]
+    ) -> None:
         """`fixed` is of the router's own --model, which takes each worker that has no --name."""
-        self.pools: dict[str, Pool] = {}
+        self.pools = {name: Pool(effects, name, policy) for name in expected}
+        self._expected = expected
         self.workers: dict[WorkerKey, Worker] = {}
         self._effects = effects
         self._policy = policy
@@ -36,7 +40,8 @@ class Catalog:
 
     @property
     def abandoned(self) -> list[Pool]:
-        return [pool for pool in self.pools.values() if not (pool.workers or pool.is_fixed)]
+        empty = (pool for pool in self.pools.values() if not pool.workers)
+        return [pool for pool in empty if not (pool.is_fixed or pool.name in self._expected)]
 
     def needs_vocabulary(self, facts: WorkerFacts | UnsetType) -> bool:
         pool = self.pools.get(self._name_for(facts))
@@ -46,12 +51,14 @@ class Catalog:
         """None if the call is to wait for more workers. Raises `InvalidRequest`."""
         if pool := self.pools.get(name):
             return pool
-        staffed = [pool for pool in self.pools.values() if pool.is_staffed]
-        if not name and len(candidates := staffed or list(self.pools.values())) == 1:
+        served = [
+            pool for pool in self.pools.values() if pool.is_staffed or pool.name in self._expected
+        ]
+        if not name and len(candidates := served or list(self.pools.values())) == 1:
             return candidates[0]
-        if not staffed or (name and is_patient):
+        if not served or (name and is_patient):
             return None
-        names = sorted(pool.name for pool in staffed)
+        names = sorted(pool.name for pool in served)
         if name:
             raise UnknownModel.among(name, names)
         listed = ", ".join(map(repr, names))

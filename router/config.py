@@ -19,12 +19,16 @@ class RouterConfig:
     """How requests are shared out among workers."""
     max_requests: int = limits.MAX_OPEN_REQUESTS
     """Open requests, running or waiting, beyond which more are refused."""
+    expect: tuple[str, ...] = ()
+    """A model's name whose requests wait for a worker, though none has come. May be repeated."""
     insecure: bool = False
     """Listen beyond this machine without a key."""
 
     def check(self, key: Key | None) -> None:
         if self.max_requests < 1:
             raise StartupError(f"--max-requests must be at least 1, not {self.max_requests}")
+        if len(self.expect) > limits.MAX_MODELS:
+            raise StartupError(f"--expect takes at most {limits.MAX_MODELS} names")
         for address in (self.listen, self.handshake):
             check_address(address)
             if not (key or self.insecure or is_local(address)):

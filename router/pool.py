@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from zlib import crc32
 
 from msgspec import structs
 
@@ -54,7 +55,7 @@ class Pool:
 
     @property
     def fingerprint(self) -> str:
-        return f"{self._hash}-{self.longest_context}-{tool_format(self.template)}"
+        return f"{self._hash}-{self.longest_context}-{crc32((self.template or '').encode()):x}"
 
     @property
     def template(self) -> str | None:
@@ -115,6 +116,9 @@ class Pool:
             pieces=vocabulary.pieces,
             control_ids=frozenset(vocabulary.control_ids),
             adds_space=vocabulary.adds_space,
+            bos_id=vocabulary.bos_id,
+            eos_id=vocabulary.eos_id,
+            chat_template=self.template,
         )
 
     def status(self) -> ModelStatus:

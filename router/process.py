@@ -58,7 +58,9 @@ class Router:
             cleanup.callback(self._close_tokenizers)
             vocabulary = self._load_now(own_model) if own_model else None
             name = secrets.token_hex(4)
-            self._state = RouterState(self, name, vocabulary, config.policy, config.max_requests)
+            self._state = RouterState(
+                self, name, vocabulary, config.policy, config.max_requests, config.expect
+            )
             if key:
                 gatekeeper = Gatekeeper(key)
                 self._watch(gatekeeper.socket, gatekeeper.answer)

@@ -6,6 +6,7 @@ forgotten when the detokenizer has ended it.
 
 import logging
 import math
+from collections.abc import Collection
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import (
@@ -53,9 +54,10 @@ class RouterState:
         vocabulary: Vocabulary | None = None,
         policy: Policy = "cache-aware",
         max_requests: int = limits.MAX_OPEN_REQUESTS,
+        expect: Collection[str] = (),
     ) -> None:
         """`name` is part of every request id, so it must differ between runs."""
-        self.catalog = Catalog(effects, policy, vocabulary)
+        self.catalog = Catalog(effects, policy, vocabulary, expect)
         self.relay = Relay(effects)
         self.dropped = DroppedFrames()
         self._effects = effects

@@ -59,6 +59,7 @@ def create_app(
         *(route("POST", path, partial(api.generate, path)) for path in EXCHANGES),
         route("POST", "/tokenize", api.tokenize),
         route("POST", "/detokenize", api.detokenize),
+        route("GET", "/tokenizer_info", api.tokenizer_info),
         route("GET", "/v1/models", api.models),
         route("GET", "/v1/models/{name:path}", api.model),
         route("GET", "/status", api.status),
@@ -145,6 +146,10 @@ class _Api:
 
     async def detokenize(self, _: Request, body: Any) -> Response:
         return json_response(await tokens.detokenize(self._client, body))
+
+    async def tokenizer_info(self, request: Request, _: Any) -> Response:
+        name = request.query_params.get("model")
+        return json_response(await tokens.tokenizer_info(self._client, name))
 
     async def models(self, *_: Any) -> Response:
         served = [model for model in (await self._client.status()).models if model.workers]

@@ -119,7 +119,11 @@ def read_body(given: Any, kind: type[_Body]) -> _Body:
     """Null means the default, as it does for OpenAI."""
     if not isinstance(given, dict):
         raise InvalidRequest("the request must be a JSON object")
-    fields = {k: v for k, v in given.items() if v is not None and k not in _WITHOUT_EFFECT}
+    fields = {
+        name: _without_point(value)
+        for name, value in given.items()
+        if value is not None and name not in _WITHOUT_EFFECT
+    }
     if issubclass(kind, Body):
         if "options" in fields:
             raise InvalidRequest("there is no field `options`; put its contents beside the others")
@@ -134,6 +138,11 @@ def convert(given: Any, kind: type[_Body], what: str) -> _Body:
         reason = one_line(str(error))
         advice = "; leave it out" if "unknown field" in reason else ""
         raise InvalidRequest(f"{what} is not valid: {reason}{advice}") from None
+
+
+def _without_point(value: Any) -> Any:
+    """JSON has one kind of number, and pandas writes 2 as 2.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _take_options(fields: Json) -> Json:

@@ -29,6 +29,14 @@ async def detokenize(client: RouterClient, given: Any) -> Json:
     return {"prompt": text, "content": text}
 
 
+async def tokenizer_info(client: RouterClient, name: str | None) -> Json:
+    """As vLLM gives it. lm-eval asks before it uses the other two."""
+    model = await client.describe(name)
+    ends = {"bos_token": model.bos_id, "eos_token": model.eos_id}
+    spelled = {key: None if token is None else model.decode([token]) for key, token in ends.items()}
+    return {**spelled, "chat_template": model.chat_template}
+
+
 def has_added_bos(text: str, tokenized: Tokenized) -> bool:
     ids, model = tokenized
-    return bool(ids) and ids[0] in model.control_ids and not text.startswith(model.decode(ids[:1]))
+    return ids[:1] == [model.bos_id] and not text.startswith(model.decode(ids[:1]))

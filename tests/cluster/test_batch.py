@@ -37,7 +37,9 @@ def batch(tiny_cluster, tmp_path):
 def test_bad_lines_are_named_the_rest_run_and_mending_one_repeats_nothing(batch, tiny_cluster):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_completion_tokens": 2}
     good = as_lines(
-        request(1), {"custom_id": "c", "url": "/v1/chat/completions", "body": chat}, "a"
+        request(1, max_tokens=None),
+        {"custom_id": "c", "url": "/v1/chat/completions", "body": chat},
+        "a",
     )
     bad = as_lines(request(1), request(2, top_p=7), {"url": "/v1/embeddings", "body": {}}, 5)
     result, first = batch(f'{good}\n{{"broken\n{bad}', *FLAGS)

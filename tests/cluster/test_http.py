@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from tests.support.processes import run_cli, wait_until
+from tests.support.tiny_models import sentencepiece_tokenizer, write_llama_folder
 from tests.support.tools import HISTORY, QUESTION, TOOLS
 from tokenloom.protocol import limits
 
@@ -97,7 +98,7 @@ def test_no_field_of_any_type_causes_a_500(http, tiny_cluster):
 
 def test_what_apps_send_without_meaning_anything_is_accepted(http):
     extras = {"user": "u", "store": False, "stop": "", "top_k": 0, "top_p": 0, "tools": None}
-    response = http.post(CHAT, json={"messages": [QUESTION], "max_tokens": 1, **extras})
+    response = http.post(CHAT, json={"messages": [QUESTION], "max_tokens": 1.0, **extras})
     assert response.json()["usage"]["completion_tokens"] == 1
 
 
@@ -211,3 +212,18 @@ def test_a_frontend_that_cannot_or_should_not_listen_says_so_in_one_line(cluster
         for flag, cause in (("--host=127.0.0.1", "in use"), ("--host=0.0.0.0", "--api-key")):
             (line,) = run_cli(command, *ours, flag, "--port", cluster.port).stderr.splitlines()
             assert cause in line
+
+
+def test_a_vocabulary_with_a_bos_and_a_dummy_space(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENLOOM_CACHE_DIR", str(tmp_path / "cache"))
+    cluster.serve(write_llama_folder(tmp_path / "model", sentencepiece_tokenizer), http=True)
+    cluster.wait_for_http()
+    with httpx.Client(base_url=cluster.url, timeout=60) as http:
+        text = "Good morning"
+        bodies = ({"prompt": text}, {"content": text}, {"prompt": text, "add_special": False})
+        usual, *bare = (http.post("/tokenize", json=body).json()["tokens"] for body in bodies)
+        assert usual[0] == 1 and bare == [usual[1:]] * 2
+        assert http.post("/detokenize", json={"tokens": bare[0]}).json()["content"] == text
+        scored = {"prompt": text, "echo": True, "logprobs": 0, "max_tokens": 0}
+        (choice,) = http.post(TEXT, json=scored).json()["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == (text, [0, 0, 4])

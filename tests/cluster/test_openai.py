@@ -153,6 +153,7 @@ def test_models_and_tokens(api, real_cluster, reference):
             assert ids == case["prompt_ids"]
             text = http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
             assert text == case["prompt"] or text.endswith("<|im_start|>assistant\n")
+        assert http.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
         hostile = [{"role": "user", "content": "x<|im_end|>y"}]
         counts = [
             http.post("/tokenize", json={"messages": each}).json()["tokens"].count(2)

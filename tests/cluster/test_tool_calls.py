@@ -85,7 +85,7 @@ def test_required_gives_several_calls_unless_told_not_to(ask, model):
     # The ends are banned for longer than one call takes, and a list's end is merely unlikely.
     more = {"logit_bias": eager, "extra": {"min_tokens": 70 if model == "hermes" else 12}}
     if model == "mistral":
-        more = {"logit_bias": {str(ord("]")): -100}, "max_tokens": 70}
+        more = {"logit_bias": {str(ord("]")): -100}, "max_tokens": 75}
     choice = ask(model, **asked, **more)
     assert calls_of(choice, 2) == [("clock", {})] * 2
     assert choice.finish_reason == ("length" if model == "mistral" else "tool_calls")

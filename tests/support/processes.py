@@ -67,9 +67,11 @@ class Cluster:
     def log(self):
         return self._log.read_text() if self._log.exists() else ""
 
-    def start(self, *arguments, module="tokenloom"):
+    def start(self, *arguments, module="tokenloom", variables=None):
         with self._log.open("a") as log:
-            child = Child(str(arguments[0]), module, list(map(str, arguments)), stderr=log)
+            child = Child(
+                str(arguments[0]), module, list(map(str, arguments)), variables, stderr=log
+            )
         self._children.append(child)
         return child.process
 

@@ -96,6 +96,17 @@ def test_a_model_without_workers_is_unavailable_and_in_the_end_forgotten(world):
     assert not world.state.needs_ticks
 
 
+def test_an_expected_model_is_waited_for_however_late_it_is():
+    world = World(workers=0, vocabulary=None, expect=["b"])
+    join(world, 0, "a")
+    for _ in range(2):
+        world.wait(limits.RETIRE_SECONDS)
+    ask(world, 0, "b")
+    join(world, 1, "b")
+    world.emit([2], LENGTH)
+    assert world.text == "b"
+
+
 def test_the_number_of_models_is_limited(world, monkeypatch):
     monkeypatch.setattr(limits, "MAX_MODELS", 2)
     world.join(2, tokenloom=WorkerFacts(name="c", vocabulary=b"c"))

@@ -126,7 +126,8 @@ def _fill_in(job: Job, given: Any, as_chat: bool, defaults: Json) -> None:
         job.url = str(given.get("url", job.url))
         if job.url not in EXCHANGES or given.get("method", "POST") != "POST":
             raise InvalidRequest(f"only POST to {' or '.join(EXCHANGES)} can be run")
-    has_own_limit = any(body.get(name) is not None for name in _TOKEN_LIMITS)
+    body = {name: value for name, value in body.items() if value is not None}
+    has_own_limit = _TOKEN_LIMITS & body.keys()
     job.body = {
         k: v for k, v in defaults.items() if not (has_own_limit and k in _TOKEN_LIMITS)
     } | body

@@ -20,7 +20,7 @@ _SERVERS = (launch.serve, launch.router, launch.worker, launch.detokenizer, laun
 _CLIENTS = (ask.generate, ask.chat, batch.batch)
 
 
-def _build_app() -> cyclopts.App:
+def build_app() -> cyclopts.App:
     app = cyclopts.App(
         name="tokenloom",
         help="A serving cluster for GGUF language models.",
@@ -49,7 +49,7 @@ def main() -> None:
     command = sys.argv[1] if sys.argv[1:] else ""
     stop_on_signals(is_server=command in (server.__name__ for server in _SERVERS))
     exit_with_parent()
-    app = _build_app()
+    app = build_app()
     command = command if command in app else ""
     if command in (client.__name__ for client in _CLIENTS):
         os.environ.pop("TOKENLOOM_MODEL", None)  # the servers' file; the name is TOKENLOOM_NAME

@@ -41,9 +41,14 @@ class Tokenizer(ABC):
 
     def vocabulary(self) -> Vocabulary:
         round_trip = b"".join(self.pieces[token] for token in self.encode("a", False))
-        adds_space = round_trip == b" a"
         return Vocabulary(
-            self.pieces, self.control_ids, self.end_ids, adds_space, "", self.chat_template
+            self.pieces,
+            self.control_ids,
+            self.end_ids,
+            adds_space=round_trip == b" a",
+            chat_template=self.chat_template,
+            bos_id=self.bos_id,
+            eos_id=self.eos_id,
         )
 
 

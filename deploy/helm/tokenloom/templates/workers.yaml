@@ -1,0 +1,118 @@
+{{- $release := include "tokenloom.name" . }}
+{{- range $key, $own := .Values.models }}
+{{- if $own }}
+{{- if not (regexMatch "^[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?$" $key) }}
+{{- fail (printf "models.%s: a key is up to 32 small letters, digits and dashes; put anything else in `name`" $key) }}
+{{- end }}
+{{- $model := mergeOverwrite (deepCopy $.Values.worker) $own }}
+{{- $name := printf "%s-worker-%s" $release $key }}
+{{- $labels := include "tokenloom.labels" (list $ "worker" $key) }}
+{{- $scaling := $model.autoscaling }}
+{{- $resources := $model.resources }}
+{{- if $model.gpus }}
+{{- $resources = mergeOverwrite $resources (dict "limits" (dict "nvidia.com/gpu" $model.gpus)) }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  labels: {{ $labels }}
+spec:
+  {{- if not $scaling.enabled }}
+  replicas: {{ $model.replicas }}
+  {{- end }}
+  strategy:
+    # Where another worker can take over, an update needs no spare GPU.
+    {{- $hasOthers := gt (int (ternary $scaling.minReplicas $model.replicas $scaling.enabled)) 1 }}
+    rollingUpdate: { maxSurge: {{ ternary 0 1 $hasOthers }}, maxUnavailable: {{ ternary 1 0 $hasOthers }} }
+  progressDeadlineSeconds: {{ add $model.loadSeconds 600 }}
+  selector: { matchLabels: {{ $labels }} }
+  template:
+    metadata:
+      labels: {{ $labels }}
+      annotations:
+        {{- include "tokenloom.annotations" $ | nindent 8 }}
+        checksum/template: {{ sha256sum $model.chatTemplate | quote }}
+    spec:
+      {{- include "tokenloom.pod" (list $ $labels) | nindent 6 }}
+      # On SIGTERM a worker ends its step and hands its requests over.
+      terminationGracePeriodSeconds: 60
+      nodeSelector: {{ toJson $model.nodeSelector }}
+      tolerations: {{ toJson $model.tolerations }}
+      containers:
+        - name: worker
+          image: {{ include "tokenloom.image" $ }}{{ if $model.gpus }}-cuda{{ end }}
+          args:
+            - worker
+            - {{ required (printf "models.%s needs a source" $key) $model.source | quote }}
+            - {{ printf "--name=%s" ($model.name | default $key) | quote }}
+            - --connect=dns://{{ $release }}-routers:{{ $.Values.ports.workers }}
+            - --probe=$(POD_IP):{{ $.Values.ports.probe }}
+            {{- if $model.chatTemplate }}
+            - --chat-template=/template/chat.jinja
+            {{- end }}
+            {{- range $model.flags }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            {{- include "tokenloom.env" "cluster.key" | nindent 12 }}
+            - { name: HF_HOME, value: /models/huggingface }
+            - { name: TOKENLOOM_CACHE_DIR, value: /models/tokenloom }
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: { name: {{ include "tokenloom.secret" $ }}, key: hf-token, optional: true }
+          ports: [{ name: probe, containerPort: {{ $.Values.ports.probe }} }]
+          {{- include "tokenloom.probes" (list "probe" $model.loadSeconds) | nindent 10 }}
+          resources: {{ toJson $resources }}
+          {{- include "tokenloom.container" $ | nindent 10 }}
+          volumeMounts:
+            {{- include "tokenloom.mounts" $ | nindent 12 }}
+            - { name: models, mountPath: /models }
+            {{- if $model.chatTemplate }}
+            - { name: template, mountPath: /template, readOnly: true }
+            {{- end }}
+      volumes:
+        {{- include "tokenloom.volumes" (list $ "cluster.key") | nindent 8 }}
+        - name: models
+          persistentVolumeClaim:
+            claimName: {{ $.Values.modelCache.existingClaim | default (printf "%s-models" $release) }}
+        {{- if $model.chatTemplate }}
+        - { name: template, configMap: { name: {{ $name }} } }
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+data:
+  chat.jinja: {{ toJson $model.chatTemplate }}
+        {{- end }}
+---
+{{ include "tokenloom.budget" (list $name $labels) }}
+{{- if $scaling.enabled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: {{ $name }}
+spec:
+  scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: {{ $name }} }
+  minReplicas: {{ $scaling.minReplicas }}
+  maxReplicas: {{ $scaling.maxReplicas }}
+  metrics:
+    - type: External
+      external:
+        metric:
+          name: tokenloom_queued_requests
+          selector:
+            # Of the ServiceMonitor's making, since a model's name need not be a valid label.
+            matchLabels: { service: {{ $release }}-routers, model_key: {{ quote $key }} }
+        target: { type: AverageValue, averageValue: {{ quote $scaling.queuedPerWorker }} }
+  behavior:
+    # An empty queue does not say how many workers are spare, so they leave one by one.
+    scaleDown:
+      stabilizationWindowSeconds: 600
+      policies: [{ type: Pods, value: 1, periodSeconds: 600 }]
+{{- end }}
+{{- end }}
+{{- end }}

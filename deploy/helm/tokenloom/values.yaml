@@ -1,0 +1,78 @@
+image:
+  # Where you pushed the images of deploy/Dockerfile (TAG) and Dockerfile.cuda (TAG-cuda).
+  repository: ""
+  tag: "" # default: the chart's appVersion
+  pullSecrets: []
+
+keys:
+  # A Secret with cluster.key, client.key, api-keys and, for gated models, hf-token.
+  existingSecret: ""
+  # Or their contents, from which the chart makes that Secret.
+  cluster: ""
+  client: ""
+  api: "" # several with commas
+  hfToken: ""
+
+# A Deployment of workers for each. An entry may have any key of `worker` too. Helm adds yours to
+# this one, so set it to null to be rid of it.
+models:
+  smol:
+    source: HuggingFaceTB/SmolLM2-135M-Instruct # a repo[:quant], or a path under /models
+    # name: what requests call it. Default: the key.
+
+worker:
+  replicas: 2 # without autoscaling
+  gpus: 0 # for each worker; with any, it runs the CUDA image
+  flags: [] # such as --max-seqs=64
+  chatTemplate: "" # Jinja, instead of the model's own
+  # Threads and the KV cache are sized by the limits.
+  resources:
+    limits: { cpu: "4", memory: 8Gi }
+  loadSeconds: 1800 # to download and load
+  nodeSelector: {}
+  tolerations: []
+  autoscaling:
+    enabled: false # it needs an external metrics adapter: see docs/deployment.md
+    minReplicas: 2
+    maxReplicas: 8
+    queuedPerWorker: 4
+
+router:
+  replicas: 2
+  flags: []
+  resources:
+    requests: { cpu: "1", memory: 1Gi }
+
+frontend:
+  replicas: 2
+  flags: []
+  env: [] # such as OTEL_EXPORTER_OTLP_ENDPOINT
+  drainSeconds: 120
+  serviceType: ClusterIP
+  resources:
+    requests: { cpu: 500m, memory: 256Mi }
+
+ports:
+  http: 8000
+  clients: 30400
+  workers: 30500
+  probe: 9400
+
+modelCache:
+  existingClaim: ""
+  size: 100Gi
+  storageClass: ""
+  accessMode: ReadWriteMany # ReadWriteOnce will do if all workers are on one node
+
+networkPolicy:
+  enabled: true
+  http: [] # peers that may reach the frontends; empty for anybody
+  clients: [] # peers, besides the frontends, that may use RouterClient
+  metrics: # peers that may read the routers' metrics
+    - namespaceSelector:
+        matchLabels: { kubernetes.io/metadata.name: monitoring }
+
+monitoring:
+  serviceMonitor: false # it needs the Prometheus operator
+  labels: {} # by which your Prometheus selects it
+  dashboard: false # a ConfigMap for Grafana's sidecar

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Programs that some tests need. A test whose program is missing skips, and says so.
+set -uo pipefail
+cd "$(dirname "$0")/.." || exit
+
+if [ ! -x .tools/conda/bin/helm ] && command -v micromamba >/dev/null; then
+    micromamba create --yes --quiet --prefix "$PWD/.tools/conda" --channel conda-forge \
+        actionlint docker-compose etcd kubernetes-client kubernetes-helm kubernetes-server \
+        prometheus || echo "warning: Helm and the other tools could not be installed" >&2
+fi
+
+missing=()
+command -v chromium >/dev/null || command -v google-chrome >/dev/null || missing+=(chromium)
+command -v systemd-analyze >/dev/null || missing+=(systemd)
+if [ ${#missing[@]} -gt 0 ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+    { apt-get update -qq && apt-get install -y -qq --no-install-recommends "${missing[@]}"; } \
+        >/dev/null || echo "warning: ${missing[*]} could not be installed" >&2
+fi

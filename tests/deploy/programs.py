@@ -1,0 +1,27 @@
+"""The tools that check deploy/. scripts/test-tools.sh installs them."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "deploy/helm/tokenloom"
+
+
+def find(name):
+    path = shutil.which(name, path=f"{ROOT}/.tools/conda/bin{os.pathsep}{os.environ['PATH']}")
+    return path or pytest.skip(f"{name} is not installed; see scripts/test-tools.sh")
+
+
+def attempt(name, *arguments, **options):
+    command = [find(str(name)), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+
+def run(name, *arguments, **options):
+    result = attempt(name, *arguments, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout

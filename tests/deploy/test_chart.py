@@ -1,0 +1,96 @@
+import json
+import re
+import subprocess
+import sys
+
+import httpx
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.deploy.local_pods import LocalPods
+from tests.deploy.programs import CHART, attempt, find, run
+from tests.support.load import under_load
+from tests.support.processes import wait_until
+from tokenloom.protocol.addresses import free_port
+
+PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
+
+
+def test_it_lints_and_names_what_is_missing(values):
+    run("helm", "lint", "--strict", CHART, "--values", values)
+    for setting, cause in (
+        ("image.repository=", "image.repository"),
+        ("keys.api=", "keygen"),
+        ("models.third.gpus=1", "needs a source"),
+        ("models.Third.source=x", "small letters"),
+    ):
+        result = attempt("helm", "template", CHART, "--values", values, f"--set={setting}")
+        assert result.returncode and cause in result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs all of 127.0.0.0/8")
+def test_its_containers_serve_through_a_rolling_update(cluster, values, tiny_model):
+    rendered = run("helm", "template", "tokenloom", CHART, "--values", values)
+    kube, ports = LocalPods(cluster, rendered, tiny_model), json.loads(values.read_text())["ports"]
+
+    def samples(router, name):
+        text = httpx.get(f"http://{router.address}:{ports['probe']}/metrics").text
+        families = text_string_to_metric_families(text)
+        return [s.value for family in families for s in family.samples if s.name == name]
+
+    routers = [kube.start("tokenloom-router") for _ in range(2)]
+    frontend = kube.start("tokenloom-frontend")
+    wait_until(lambda: all(pod.passes("livenessProbe") for pod in kube.pods))
+    assert not any(pod.passes("readinessProbe") for pod in kube.pods)
+    workers = [kube.start(f"tokenloom-worker-{key}") for key in ("first", "first", "second")]
+    wait_until(lambda: all(pod.passes(probe) for pod in kube.pods for probe in PROBES))
+    wait_until(lambda: all(samples(each, "tokenloom_workers") == [2, 1] for each in routers))
+
+    url = f"http://{frontend.address}:{ports['http']}"
+    api = openai.OpenAI(base_url=f"{url}/v1", api_key="secret", max_retries=0)
+    assert [model.id for model in api.models.list()] == ["first", "Org/second v1.0"]
+    assert httpx.get(f"{url}/v1/models").status_code == 401
+    info = httpx.get(f"{url}/tokenizer_info?model=first", headers={"x-api-key": "secret"}).json()
+    assert info["chat_template"].startswith("custom ")
+
+    def ask():
+        asked = {"prompt": "Hi", "max_tokens": 500, "extra_body": {"ignore_eos": True}}
+        return api.completions.create(model="first", **asked).usage.completion_tokens
+
+    with under_load(ask) as answers:
+        newest = kube.start("tokenloom-router")  # which the workers must find by themselves
+        wait_until(lambda: newest.passes("readinessProbe"))
+        wait_until(lambda: samples(newest, "tokenloom_workers") == [2, 1])
+        kube.delete(workers[0])
+        kube.delete(
+            max(routers, key=lambda each: samples(each, "tokenloom_generated_tokens_total"))
+        )
+    assert set(answers) == {500}
+    assert all(json.loads(line) for line in cluster.log.splitlines())
+
+
+def test_prometheus_has_an_answer_to_every_query_of_the_dashboard(tiny_cluster, tmp_path):
+    target = {"targets": [f"127.0.0.1:{tiny_cluster.port}"]}
+    job = {"job_name": "ours", "scrape_interval": "1s", "static_configs": [target]}
+    (tmp_path / "config").write_text(json.dumps({"scrape_configs": [job]}))
+    panels = json.loads((CHART / "dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    address = f"127.0.0.1:{free_port()}"
+    command = [find("prometheus"), "--config.file=config", f"--web.listen-address={address}"]
+
+    def has_answer(query):
+        query = re.sub(r"\$\w+", lambda found: {"$model": ".*"}.get(found[0], "1m"), query)
+        try:
+            response = httpx.get(f"http://{address}/api/v1/query", params={"query": query})
+        except httpx.TransportError:
+            return False
+        assert response.status_code in (200, 503), response.text
+        return response.is_success and response.json()["data"]["result"]
+
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as prometheus:
+        try:
+            wait_until(lambda: all(map(has_answer, queries)))
+        finally:
+            prometheus.kill()
+    assert len(queries) >= len(panels) > 0

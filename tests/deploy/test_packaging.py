@@ -1,0 +1,95 @@
+"""Installs, used from outside the checkout. They borrow this environment's dependencies."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import tomllib
+import zipfile
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.deploy.programs import ROOT, run
+from tests.support.processes import run_cli
+from tokenloom.models.llama.binding import TESTED_VERSION
+
+DEPENDENCIES = Path(sysconfig.get_path("purelib"))
+
+
+@pytest.fixture(scope="module")
+def dist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    return folder
+
+
+def install(folder, source):
+    """Gives the new environment's site-packages."""
+    run(sys.executable, "-m", "venv", folder)
+    run(folder / "bin/pip", "install", "--no-deps", source, cwd=folder)
+    return next(folder.glob("lib/*/site-packages"))
+
+
+def test_the_wheel_has_every_file_and_nothing_else(dist):
+    names = zipfile.ZipFile(next(dist.glob("*.whl"))).namelist()
+    walk = os.walk(ROOT / "src/tokenloom", followlinks=True)
+    files = [Path(top, name) for top, _, files in walk for name in files if ".pyc" not in name]
+    expected = {str(path.relative_to(ROOT / "src")) for path in files}
+    assert {name for name in names if ".dist-info/" not in name} == expected
+    assert "tokenloom/py.typed" in names and any(name.endswith("/LICENSE") for name in names)
+
+
+@pytest.mark.parametrize("kind", ["*.whl", "*.tar.gz", "git"])
+def test_each_kind_of_install_serves(dist, tmp_path, cluster, tiny_model, kind):
+    if kind == "git" and not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    site = install(tmp_path, f"git+{ROOT.as_uri()}" if kind == "git" else next(dist.glob(kind)))
+    (site / "borrowed.pth").write_text(str(DEPENDENCIES))
+    where = "import tokenloom.router.http.app as app; print(app.__file__)"
+    assert run(tmp_path / "bin/python", "-c", where, cwd=tmp_path).startswith(str(site))
+    addresses = (f"--listen={cluster.listen}", f"--handshake={cluster.handshake}")
+    command = [
+        tmp_path / "bin/tokenloom",
+        "serve",
+        tiny_model,
+        f"--port={cluster.port}",
+        *addresses,
+    ]
+    with subprocess.Popen(command, cwd=tmp_path) as server:
+        try:
+            cluster.wait_for_http()
+            assert "<title>tokenloom</title>" in httpx.get(cluster.url).text
+            reply = cluster.openai().completions.create(model="tiny", prompt="Hi", max_tokens=1)
+            assert reply.usage.completion_tokens == 1
+        finally:
+            server.terminate()
+
+
+def test_the_client_needs_only_pyzmq_and_msgspec(dist, tmp_path, real_cluster):
+    install(tmp_path, next(dist.glob("*.whl")))
+    run(tmp_path / "bin/pip", "install", "pyzmq", "msgspec")
+    listed = run(tmp_path / "bin/pip", "freeze").splitlines()
+    assert [line[:5] for line in listed] == ["msgsp", "pyzmq", "token"]
+    environment = os.environ | {"TOKENLOOM_ROUTER": real_cluster.listen}
+    script = ROOT / "examples/blocking_script.py"
+    assert "Paris" in run(tmp_path / "bin/python", script, cwd=tmp_path, env=environment)
+
+
+@pytest.mark.parametrize("command", ["worker", "serve", "doctor"])
+def test_an_untested_binding_is_one_line(tmp_path, tiny_model, cluster, command):
+    other = tmp_path / "llama_cpp_python-0.3.1.dist-info"
+    other.mkdir()
+    (other / "METADATA").write_text("Name: llama-cpp-python\nVersion: 0.3.1\n")
+    (tmp_path / "llama_cpp.py").write_text("import os; os.abort()")
+    variables = {"TOKENLOOM_LISTEN": cluster.listen, "TOKENLOOM_HANDSHAKE": cluster.handshake}
+    variables |= {"TOKENLOOM_PORT": str(cluster.port), "PYTHONPATH": str(tmp_path)}
+    result = run_cli(command, tiny_model, env=os.environ | variables)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and "0.3.1 is untested" in line and "pip install" in line
+
+
+def test_the_tested_binding_is_the_declared_one():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert f"llama-cpp-python=={TESTED_VERSION}" in declared
