@@ -6,7 +6,6 @@ import tempfile
 
 import psutil
 import pytest
-from ray.cluster_utils import Cluster as RayCluster
 
 from tests.support.load import under_load
 from tests.support.processes import is_gone, run_cli, wait_until
@@ -20,12 +19,16 @@ def nodes(tmp_path, monkeypatch):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback only, on any system
     monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    from ray.cluster_utils import Cluster as RayCluster  # it reads those as it is imported
+
     with tempfile.TemporaryDirectory(prefix="ray") as short:
+        monkeypatch.setenv("RAY_TMPDIR", short)  # it holds sockets
         started = RayCluster()
         try:
             quick = {"health_check_period_ms": 500, "health_check_failure_threshold": 4}
-            head = {"include_dashboard": False, "temp_dir": short, "_system_config": quick}
+            head = {"include_dashboard": False, "_system_config": quick}
             started.add_node(num_cpus=0, **head, **SMALL)
             yield started
         finally:
@@ -77,6 +80,7 @@ def test_workers_are_placed_restarted_and_removed_and_no_request_is_lost(
 
 def test_no_cluster_is_one_line(tiny_model, tmp_path, cluster):
     environment = os.environ | {"RAY_TMPDIR": str(tmp_path), "RAY_ADDRESS": ""}
+    environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     result = run_cli("ray", tiny_model, "--connect", cluster.handshake, env=environment)
     (line,) = result.stderr.splitlines()
     assert "no Ray cluster answers" in line
