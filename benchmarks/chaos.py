@@ -22,7 +22,7 @@ import cyclopts
 import psutil
 
 from tokenloom import RouterClient, TokenloomError
-from tokenloom.cli.launch import DEFAULT_MODEL
+from tokenloom.cli.flags import DEFAULT_MODEL
 from tokenloom.models.resolve import resolve_model
 from tokenloom.protocol.addresses import free_address, free_port
 from tokenloom.protocol.keys import generate_keys

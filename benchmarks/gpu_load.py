@@ -9,7 +9,8 @@ from pathlib import Path
 import cyclopts
 
 from tokenloom import TokenloomError
-from tokenloom.bench.servers import Cluster, Settings
+from tokenloom.bench.ours import Cluster
+from tokenloom.bench.servers import Settings
 from tokenloom.hardware import usable_cores
 from tokenloom.protocol.requests import SamplingParams, TokenizedGenerateReqInput
 from tokenloom.worker.assembly import LoadedModel

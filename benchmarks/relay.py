@@ -13,14 +13,14 @@ import psutil
 import zmq
 
 from tokenloom import BlockingRouterClient, RouterUnavailable
-from tokenloom.cli.launch import DEFAULT_MODEL
+from tokenloom.cli.flags import DEFAULT_MODEL
+from tokenloom.commands import start_command
 from tokenloom.protocol.addresses import free_address
 from tokenloom.protocol.client_wire import Generate, ToClient, TokenPrompt
 from tokenloom.protocol.codec import Decoder, decode_request, encode
 from tokenloom.protocol.handshake import ReadyResponse
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim
 from tokenloom.protocol.requests import SamplingParams
-from tokenloom.supervisor import start_command
 from tokenloom.worker.link import Link
 
 _STREAMS_PER_ENGINE = 100

@@ -8,8 +8,9 @@ from statistics import median
 
 import psutil
 
-from tokenloom.bench.servers import Cluster, Settings
-from tokenloom.cli.launch import DEFAULT_MODEL
+from tokenloom.bench.ours import Cluster
+from tokenloom.bench.servers import Settings
+from tokenloom.cli.flags import DEFAULT_MODEL
 from tokenloom.models.resolve import resolve_model
 
 _KILLS, _PROMPT, _BEFORE = 5, 100, 20  # the last two in tokens

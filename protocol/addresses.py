@@ -40,6 +40,11 @@ def dialable(address: str) -> str:
     return f"tcp://127.0.0.1:{address.rpartition(':')[2]}" if is_wildcard(address) else address
 
 
+def is_host_and_port(text: str) -> bool:
+    host, _, port = text.rpartition(":")
+    return bool(host) and port.isascii() and port.isdigit() and 0 < int(port) <= _MAX_PORT
+
+
 def check_address(address: str) -> None:
     if address.startswith("ipc://") and address != "ipc://":
         if len(address.removeprefix("ipc://").encode()) > zmq.IPC_PATH_MAX_LEN:
@@ -47,9 +52,7 @@ def check_address(address: str) -> None:
                 f"the path in {address!r} is over {zmq.IPC_PATH_MAX_LEN} bytes; use a shorter one"
             )
         return
-    port = address.rpartition(":")[2]
-    valid_port = port.isascii() and port.isdigit() and 0 < int(port) <= _MAX_PORT
-    if not (address.startswith("tcp://") and tcp_host(address) and valid_port):
+    if not (address.startswith("tcp://") and is_host_and_port(address.removeprefix("tcp://"))):
         raise StartupError(f"{address!r} is not an address; write tcp://HOST:PORT or ipc://PATH")
 
 

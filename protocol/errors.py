@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+ABANDONED_STATUS = 499  # as nginx logs a client that went away
 _MAX_QUOTED = 300
 
 

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from tokenloom import BlockingRouterClient, RouterUnavailable
-from tokenloom.lifecycle import Child
+from tokenloom.children import Child
 from tokenloom.protocol.addresses import free_address
 
 QUESTION = "Why is the sky blue?"

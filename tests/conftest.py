@@ -10,7 +10,7 @@ from benchmarks.peer_build import fetch_source
 from tests.support.processes import Cluster
 from tests.support.tiny_models import write_gguf
 from tokenloom import RouterClient
-from tokenloom.cli.launch import DEFAULT_MODEL
+from tokenloom.cli.flags import DEFAULT_MODEL
 from tokenloom.models.resolve import resolve_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from tokenloom.protocol import limits
-from tokenloom.protocol.errors import InvalidRequest, Overloaded, TokenloomError
+from tokenloom.protocol.errors import ABANDONED_STATUS, InvalidRequest, Overloaded, TokenloomError
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
 from tokenloom.protocol.reports import Totals, WorkerReport
 from tokenloom.protocol.request_ids import log_request
@@ -14,8 +14,6 @@ from tokenloom.worker.cache.ledger import Ledger, News
 from tokenloom.worker.intake import Intake
 from tokenloom.worker.request import Request
 from tokenloom.worker.step import Stepper
-
-_CANCELLED = 499  # as nginx logs a client that went away
 
 
 class Frontend:
@@ -160,7 +158,7 @@ class Engine:
     def _abort(self, request: Request, reason: str) -> None:
         if request not in self._unstarted:
             self._scheduler.remove(request)
-        request.finish = FinishDetails.aborted(reason, _CANCELLED)
+        request.finish = FinishDetails.aborted(reason, ABANDONED_STATUS)
         self._note_progress(request)
 
     def _start_requests(self) -> None:

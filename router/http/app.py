@@ -2,10 +2,9 @@
 
 import base64
 import hashlib
-import logging
 import re
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from importlib.resources import files
@@ -16,28 +15,20 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
-from tokenloom import ModelStatus, RouterClient, RouterUnavailable, TokenloomError, UnknownModel
-from tokenloom.protocol.request_ids import log_event
+from tokenloom import ModelStatus, RouterClient, RouterUnavailable, UnknownModel
 from tokenloom.router import metrics
-from tokenloom.router.http import tracing
-from tokenloom.router.http.incoming import Gate, read_json, request_id_for
-from tokenloom.router.http.outgoing import Reply, error_response, json_response
+from tokenloom.router.http.endpoint import Endpoint, Handler
+from tokenloom.router.http.incoming import Gate
+from tokenloom.router.http.outgoing import error_response, json_response
 from tokenloom.router.openai import tokens
 from tokenloom.router.openai.bodies import Json
 from tokenloom.router.openai.errors import ApiError
 from tokenloom.router.openai.exchange import Exchange
 from tokenloom.router.openai.routes import EXCHANGES
-
-log = logging.getLogger(__name__)
-
-_ABANDONED = 499  # as nginx logs a client that went away
-
-_Handler = Callable[[Request, Any], Awaitable[Response | Exchange]]  # also given a POST's body
 
 
 def create_app(
@@ -52,8 +43,8 @@ def create_app(
     )
     api, gate = _Api(client or RouterClient()), Gate(api_keys, allow_origins)
 
-    def route(method: str, path: str, handler: _Handler, gate: Gate | None = gate) -> Route:
-        return Route(path, _Endpoint(path, handler, gate, api.replies), methods=[method])
+    def route(method: str, path: str, handler: Handler, gate: Gate | None = gate) -> Route:
+        return Route(path, Endpoint(path, handler, gate, api.replies), methods=[method])
 
     routes = [
         *(route("POST", path, partial(api.generate, path)) for path in EXCHANGES),
@@ -80,49 +71,6 @@ def create_app(
         middleware=[cors] if allow_origins else [],
         exception_handlers={HTTPException: _no_such_route},
     )
-
-
-class _Endpoint:
-    """What every route does around its handler."""
-
-    def __init__(self, route: str, handler: _Handler, gate: Gate | None, replies: Counter) -> None:
-        self._route, self._handler, self._gate, self._replies = route, handler, gate, replies
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, started = Request(scope, receive), time.time()
-        request.state.id = request_id = request_id_for(request)
-        reply, outcome = Reply(scope, receive, send, request_id), None
-
-        async def answer(body: Any) -> None:
-            nonlocal outcome
-            outcome = await self._handler(request, body)
-            if isinstance(outcome, Response):
-                await reply.send(outcome)
-            elif outcome.is_streamed:
-                await reply.stream(outcome.events())
-            else:
-                await reply.send(json_response(await outcome.whole()))
-
-        try:
-            if self._gate:
-                self._gate.check(request)
-            body = await read_json(request) if request.method == "POST" else None
-            await reply.unless_abandoned(answer(body))
-        except (ClientDisconnect, OSError):
-            reply.status = _ABANDONED
-        except TokenloomError as error:
-            await reply.fail(error)
-        except Exception:
-            log.exception("request %s failed", request_id)
-            await reply.fail(ApiError(500, "internal_error", "see the frontend's log"))
-        self._replies.labels(self._route, reply.status).inc()
-        if request.method == "POST":
-            seconds = round(time.time() - started, 3)
-            log_event(
-                "answered", request_id, route=self._route, status=reply.status, seconds=seconds
-            )
-        if isinstance(outcome, Exchange):
-            tracing.record(self._route, request.headers, started, reply.status, outcome)
 
 
 class _Api:

@@ -1,11 +1,10 @@
 """A frontend's settings."""
 
+import math
 from dataclasses import dataclass
 
-from tokenloom.protocol.addresses import is_local
+from tokenloom.protocol.addresses import is_host_and_port, is_local
 from tokenloom.protocol.errors import StartupError
-
-_MAX_PORT = 65_535
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,21 +25,21 @@ class FrontendConfig:
         return [key.strip() for each in self.api_key for key in each.split(",") if key.strip()]
 
     @property
-    def url(self) -> str:
-        return f"http://{self._bracketed}:{self.port}"
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
-    def _bracketed(self) -> str:
-        return f"[{self.host}]" if ":" in self.host else self.host
+    def url(self) -> str:
+        return f"http://{self.address}"
 
     def check(self, insecure: bool) -> None:
-        if not 0 < self.port <= _MAX_PORT:
-            raise StartupError(f"--port must be from 1 to {_MAX_PORT}, not {self.port}")
-        if not self.drain_seconds >= 0:
+        if not is_host_and_port(self.address):
+            raise StartupError(f"give a --host, and a --port from 1 to 65535, not {self.address}")
+        if not 0 <= self.drain_seconds < math.inf:
             raise StartupError(f"--drain-seconds must be at least 0, not {self.drain_seconds}")
         if self.api_key and not self.api_keys:
             raise StartupError("--api-key is empty; give a key, or leave the flag out")
-        if not (self.api_keys or insecure or is_local(f"tcp://{self._bracketed}:{self.port}")):
+        if not (self.api_keys or insecure or is_local(f"tcp://{self.address}")):
             raise StartupError(
                 f"anybody who can reach {self.url} could use the models; give --api-key, or say "
                 "--insecure"

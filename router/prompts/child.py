@@ -6,10 +6,10 @@ string that says what was wrong.
 
 import sys
 from multiprocessing.connection import Connection
-from pathlib import Path
 
-from tokenloom.lifecycle import exit_with_parent
-from tokenloom.models.tokenizer import GgufVocabulary, Tokenizer, TokenizerSource
+from tokenloom.children import exit_with_parent
+from tokenloom.models.load_tokenizer import load_tokenizer
+from tokenloom.models.tokenizer import TokenizerSource
 from tokenloom.protocol.client_wire import ChatPrompt, TextPrompt
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.errors import TokenloomError
@@ -18,17 +18,6 @@ from tokenloom.router.prompts.encoder import PromptEncoder
 _decode_source = Decoder[TokenizerSource](TokenizerSource)
 _Job = tuple[TextPrompt | ChatPrompt, str | None]
 _decode_job = Decoder[_Job](_Job)
-
-
-def load_tokenizer(source: TokenizerSource) -> Tokenizer:
-    # Each back end is slow to import, and only one is needed.
-    if isinstance(source, GgufVocabulary):
-        from tokenloom.models.llama.vocabulary import LlamaTokenizer
-
-        return LlamaTokenizer.from_gguf(source.contents)
-    from tokenloom.models.hf_tokenizer import HfTokenizer
-
-    return HfTokenizer(Path(source.path))
 
 
 def _serve(pipe: Connection) -> None:

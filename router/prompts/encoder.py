@@ -30,7 +30,8 @@ class PromptEncoder:
         if isinstance(prompt, TextPrompt):
             ids = tokenizer.encode(prompt.text, parse_control=True)
         else:
-            if template not in (None, self._template.source):
+            template = template or tokenizer.chat_template
+            if template != self._template.source:
                 self._template = self._compile(template)
             given = [normalise(prompt.messages), prompt.tools, prompt.template_args]
             ids = self._encode_chat(self._template.render(*self._disarm(given)))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from multiprocessing import Pipe
 from typing import NamedTuple
 
-from tokenloom.lifecycle import Child
+from tokenloom.children import Child
 from tokenloom.models.tokenizer import TokenizerSource
 from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import ChatPrompt, TextPrompt

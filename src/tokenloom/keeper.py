@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from tokenloom.lifecycle import Child
+from tokenloom.children import Child
 
 log = logging.getLogger(__name__)
 

@@ -6,14 +6,13 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tokenloom.protocol.addresses import listen_on
+from tokenloom.protocol.addresses import is_host_and_port, listen_on
 from tokenloom.protocol.errors import StartupError
 
 Answer = tuple[bool, bytes]  # whether all is well, and a text
 Routes = Mapping[str, Callable[[], Answer]]
 
 _CLIENT_SECONDS = 2
-_MAX_PORT = 65_535
 
 
 def verdict(is_well: bool, otherwise: str) -> Answer:
@@ -22,7 +21,7 @@ def verdict(is_well: bool, otherwise: str) -> Answer:
 
 def serve_probe(address: str, routes: Routes) -> None:
     host, _, port = address.rpartition(":")
-    if not (host and port.isascii() and port.isdigit() and 0 < int(port) <= _MAX_PORT):
+    if not is_host_and_port(address):
         raise StartupError(f"--probe takes HOST:PORT, not {address!r}")
     listener = listen_on(host.strip("[]"), int(port), "--probe")
 

@@ -11,11 +11,11 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
+from tokenloom.commands import start_command
 from tokenloom.lifecycle import worker_name
 from tokenloom.probe import is_healthy
 from tokenloom.protocol.addresses import free_port
 from tokenloom.protocol.errors import StartupError
-from tokenloom.supervisor import start_command
 
 NAMESPACE = "tokenloom"
 _POLL_SECONDS = 0.2

@@ -1,21 +1,20 @@
 """`tokenloom serve`: start the cluster's processes, keep them running, and stop them together."""
 
 import logging
-import os
-import subprocess
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import zmq
 
+from tokenloom.commands import as_flags, check_alive, start_command
 from tokenloom.hardware import decoding_threads
 from tokenloom.keeper import MOST_FAILED_STARTS, Keeper
-from tokenloom.lifecycle import Child, worker_name
+from tokenloom.lifecycle import worker_name
 from tokenloom.probe import is_healthy
 from tokenloom.protocol import addresses, limits, sockets
 from tokenloom.protocol.errors import RouterUnavailable, StartupError
@@ -27,18 +26,9 @@ from tokenloom.worker.config import WorkerConfig
 
 log = logging.getLogger(__name__)
 
-EXPLAINED_EXIT = 1  # the status of a process that has printed why it stops
 _POLL_SECONDS = 0.1
 _POLLS_PER_ROLL_CALL = 30
 _NOT_FOR_THE_ROUTER = dict.fromkeys(["TOKENLOOM_MODEL", "TOKENLOOM_CHAT_TEMPLATE"])
-
-
-class ChildExplained(Exception):
-    """A child stopped and has already said why."""
-
-
-def start_command(name: str, *arguments: str, **variables: str | None) -> Child:
-    return Child(name, "tokenloom", arguments, variables)
 
 
 def check_free(*wanted: str) -> None:
@@ -50,18 +40,6 @@ def check_free(*wanted: str) -> None:
             probe = cleanup.enter_context(context.socket(zmq.ROUTER))
             sockets.bind(probe, address)
             cleanup.callback(sockets.close, probe, address)
-
-
-def pull(model: str) -> Path:
-    """In a child, so that the libraries for it do not stay in this process's memory."""
-    child = Child("the download", "tokenloom", ["pull", "--", model], stdout=subprocess.PIPE)
-    try:
-        path, _ = child.process.communicate()
-        if child.process.returncode:
-            _check_alive([child])
-    finally:
-        child.stop()
-    return Path(os.fsdecode(path.removesuffix(b"\n")))
 
 
 @contextmanager
@@ -134,7 +112,7 @@ class Supervisor:
         arguments = ("worker", str(model), f"--engine-index={index}", connect, *as_flags(config))
         self._workers.append(self._keep(f"worker {index}", *arguments, TOKENLOOM_PROBE=None))
         while True:
-            _check_alive(keeper.child for keeper in self._keepers)
+            check_alive(keeper.child for keeper in self._keepers)
             if self._call_the_roll(seconds=0) and all(each.has_worked for each in self._keepers):
                 return
             time.sleep(_POLL_SECONDS)
@@ -194,20 +172,3 @@ def _keeper(name: str, key: Path | None, *arguments: str, **variables: str | Non
 
 def _detokenizer(listen: str, key: Path | None) -> Keeper:
     return _keeper("the detokenizer", key, "detokenizer", f"--router={addresses.dialable(listen)}")
-
-
-def as_flags(config: RouterConfig | WorkerConfig | FrontendConfig) -> list[str]:
-    return [
-        f"--{name.replace('_', '-')}={value}"
-        for name, values in asdict(config).items()
-        for value in (values if isinstance(values, tuple) else [values])
-        if value is not None
-    ]
-
-
-def _check_alive(children: Iterable[Child]) -> None:
-    for child in children:
-        if child.process.poll() == EXPLAINED_EXIT:
-            raise ChildExplained
-        if child.process.returncode is not None:
-            raise StartupError(child.describe_exit())

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.same_text import assert_same_greedy
 from tokenloom import FinishDetails, InvalidRequest
+from tokenloom.models.load_tokenizer import load_tokenizer
 from tokenloom.models.resolve import resolve_tokenizer
-from tokenloom.router.prompts.child import load_tokenizer
 
 COUNTING = "1, 2, 3, 4,"
 YES_OR_NO = [{"role": "user", "content": "What is the capital of France?"}]

@@ -196,6 +196,19 @@ def test_a_failure_in_mid_stream_is_an_error_event(real_cluster):
         list(stream)
 
 
+def test_so_is_a_frontend_that_cannot_wait_for_the_end(real_cluster, cluster):
+    cluster.listen = real_cluster.listen
+    frontend = cluster.frontend("--drain-seconds=0")
+    stream = cluster.openai().completions.create(
+        model="smol", prompt="Hi", max_tokens=2000, stream=True, extra_body={"ignore_eos": True}
+    )
+    frontend.terminate()
+    with pytest.raises(openai.APIError, match="the server stopped"):
+        list(stream)
+    assert frontend.wait(30) == 0
+    real_cluster.idle()
+
+
 def test_serve_starts_a_dead_frontend_again(tiny_cluster, http):
     children = psutil.Process(tiny_cluster.supervisor.pid).children()
     (frontend,) = [child for child in children if "frontend" in child.cmdline()]

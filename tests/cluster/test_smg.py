@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download
 from tests.cluster.test_structured import CITY
 from tests.support.processes import Cluster, wait_until
 from tests.support.smg import gateway
-from tokenloom.cli.launch import DEFAULT_MODEL
+from tokenloom.cli.flags import DEFAULT_MODEL
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # `openai`, about completions
 

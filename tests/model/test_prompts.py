@@ -2,10 +2,10 @@ import pytest
 
 from tests.support.tiny_models import sentencepiece_tokenizer, write_llama_folder
 from tokenloom import InvalidRequest
-from tokenloom.cli.launch import DEFAULT_MODEL
+from tokenloom.cli.flags import DEFAULT_MODEL
+from tokenloom.models.load_tokenizer import load_tokenizer
 from tokenloom.models.resolve import resolve_model, resolve_tokenizer
 from tokenloom.protocol.client_wire import ChatPrompt, TextPrompt
-from tokenloom.router.prompts.child import load_tokenizer
 from tokenloom.router.prompts.encoder import PromptEncoder
 from tokenloom.router.prompts.messages import normalise
 from tokenloom.router.prompts.template import ChatTemplate

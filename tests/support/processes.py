@@ -11,7 +11,7 @@ import openai
 import psutil
 
 from tokenloom import BlockingRouterClient, RouterUnavailable
-from tokenloom.lifecycle import Child
+from tokenloom.children import Child
 from tokenloom.probe import is_healthy
 from tokenloom.protocol.addresses import free_address, free_port
 

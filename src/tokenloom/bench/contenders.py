@@ -7,7 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tokenloom.bench.servers import Cluster, ClusterOverHttp, LlamaServers, Server, Settings
+from tokenloom.bench.ours import Cluster, ClusterOverHttp
+from tokenloom.bench.peer import LlamaServers
+from tokenloom.bench.servers import Server, Settings
 from tokenloom.bench.workloads import Workload
 
 Role = Literal["ours", "baseline", "peer"]

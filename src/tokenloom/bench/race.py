@@ -9,8 +9,9 @@ from msgspec import Struct
 
 from tokenloom.bench.contenders import Lineup, Role
 from tokenloom.bench.floor import Floor
+from tokenloom.bench.ours import Cluster
 from tokenloom.bench.rounds import Round, run_round
-from tokenloom.bench.servers import Cluster, Server
+from tokenloom.bench.servers import Server
 from tokenloom.bench.workloads import Chat, Encode, Turn, Workload
 
 _SETTLE_SECONDS = 0.05  # OpenMP threads spin for a moment after their last work

@@ -9,11 +9,12 @@ from importlib.metadata import version
 
 import cyclopts
 
-from tokenloom.cli import ask, batch, bench, doctor, launch, ray
-from tokenloom.lifecycle import exit_with_parent, stop_on_signals
+from tokenloom.children import exit_with_parent
+from tokenloom.cli import ask, batch, bench, doctor, launch, prepare, ray
+from tokenloom.commands import EXPLAINED_EXIT, ChildExplained
+from tokenloom.lifecycle import stop_on_signals
 from tokenloom.logs import set_up_logging
 from tokenloom.protocol.errors import TokenloomError
-from tokenloom.supervisor import EXPLAINED_EXIT, ChildExplained
 
 _USAGE_EXIT = 2
 _SERVERS = (launch.serve, launch.router, launch.worker, launch.detokenizer, launch.frontend)
@@ -34,8 +35,8 @@ def build_app() -> cyclopts.App:
         *_CLIENTS,
         ask.status,
         ask.drain,
-        launch.pull,
-        launch.keygen,
+        prepare.pull,
+        prepare.keygen,
         doctor.doctor,
         ray.ray,
         bench.bench,

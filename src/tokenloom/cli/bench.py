@@ -9,7 +9,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from tokenloom.cli.launch import DEFAULT_MODEL, Model
+from tokenloom.cli.flags import DEFAULT_MODEL, Model
 from tokenloom.hardware import usable_cores
 from tokenloom.protocol.errors import StartupError
 
@@ -70,11 +70,11 @@ def bench(
 
     from tokenloom.bench import report
     from tokenloom.bench.contenders import Lineup
+    from tokenloom.bench.peer import server_features
     from tokenloom.bench.race import race
-    from tokenloom.bench.servers import server_features
     from tokenloom.bench.workloads import catalogue
+    from tokenloom.models.load_tokenizer import load_tokenizer
     from tokenloom.models.resolve import resolve_model, resolve_tokenizer
-    from tokenloom.router.prompts.child import load_tokenizer
     from tokenloom.worker.llama.devices import cpu_features
 
     known = catalogue(streams)

@@ -6,7 +6,23 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from tokenloom.logs import LogConfig
+from tokenloom.protocol.addresses import DNS_SCHEME, check_address
+from tokenloom.router.config import RouterConfig
+from tokenloom.router.http.config import FrontendConfig
+from tokenloom.worker.config import WorkerConfig
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Model = Annotated[
+    str, Parameter(help="A GGUF file, a safetensors folder, or a Hugging Face repo[:quant].")
+]
+ClusterKey = Annotated[Path | None, Parameter(help="The cluster.key from `tokenloom keygen`.")]
+RouterFlags = Annotated[RouterConfig | None, Parameter(name="*")]
+FrontendFlags = Annotated[FrontendConfig | None, Parameter(name="*")]
+ProbeFlag = Annotated[
+    str | None, Parameter(help="A HOST:PORT at which to answer HTTP health checks.")
+]
+WorkerFlags = Annotated[WorkerConfig | None, Parameter(name="*")]
 RouterFlag = Annotated[str, Parameter(help="A router's --listen address, or several with commas.")]
 KeyFlag = Annotated[Path | None, Parameter(help="A key from `tokenloom keygen`.")]
 Switch = Annotated[bool, Parameter(negative=())]
@@ -15,3 +31,10 @@ ModelName = Annotated[
     str | None,
     Parameter(name=("--model", "--name"), help="The model's name, if the cluster has several."),
 ]
+
+
+def router_addresses(connect: tuple[str, ...]) -> list[str]:
+    addresses = list(dict.fromkeys(part.strip() for each in connect for part in each.split(",")))
+    for address in addresses:
+        check_address(address.replace(DNS_SCHEME, "tcp://", 1))
+    return addresses

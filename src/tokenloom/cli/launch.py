@@ -1,7 +1,6 @@
 """Commands that start the cluster's processes. Each imports only what its process needs."""
 
 import os
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -9,28 +8,29 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from tokenloom import BlockingRouterClient, supervisor
-from tokenloom.cli.flags import KeyFlag, LogFlags, RouterFlag, Switch
+from tokenloom.cli.flags import (
+    DEFAULT_MODEL,
+    ClusterKey,
+    FrontendFlags,
+    KeyFlag,
+    LogFlags,
+    Model,
+    ProbeFlag,
+    RouterFlag,
+    RouterFlags,
+    Switch,
+    WorkerFlags,
+    router_addresses,
+)
+from tokenloom.commands import pull
 from tokenloom.logs import set_up_logging
-from tokenloom.protocol.addresses import DNS_SCHEME, check_address, dialable, listen_on
+from tokenloom.protocol.addresses import check_address, dialable, listen_on
 from tokenloom.protocol.errors import StartupError
-from tokenloom.protocol.keys import generate_keys, load_cluster_key
+from tokenloom.protocol.keys import load_cluster_key
 from tokenloom.protocol.limits import HANDSHAKE_ADDRESS, ROUTER_ADDRESS
 from tokenloom.router.config import RouterConfig
 from tokenloom.router.http.config import FrontendConfig
 from tokenloom.worker.config import WorkerConfig
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-Model = Annotated[
-    str, Parameter(help="A GGUF file, a safetensors folder, or a Hugging Face repo[:quant].")
-]
-ClusterKey = Annotated[Path | None, Parameter(help="The cluster.key from `tokenloom keygen`.")]
-RouterFlags = Annotated[RouterConfig | None, Parameter(name="*")]
-FrontendFlags = Annotated[FrontendConfig | None, Parameter(name="*")]
-ProbeFlag = Annotated[
-    str | None, Parameter(help="A HOST:PORT at which to answer HTTP health checks.")
-]
-WorkerFlags = Annotated[WorkerConfig | None, Parameter(name="*")]
 
 
 def serve(
@@ -61,7 +61,7 @@ def serve(
         frontend.check(routing.insecure)
         listen_on(frontend.host, frontend.port, "--port").close()
     supervisor.Supervisor(routing, frontend if http else None, key).run(
-        supervisor.pull(model), workers, config or WorkerConfig()
+        pull(model), workers, config or WorkerConfig()
     )
 
 
@@ -183,13 +183,6 @@ def worker(
     loaded.run(addresses)
 
 
-def router_addresses(connect: tuple[str, ...]) -> list[str]:
-    addresses = list(dict.fromkeys(part.strip() for each in connect for part in each.split(",")))
-    for address in addresses:
-        check_address(address.replace(DNS_SCHEME, "tcp://", 1))
-    return addresses
-
-
 def detokenizer(
     *, router: str = ROUTER_ADDRESS, key: ClusterKey = None, logs: LogFlags = None
 ) -> None:
@@ -205,27 +198,3 @@ def detokenizer(
     set_up_logging("detokenizer", logs)
     check_address(router)
     run_detokenizer(router, load_cluster_key(key))
-
-
-def keygen(
-    folder: Path = Path("keys"),
-    *,
-    clients: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=10_000))] = 1,
-) -> None:
-    """Make a cluster's keys, or add clients to those in FOLDER.
-
-    Parameters
-    ----------
-    folder
-        Where cluster.key and the clients' keys go.
-    clients
-        How many client keys to add.
-    """
-    print(*generate_keys(folder, clients), sep="\n")
-
-
-def pull(model: Model = DEFAULT_MODEL) -> None:
-    """Download and convert a model, and print the path of its GGUF file."""
-    from tokenloom.models.resolve import resolve_model
-
-    sys.stdout.buffer.write(os.fsencode(resolve_model(model).absolute()) + b"\n")

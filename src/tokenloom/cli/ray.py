@@ -7,9 +7,9 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from tokenloom.cli.launch import Model, WorkerFlags, router_addresses
+from tokenloom.cli.flags import Model, WorkerFlags, router_addresses
+from tokenloom.commands import as_flags
 from tokenloom.protocol.errors import StartupError
-from tokenloom.supervisor import as_flags
 from tokenloom.worker.config import WorkerConfig
 
 

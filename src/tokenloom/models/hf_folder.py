@@ -13,6 +13,7 @@ from gguf.vocab import bytes_to_unicode
 
 from tokenloom.protocol.errors import StartupError
 
+SHARD_INDEX = "model.safetensors.index.json"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 
@@ -101,3 +102,9 @@ class TokenizerFiles:
     def _ordinary_type(self, text: str) -> TokenType:
         is_byte = self.is_sentencepiece and _BYTE_TOKEN.fullmatch(text)
         return TokenType.BYTE if is_byte else TokenType.NORMAL
+
+
+def weight_files(index: Path | None) -> list[str]:
+    """`index` is the model's `SHARD_INDEX`, if it has one."""
+    shards = read_json(index).get("weight_map", {}).values() if index else ()
+    return sorted(set(shards)) or ["model.safetensors"]

@@ -8,7 +8,7 @@ import huggingface_hub
 from huggingface_hub.constants import HF_HUB_CACHE
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 
-from tokenloom.models.hf_folder import read_json
+from tokenloom.models.hf_folder import SHARD_INDEX, weight_files
 from tokenloom.protocol.errors import StartupError
 
 _COMPANIONS = (
@@ -16,7 +16,6 @@ _COMPANIONS = (
     "generation_config.json",
     "chat_template.jinja",
 )
-_SHARD_INDEX = "model.safetensors.index.json"
 _SPLIT_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 
@@ -56,9 +55,7 @@ class Repo:
         return folder
 
     def fetch_weights(self) -> None:
-        index = self._fetch_if_present(_SHARD_INDEX)
-        shards = read_json(index).get("weight_map", {}).values() if index else ["model.safetensors"]
-        for name in sorted(set(shards)):
+        for name in weight_files(self._fetch_if_present(SHARD_INDEX)):
             self._fetch(name)
 
     def _fetch_if_present(self, name: str) -> Path | None:

@@ -6,17 +6,16 @@ import numpy as np
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
-from tokenloom.models.hf_folder import read_json
+from tokenloom.models.hf_folder import SHARD_INDEX, weight_files
 from tokenloom.protocol.errors import StartupError
 
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 def list_tensors(folder: Path) -> dict[str, LocalTensor]:
-    index = folder / "model.safetensors.index.json"
-    shards = read_json(index).get("weight_map", {}).values() if index.exists() else []
+    index = folder / SHARD_INDEX
     tensors: dict[str, LocalTensor] = {}
-    for name in sorted(set(shards)) or ["model.safetensors"]:
+    for name in weight_files(index if index.exists() else None):
         tensors |= _list_shard(folder / name)
     return tensors
 

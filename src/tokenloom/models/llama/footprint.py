@@ -6,7 +6,7 @@ from typing import NamedTuple
 import llama_cpp
 
 from tokenloom.models.llama.header import model_parts
-from tokenloom.models.llama.library import NO_DEVICES, load_model, metadata
+from tokenloom.models.llama.library import load_without_weights, metadata
 
 
 class Footprint(NamedTuple):
@@ -17,9 +17,7 @@ class Footprint(NamedTuple):
 
 
 def measure_footprint(path: Path) -> Footprint:
-    params = llama_cpp.llama_model_default_params()
-    params.vocab_only, params.devices = True, NO_DEVICES
-    model = load_model(path, params)
+    model = load_without_weights(path)
 
     def setting(name: str) -> int:
         """0 if it is absent, or differs by layer."""

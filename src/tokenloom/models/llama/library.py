@@ -52,6 +52,12 @@ def load_model(path: Path, params: Any) -> Any:
     return model
 
 
+def load_without_weights(path: Path) -> Any:
+    params = llama_cpp.llama_model_default_params()
+    params.vocab_only, params.devices = True, NO_DEVICES
+    return load_model(path, params)
+
+
 def metadata(model: Any, key: str) -> str | None:
     buffer: Any = ctypes.create_string_buffer(256)
     found = llama_cpp.llama_model_meta_val_str(model, key.encode(), buffer, len(buffer)) >= 0

@@ -7,7 +7,7 @@ from typing import Any
 
 import llama_cpp
 
-from tokenloom.models.llama.library import NO_DEVICES, load_model, return_freed_memory
+from tokenloom.models.llama.library import load_without_weights, return_freed_memory
 from tokenloom.models.tokenizer import Tokenizer
 from tokenloom.protocol.errors import StartupError
 
@@ -39,14 +39,11 @@ class LlamaTokenizer(Tokenizer):
 
     @classmethod
     def from_gguf(cls, contents: bytes) -> "LlamaTokenizer":
-        params = llama_cpp.llama_model_default_params()
-        params.vocab_only = True
-        params.devices = NO_DEVICES
         # A file without a name, so that nothing is left behind if loading kills the process.
         with tempfile.TemporaryFile() as file:
             file.write(contents)
             file.seek(0)
-            model = load_model(Path(f"/dev/fd/{file.fileno()}"), params)
+            model = load_without_weights(Path(f"/dev/fd/{file.fileno()}"))
         return_freed_memory()
         return cls(model)
 
