@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import threading
 import time
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from ray.exceptions import GetTimeoutError, RayError
 from tokenloom.commands import start_command
 from tokenloom.lifecycle import worker_name
 from tokenloom.probe import is_healthy
-from tokenloom.protocol.addresses import free_port
+from tokenloom.protocol.addresses import free_port, is_host_and_port
 from tokenloom.protocol.errors import StartupError
 
 NAMESPACE = "tokenloom"
@@ -54,8 +55,11 @@ class WorkerActor:
 
 def connect(address: str) -> None:
     try:
+        if is_host_and_port(address) and "://" not in address:  # Ray would retry for minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         ray.init(address, namespace=NAMESPACE, logging_level=logging.WARNING)
-    except (ConnectionError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise StartupError(
             f"no Ray cluster answers at {address!r} ({error}); start one, or give --ray-address"
         ) from None

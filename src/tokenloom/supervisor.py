@@ -152,7 +152,9 @@ class Supervisor:
         return status.ready
 
     def _stop_all(self) -> None:
-        for keeper in reversed(self._keepers):  # the router last, or its workers would rejoin
+        # The router after its workers, or they would rejoin, and before the detokenizer, or it
+        # would report a loss.
+        for keeper in filter(None, (self._frontend, *self._workers)):
             keeper.child.process.terminate()
         for keeper in self._keepers:
             keeper.child.stop()

@@ -78,9 +78,8 @@ def test_workers_are_placed_restarted_and_removed_and_no_request_is_lost(
     wait_until(lambda: all(map(is_gone, last)) and not names())
 
 
-def test_no_cluster_is_one_line(tiny_model, tmp_path, cluster):
-    environment = os.environ | {"RAY_TMPDIR": str(tmp_path), "RAY_ADDRESS": ""}
-    environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    result = run_cli("ray", tiny_model, "--connect", cluster.handshake, env=environment)
+def test_no_cluster_is_one_line(tiny_model, cluster):
+    places = ("--connect", cluster.handshake, f"--ray-address=127.0.0.1:{cluster.port}")
+    result = run_cli("ray", tiny_model, *places)
     (line,) = result.stderr.splitlines()
     assert "no Ray cluster answers" in line
