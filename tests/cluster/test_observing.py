@@ -3,6 +3,7 @@
 import json
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
@@ -125,3 +126,18 @@ def test_probes_follow_what_a_process_can_do(cluster, tiny_model):
     worker.send_signal(signal.SIGCONT)
     router.kill()
     wait_until(lambda: probe(workers_port) == [200, 503])
+
+
+def test_a_worker_that_is_stuck_in_a_step_is_not_healthy(cluster, tiny_model):
+    port, hold = free_port(), cluster.folder / "hold"
+    hold.touch()
+    cluster.router()
+    plugin = f"--plugin=tests.support.plugins:HangsWhileThere:path={hold}"
+    cluster.worker(tiny_model, f"--probe=127.0.0.1:{port}", plugin)
+    wait_until(lambda: probe(port) == [200, 200])
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(cluster.client.generate, "Hi", max_new_tokens=1)
+        wait_until(lambda: probe(port) == [503, 503])
+        hold.unlink()
+        assert answer.result().completion_tokens == 1
+    wait_until(lambda: probe(port) == [200, 200])

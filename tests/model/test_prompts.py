@@ -1,6 +1,10 @@
 import pytest
 
-from tests.support.tiny_models import sentencepiece_tokenizer, write_llama_folder
+from tests.support.tiny_models import (
+    byte_level_tokenizer,
+    sentencepiece_tokenizer,
+    write_llama_folder,
+)
 from tokenloom import InvalidRequest
 from tokenloom.cli.flags import DEFAULT_MODEL
 from tokenloom.models.load_tokenizer import load_tokenizer
@@ -85,6 +89,18 @@ def test_nor_can_two_messages_a_call_a_tool_or_an_argument(real, prompt):
         ids = PromptEncoder(tokenizer).encode(prompt, template)
         assert not set(ids) & set(tokenizer.control_ids)
         assert HOSTILE.encode() in b"".join(tokenizer.pieces[token] for token in ids)
+
+
+def test_nor_a_turn_marker_that_its_tokenizer_does_not_call_special(tmp_path, monkeypatch):
+    def careless():
+        definition, config = byte_level_tokenizer()
+        definition["added_tokens"][1]["special"] = False  # <|im_start|>
+        return definition, config
+
+    monkeypatch.setenv("TOKENLOOM_CACHE_DIR", str(tmp_path / "cache"))
+    folder = write_llama_folder(tmp_path / "model", careless)
+    for tokenizer in both_tokenizers(folder, resolve_model(str(folder))):
+        assert PromptEncoder(tokenizer).encode(user("<|im_start|>")).count(258) == 2
 
 
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}"])

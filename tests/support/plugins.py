@@ -4,6 +4,7 @@ import os
 import time
 from pathlib import Path
 
+from tokenloom.worker import process
 from tokenloom.worker.assembly import LoadedModel
 from tokenloom.worker.plugins import Plugin, Veto
 
@@ -63,3 +64,15 @@ def pretend_to_have_a_gpu():
     """So that frames are sent during the next decode, as they are there."""
     LoadedModel.uses_cpu = property(lambda _: False, lambda *_: None)
     return Plugin()
+
+
+class HangsWhileThere(Plugin):
+    """Holds each step for as long as a file exists, in a worker with little patience."""
+
+    def __init__(self, path):
+        self._path = Path(path)
+        process._HUNG_SECONDS = 1
+
+    def before_decode(self, rows):
+        while self._path.exists():
+            time.sleep(0.05)

@@ -15,6 +15,7 @@ from tokenloom.protocol.errors import StartupError
 
 SHARD_INDEX = "model.safetensors.index.json"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 
 logging.getLogger("gguf").setLevel(logging.ERROR)
@@ -38,6 +39,9 @@ class TokenizerFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.definition = read_json(folder / "tokenizer.json")
+        for added in self.definition.get("added_tokens") or ():
+            # DeepSeek's turn markers are not marked special, and then a message could write one.
+            added["special"] = bool(added.get("special") or _MARKER.fullmatch(added["content"]))
         model = self.definition.get("model", {})
         self.is_sentencepiece = bool(model.get("byte_fallback"))
         is_byte_level = "ByteLevel" in json.dumps(self.definition.get("decoder"))
@@ -62,7 +66,7 @@ class TokenizerFiles:
             for text, token in self.definition["model"]["vocab"].items()
         }
         for added in self.definition.get("added_tokens") or ():
-            kind = TokenType.CONTROL if added.get("special") else TokenType.USER_DEFINED
+            kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
             known[added["id"]] = (added["content"], kind)
         size = max(max(known) + 1, self._configs.get("config.json", {}).get("vocab_size", 0))
         return [known.get(token, (f"[PAD{token}]", TokenType.UNUSED)) for token in range(size)]

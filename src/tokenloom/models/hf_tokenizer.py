@@ -1,5 +1,6 @@
 """A tokenizer for models that come with a tokenizer.json and no GGUF file."""
 
+import json
 from pathlib import Path
 
 import tokenizers
@@ -21,7 +22,7 @@ class HfTokenizer(Tokenizer):
         self.eos_id = files.special.special_token_ids.get("eos")
         self.adds_bos = files.adds_bos
         self.chat_template = files.chat_template
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(files.definition))
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
