@@ -49,6 +49,7 @@ class WorkerReport(Struct, array_like=True, tag=True):
     slots: int = 0  # this router's share, if it serves several
     busy_seconds: float = 0.0  # its next step may take this long
     is_leaving: bool = False
+    called_for: list[str] = []  # the ids in the roll calls since its last report
 
 
 def salt_of(custom_params: dict[str, Any] | None) -> bytes:

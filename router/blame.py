@@ -7,7 +7,8 @@ _CLEARED_SECONDS = 2.0  # of answering on one worker
 
 
 def culprits(requests: list[Request], now: float) -> list[Request]:
-    """Count this loss against them all, and give those that must not be tried again."""
+    """Count this loss against all that it was sent, and give those that must not be tried again."""
+    requests = [request for request in requests if request.is_sent]
     for request in requests:
         since = request.answering_since
         if since is not None and now - since >= _CLEARED_SECONDS:

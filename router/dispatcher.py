@@ -78,6 +78,11 @@ class Dispatcher:
             for (since, count), alike in Counter(gaps).items():
                 pool.latencies.between_tokens.observe((now - since) / count, count * alike)
 
+    def roll_call_answered(self, worker: Worker, rid: str) -> None:
+        request = worker.requests.get(rid)
+        if request and not request.is_sent:
+            self._send(request, worker)
+
     def evacuate(self, worker: Worker, now: float, was_planned: bool = False) -> None:
         """Each request goes on from its last token, under a new id."""
         requests = list(worker.requests.values())
@@ -131,8 +136,12 @@ class Dispatcher:
         request.pool.queue.discard(request)
         if not worker.requests:
             worker.quiet_until = max(worker.quiet_until, now + limits.STUCK_SECONDS)
-        payload = encode(translate.for_worker(request, is_ours))
-        self._effects.send_worker(worker.key, MessageType.ADD, payload)
+        if request.losses and is_ours:
+            # It may have gone with the last one, on the same machine, and not been missed yet.
+            # That must not count as the request's second loss.
+            self._effects.send_worker(worker.key, MessageType.ROLL_CALL, encode(request.rid))
+        else:
+            self._send(request, worker)
         queued = now - request.waiting_since
         request.origin = Origin(request.pool.name, worker.name, queued)
         request.pool.latencies.queue.observe(queued)
@@ -144,10 +153,15 @@ class Dispatcher:
         request.pool.placer.assign(placement)
         self._on_workers[request.rid] = request
 
+    def _send(self, request: Request, worker: Worker) -> None:
+        request.is_sent = True
+        payload = encode(translate.for_worker(request, bool(worker.ready.tokenloom)))
+        self._effects.send_worker(worker.key, MessageType.ADD, payload)
+
     def _abort(self, request: Request) -> None:
         if worker := request.worker:
             self._release(request, worker)
-            if worker in worker.pool.workers:
+            if request.is_sent and worker in worker.pool.workers:
                 self._effects.send_worker(worker.key, MessageType.ABORT, encode([request.rid]))
 
     def _release(self, request: Request, worker: Worker) -> None:

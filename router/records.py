@@ -95,6 +95,7 @@ class Request:
     hold: Hold | None = None
 
     worker: "Worker | None" = None  # from dispatch until the worker ends it
+    is_sent: bool = False  # to that worker, which may first have to answer a roll call
     unprefilled: int = 0  # tokens that its worker is expected to compute before the first comes
     answering_since: float | None = None  # on this attempt
     last_token_at: float | None = None
@@ -113,7 +114,7 @@ class Request:
 
     def start_again(self, now: float) -> None:
         self.attempt += 1
-        self.waiting_since, self.answering_since = now, None
+        self.waiting_since, self.answering_since, self.is_sent = now, None, False
         self._begin_attempt()
 
     def _begin_attempt(self) -> None:

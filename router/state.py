@@ -135,6 +135,8 @@ class RouterState:
             self._hear_from(worker, report.busy_seconds if report.busy_seconds < math.inf else 0)
             if report.is_leaving:
                 self._drain(worker)
+            for rid in report.called_for:
+                self.dispatcher.roll_call_answered(worker, rid)
             self._dispatch()
 
     def worker_frame(self, key: WorkerKey, frame: BatchTokenIDOutSlim, payload: bytes) -> None:

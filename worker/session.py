@@ -12,7 +12,7 @@ from tokenloom.worker.engine import Engine
 
 _HEARTBEAT_SECONDS = 1.0
 
-_decode_reason = Decoder[str](str)
+_decode_text = Decoder[str](str)
 
 
 class Session:
@@ -32,6 +32,7 @@ class Session:
         self._is_our_router = is_our_router
         self._frontend = engine.attach(takes_reports=is_our_router)
         self._last_said = 0.0
+        self._called_for: list[str] = []
 
     def handle(self, frames: list[bytes]) -> None:
         """Raises `MalformedFrame`, or `StartupError` if the router will not have us."""
@@ -46,9 +47,11 @@ class Session:
             case [MessageType.CONTROL, payload, *_]:
                 self.controller.handle(decode_control(payload))
             case [MessageType.REFUSE, payload] if self._is_our_router:
-                raise StartupError(f"the router refused this worker: {_decode_reason(payload)}")
+                raise StartupError(f"the router refused this worker: {_decode_text(payload)}")
             case [MessageType.DRAIN, *_] if self._is_our_router:
                 self.is_drained = True
+            case [MessageType.ROLL_CALL, payload] if self._is_our_router:
+                self._called_for.append(_decode_text(payload))
             case _:
                 raise MalformedFrame("unknown message type")
 
@@ -56,7 +59,7 @@ class Session:
         """Send what is due. True if that included a frame."""
         # Reports go first, so that the router knows where a chat is cached before its next turn.
         is_quiet = bool(self._frontend.requests) and now - self._last_said > _HEARTBEAT_SECONDS
-        while self._report(even_without_news=is_quiet):
+        while self._report(even_without_news=is_quiet or bool(self._called_for)):
             is_quiet, self._last_said = False, now
         frame = self._engine.take_frame(self._frontend, only_if_urgent)
         if frame is not None:
@@ -91,5 +94,6 @@ class Session:
         if report is not None:
             report.engine_index = self._index
             report.busy_seconds, report.is_leaving = busy_seconds, is_leaving
+            report.called_for, self._called_for = self._called_for, []
             self._send(encode(report))
         return report is not None

@@ -109,6 +109,22 @@ async def test_a_frozen_then_a_stopped_then_a_drained_worker_hands_over(
     assert result.returncode == 1 and "no worker is named" in result.stderr
 
 
+async def test_workers_that_go_together_cost_no_request(cluster, f32_model, undisturbed):
+    cluster.router("--policy=least-load")
+    workers = [cluster.worker(f32_model, *SMALL) for _ in range(2)]
+    cluster.ready(workers=2)
+
+    def lose_their_machine():
+        for worker in workers:
+            worker.send_signal(signal.SIGSTOP)
+        workers[0].kill()
+        cluster.wait_for(lambda status: status.migrations)  # to one that is as good as dead
+        workers[1].kill()
+        cluster.worker(f32_model, *SMALL)
+
+    assert_same(await answers(cluster.listen, lose_their_machine), undisturbed)
+
+
 async def test_with_two_routers_either_may_go(cluster, f32_model, undisturbed):
     with Cluster() as other:
         routers = {each: each.router() for each in (cluster, other)}

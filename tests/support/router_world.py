@@ -19,6 +19,7 @@ from tokenloom.protocol.detokenizer_wire import (
 )
 from tokenloom.protocol.handshake import ReadyResponse, WorkerFacts
 from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
+from tokenloom.protocol.reports import Speed, Totals, WorkerReport
 from tokenloom.protocol.requests import MessageType, SamplingParams
 from tokenloom.router.detokenizer.state import DetokenizerState
 from tokenloom.router.records import WorkerKey
@@ -38,6 +39,7 @@ class World:
         self.mail = deque()
         self.replies = defaultdict(list)
         self.running = {}
+        self.roll_calls, self.silent = deque(), set()
         self.calls = 0
         self.vocabulary_hash = vocabulary_hash(VOCABULARY.pieces)
         self.refused, self.loaded, self.unloaded, self.jobs = [], [], [], {}
@@ -57,6 +59,8 @@ class World:
                 del self.running[rid]
         elif kind == MessageType.REFUSE:
             self.refused.append(worker.lane)
+        elif kind == MessageType.ROLL_CALL and worker.lane not in self.silent:
+            self.roll_calls.append((worker.lane, Decoder(str)(payload)))
 
     def load_tokenizer(self, model, source):
         self.loaded.append(source.contents)
@@ -92,7 +96,15 @@ class World:
         self.state.worker_frame(WorkerKey(0, b""), frame, encode(frame))
         self.settle()
 
+    def report(self, index, **fields):
+        report = WorkerReport(0, [], [], Speed(), Totals(), **fields)
+        self.state.worker_report(WorkerKey(index, b""), report)
+        self.settle()
+
     def settle(self):
+        while self.roll_calls:
+            index, rid = self.roll_calls.popleft()
+            self.report(index, called_for=[rid])
         while self.mail:
             peer, payload = self.mail.popleft()
             if peer != b"detokenizer":

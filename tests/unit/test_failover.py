@@ -4,10 +4,9 @@ import pytest
 
 from tests.support.router_world import LENGTH, World
 from tokenloom.protocol import limits
-from tokenloom.protocol.client_wire import Drain, Failure
+from tokenloom.protocol.client_wire import Cancel, Drain, Failure
 from tokenloom.protocol.detokenizer_wire import DetokenizerHello
 from tokenloom.protocol.errors import MalformedFrame
-from tokenloom.protocol.reports import Speed, Totals, WorkerReport
 from tokenloom.router.records import WorkerKey
 
 
@@ -21,13 +20,6 @@ def cluster(workers):
 def only_attempt(world):
     ((lane, request),) = world.running.values()
     return lane, request
-
-
-def report(world, index, **fields):
-    world.state.worker_report(
-        WorkerKey(index, b""), WorkerReport(0, [], [], Speed(), Totals(), **fields)
-    )
-    world.settle()
 
 
 def test_a_request_goes_on_from_its_last_token_and_late_frames_do_not_count():
@@ -91,6 +83,42 @@ def test_its_neighbours_are_spared():
     assert "two workers" in world.failure and only_attempt(world)[1].input_ids == [2, 2]
 
 
+@pytest.mark.parametrize("how", ["lost", "stuck"])
+def test_workers_that_went_together_are_one_loss(how):
+    world = cluster(3)
+    world.ask(0)
+    world.emit([2])
+    world.silent = {1, 2}
+    world.lose(0)
+    for _ in range(2):
+        (index,) = [key.lane for key, each in world.state.catalog.workers.items() if each.requests]
+        world.report(index)  # sent before it went, and read late
+        assert not world.running
+        world.lose(index) if how == "lost" else world.wait(limits.STUCK_SECONDS + 1)
+    world.join_ours(3)
+    lane, request = only_attempt(world)
+    assert (lane, request.input_ids) == (3, [2, 2])
+    world.lose(3)
+    assert "two workers" in world.failure
+    world.assert_nothing_is_left()
+
+
+def test_a_roll_call_that_is_answered_twice_or_too_late_sends_nothing():
+    world = cluster(2)
+    world.silent = {1}
+    world.ask(0)
+    world.lose(0)
+    (rid,) = world.state.catalog.workers[WorkerKey(1, b"")].requests
+    world.report(1, called_for=[rid])
+    sent = only_attempt(world)[1]
+    world.report(1, called_for=[rid])
+    assert only_attempt(world)[1] is sent
+    world.tell(Cancel(0))
+    world.report(1, called_for=[rid])
+    assert not world.running
+    world.assert_nothing_is_left()
+
+
 def test_planned_departures_count_against_nobody():
     world = cluster(5)
     world.ask(0)
@@ -98,7 +126,7 @@ def test_planned_departures_count_against_nobody():
         index, _ = only_attempt(world)
         world.running.clear()
         if turn % 2:
-            report(world, index, is_leaving=True)
+            world.report(index, is_leaving=True)
         else:
             world.state.catalog.workers[WorkerKey(index, b"")].ready.instance_id = "going"
             world.tell(Drain(index + 1, "going"))
@@ -108,14 +136,14 @@ def test_planned_departures_count_against_nobody():
 def test_a_stuck_worker_is_left_until_it_speaks_but_a_long_step_is_waited_for():
     world = cluster(2)
     world.ask(0)
-    report(world, 0, busy_seconds=60)
+    world.report(0, busy_seconds=60)
     world.wait(60 + limits.STUCK_SECONDS - 1)
     assert only_attempt(world)[0] == 0
     world.wait(2)
     world.ask(1)
     assert [lane for lane, _ in world.running.values()] == [1, 1]
     assert [worker.is_stalled for worker in world.state.status().workers] == [True, False]
-    report(world, 0)
+    world.report(0)
     world.ask(2)
     assert [lane for lane, _ in world.running.values()] == [1, 1, 0]
 
