@@ -1,4 +1,4 @@
-"""The frontend process."""
+"""The frontend process. It runs uvicorn: Granian streams no faster, and takes more memory."""
 
 import logging
 import math
