@@ -1,11 +1,13 @@
-"""Q4_0 Llama models with random weights. With `ignore_eos`, speed does not depend on them.
+"""Q4_0 models with random weights. With `ignore_eos`, speed does not depend on them.
 
 python -m benchmarks.random_model SHAPE FILE
 """
 
+import math
 import sys
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 import gguf
 import numpy as np
@@ -14,11 +16,17 @@ from gguf.vocab import bytes_to_unicode
 
 class Shape(NamedTuple):
     width: int
-    hidden: int
+    hidden: int  # of one expert, if there are experts
     layers: int
     heads: int
     kv_heads: int
     vocabulary: int
+    architecture: Literal["llama", "gemma3", "qwen35", "qwen3moe"] = "llama"
+    head_width: int = 0  # if it is not width / heads
+    context: int = 8192
+    window: int = 0  # of gemma3's five layers in six
+    state_heads: int = 0  # of qwen35's three layers in four
+    experts: int = 0
 
 
 SHAPES = {
@@ -26,54 +34,149 @@ SHAPES = {
     "wide-vocabulary": Shape(576, 1536, 30, 9, 3, 150_000),  # otherwise SmolLM2-135M's
     "1b": Shape(2048, 8192, 16, 32, 8, 128_256),
     "8b": Shape(4096, 14_336, 32, 32, 8, 128_256),
+    # Gemma 3 12B, Qwen3.5-27B and Qwen3-30B-A3B.
+    "sliding-12b": Shape(3840, 15_360, 48, 16, 8, 262_144, "gemma3", 256, 131_072, window=1024),
+    "hybrid-27b": Shape(5120, 17_408, 64, 24, 4, 248_320, "qwen35", 256, 262_144, state_heads=48),
+    "experts-30b": Shape(2048, 768, 48, 32, 4, 151_936, "qwen3moe", 128, 40_960, experts=128),
+    "small-sliding": Shape(128, 256, 6, 2, 2, 32_000, "gemma3", window=64),
+    "small-hybrid": Shape(128, 256, 4, 2, 2, 32_000, "qwen35", state_heads=3),
+    "small-experts": Shape(128, 64, 2, 2, 2, 32_000, "qwen3moe", experts=16),
 }
 _LOGIT_SPREAD = 3.0  # about a trained model's standard deviation
 _BLOCK, _BLOCK_BYTES = 32, 18
+_POOL_BLOCKS = 262_147  # a prime above any vocabulary's size, so no two tokens' rows are alike
+_STATE_WIDTH, _HEADS_PER_GROUP, _CONVOLUTION = 128, 3, 4
+_EXPERTS_USED = 8
+_UNQUANTISED = ("ffn_gate_inp.weight", "ssm_conv1d.weight")
+
+Sizes = dict[str, tuple[int, ...]]
 
 
 def write_random_model(path: Path, shape: Shape) -> Path:
-    writer = gguf.GGUFWriter(path, "llama")
+    """Write a model as fast as the disk takes it: its matrices repeat a pool of random blocks."""
+    shape = shape._replace(head_width=shape.head_width or shape.width // shape.heads)
+    writer = gguf.GGUFWriter(path, shape.architecture)
+    _add_settings(writer, shape)
+    _add_vocabulary(writer, shape.vocabulary)
+    sizes: Sizes = {"output_norm.weight": (shape.width,)}
+    sizes |= dict.fromkeys(("token_embd.weight", "output.weight"), (shape.vocabulary, shape.width))
+    for layer in range(shape.layers):
+        sizes |= {f"blk.{layer}.{name}": size for name, size in _block(shape, layer).items()}
+    quantised = {n for n, size in sizes.items() if len(size) > 1 and not n.endswith(_UNQUANTISED)}
+    for name, size in sizes.items():
+        count, kind = math.prod(size), gguf.GGMLQuantizationType
+        if name in quantised:
+            length = count // _BLOCK * _BLOCK_BYTES
+            writer.add_tensor_info(name, size, np.dtype(np.float32), length, kind.Q4_0)
+        else:
+            writer.add_tensor_info(name, size, np.dtype(np.float32), 4 * count)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+
+    rng = np.random.default_rng(0)
+    with path.open("ab") as file:
+        for name, size in sizes.items():
+            file.write(bytes(-file.tell() % writer.data_alignment))
+            spread = (_LOGIT_SPREAD if name == "output.weight" else 1) / size[-1] ** 0.5
+            if name in quantised:
+                _write_blocks(file, math.prod(size) // _BLOCK, spread, rng)
+            elif len(size) > 1:
+                file.write(rng.normal(0, spread, size).astype(np.float32).data)
+            else:
+                file.write(np.full(size, -1 if name.endswith("ssm_a") else 1, np.float32).data)
+        file.write(bytes(-file.tell() % writer.data_alignment))
+    return path
+
+
+def _add_settings(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
-    writer.add_context_length(8192)
+    writer.add_context_length(shape.context)
     writer.add_embedding_length(shape.width)
     writer.add_feed_forward_length(shape.hidden)
     writer.add_block_count(shape.layers)
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
+    writer.add_key_length(shape.head_width)
+    writer.add_value_length(shape.head_width)
     writer.add_layer_norm_rms_eps(1e-5)
-    _add_vocabulary(writer, shape.vocabulary)
+    if shape.window:
+        writer.add_sliding_window(shape.window)
+    if shape.experts:
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(_EXPERTS_USED)
+        writer.add_expert_feed_forward_length(shape.hidden)
+    if shape.state_heads:
+        writer.add_rope_dimension_count(64)
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+        writer.add_ssm_conv_kernel(_CONVOLUTION)
+        writer.add_ssm_state_size(_STATE_WIDTH)
+        writer.add_ssm_inner_size(_STATE_WIDTH * shape.state_heads)
+        writer.add_ssm_time_step_rank(shape.state_heads)
+        writer.add_ssm_group_count(shape.state_heads // _HEADS_PER_GROUP)
 
-    rng, width = np.random.default_rng(0), shape.width
-    kv_width = width // shape.heads * shape.kv_heads
-    block = {
-        **{"attn_q": (width, width), "attn_output": (width, width)},
-        **{"attn_k": (kv_width, width), "attn_v": (kv_width, width)},
-        **{"ffn_gate": (shape.hidden, width), "ffn_up": (shape.hidden, width)},
-        "ffn_down": (width, shape.hidden),
+
+def _block(shape: Shape, layer: int) -> Sizes:
+    width, hidden = shape.width, shape.hidden
+    norms = {
+        "gemma3": ("attn", "ffn", "post_attention", "post_ffw"),
+        "qwen35": ("attn", "post_attention"),
+    }.get(shape.architecture, ("attn", "ffn"))
+    sizes: Sizes = {f"{name}_norm.weight": (width,) for name in norms}
+    sizes |= _recurrence(shape) if shape.state_heads and layer % 4 < 3 else _attention(shape)
+    matrices = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+    if not shape.experts:
+        return sizes | {f"ffn_{name}.weight": size for name, size in matrices.items()}
+    sizes["ffn_gate_inp.weight"] = (shape.experts, width)
+    return sizes | {f"ffn_{n}_exps.weight": (shape.experts, *size) for n, size in matrices.items()}
+
+
+def _attention(shape: Shape) -> Sizes:
+    queries, keys = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
+    gates = queries if shape.architecture == "qwen35" else 0
+    sizes: Sizes = {
+        "attn_q.weight": (queries + gates, shape.width),
+        "attn_k.weight": (keys, shape.width),
+        "attn_v.weight": (keys, shape.width),
+        "attn_output.weight": (shape.width, queries),
     }
-    matrices = {
-        f"blk.{n}.{name}": size for n in range(shape.layers) for name, size in block.items()
+    if shape.architecture != "llama":
+        sizes |= dict.fromkeys(("attn_q_norm.weight", "attn_k_norm.weight"), (shape.head_width,))
+    return sizes
+
+
+def _recurrence(shape: Shape) -> Sizes:
+    heads, values = shape.state_heads, shape.state_heads * _STATE_WIDTH
+    channels = values + 2 * values // _HEADS_PER_GROUP
+    return {
+        "attn_qkv.weight": (channels, shape.width),
+        "attn_gate.weight": (values, shape.width),
+        "ssm_conv1d.weight": (channels, _CONVOLUTION),
+        "ssm_dt.bias": (heads,),
+        "ssm_a": (heads,),
+        "ssm_alpha.weight": (heads, shape.width),
+        "ssm_beta.weight": (heads, shape.width),
+        "ssm_norm.weight": (_STATE_WIDTH,),
+        "ssm_out.weight": (shape.width, values),
     }
-    matrices |= dict.fromkeys(("token_embd", "output"), (shape.vocabulary, width))
-    for name, (rows, columns) in matrices.items():
-        spread = (_LOGIT_SPREAD if name == "output" else 1) / columns**0.5
-        values = _random_blocks(rng, rows * columns // _BLOCK, spread).reshape(rows, -1)
-        writer.add_tensor(f"{name}.weight", values, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
-    norms = [f"blk.{n}.{part}_norm" for n in range(shape.layers) for part in ("attn", "ffn")]
-    for name in ("output_norm", *norms):
-        writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
-def _random_blocks(rng: np.random.Generator, count: int, spread: float) -> np.ndarray:
-    """Each is a half-float scale and 32 nibbles, whose own spread is 4.6."""
-    blocks = rng.integers(256, size=(count, _BLOCK_BYTES), dtype=np.uint8)
-    scales = rng.choice(np.array([-1, 1], np.float16), count) * np.float16(spread / 4.6)
-    blocks[:, :2] = scales.view(np.uint8).reshape(count, 2)
+def _write_blocks(file: BinaryIO, count: int, spread: float, rng: np.random.Generator) -> None:
+    start = int(rng.integers(_POOL_BLOCKS))
+    while count:
+        blocks = _pool(spread)[start : start + count]
+        file.write(blocks.data)
+        start, count = 0, count - len(blocks)
+
+
+@cache
+def _pool(spread: float) -> np.ndarray:
+    """Random blocks. Each is a half-float scale and 32 nibbles, whose own spread is 4.6."""
+    rng = np.random.default_rng(0)
+    blocks = rng.integers(256, size=(_POOL_BLOCKS, _BLOCK_BYTES), dtype=np.uint8)
+    scales = rng.choice(np.array([-1, 1], np.float16), _POOL_BLOCKS) * np.float16(spread / 4.6)
+    blocks[:, :2] = scales.view(np.uint8).reshape(-1, 2)
     return blocks
 
 
