@@ -35,10 +35,12 @@ def fetch_source() -> Path:
     return source
 
 
-def compile_server(source: Path, build: Path, jobs: int, *flags: str) -> None:
-    """It carries on where an interrupted build stopped."""
+def compile_server(
+    source: Path, build: Path, jobs: int, *flags: str, target: str = "llama-server"
+) -> None:
+    """Build `target`, carrying on where an interrupted build stopped."""
     run("cmake", "-S", source / "vendor" / "llama.cpp", "-B", build, *_CMAKE_FLAGS, *flags)
-    run("cmake", "--build", build, "--target", "llama-server", "-j", str(jobs))
+    run("cmake", "--build", build, "--target", target, "-j", str(jobs))
 
 
 def run(*command: str | Path) -> None:

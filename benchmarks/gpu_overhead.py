@@ -1,0 +1,134 @@
+"""A case of `gpu_check`: where the time of a worker's step goes, with no sockets around it."""
+
+import cProfile
+import itertools
+import pstats
+import time
+from pathlib import Path
+from statistics import median
+from typing import Literal
+
+import cyclopts
+
+from benchmarks.gpu_cases import report
+from benchmarks.gpu_serving import noise
+from tokenloom.protocol.requests import SamplingParams, TokenizedGenerateReqInput
+from tokenloom.worker.assembly import LoadedModel
+from tokenloom.worker.backend import Batch
+from tokenloom.worker.config import WorkerConfig
+from tokenloom.worker.sampling.sampler import Logits
+
+_SAMPLERS = {"default": {}, "top-k": {"temperature": 0.8, "top_k": 40, "top_p": 0.95}}
+_PROMPT = 16
+_SETTLING_STEPS, _STEPS = 3, 10  # a CUDA graph is captured on the second step of a shape
+_PROFILED_STEPS, _PROFILED_FUNCTIONS = 32, 14
+
+
+class _Load:
+    """Requests on an engine that is stepped by hand."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.decode_seconds = 0.0
+        self._engine, self._decode = loaded.engine, loaded.context.decode
+        self._frontend = self._engine.attach(takes_reports=False)
+        self._numbers = itertools.count()
+        loaded.context.decode = self._timed_decode
+
+    def fill(self, streams: int, sampler: str, answers: range) -> None:
+        """Add requests until there are `streams`."""
+        for _ in range(streams - len(self._frontend.requests)):
+            number = next(self._numbers)
+            length = answers[number % len(answers)]
+            params = SamplingParams(max_new_tokens=length, ignore_eos=True, **_SAMPLERS[sampler])
+            message = TokenizedGenerateReqInput(
+                input_ids=noise(number, _PROMPT), sampling_params=params, stream=True
+            )
+            self._engine.add(self._frontend, str(number), message)
+
+    def prefill(self) -> None:
+        while not all(each.generated for each in self._frontend.requests.values()):
+            self.step()
+
+    def step(self) -> tuple[float, float]:
+        """Its seconds, and those of them spent in `llama_decode` or waiting for its logits."""
+        self.decode_seconds, started = 0.0, time.perf_counter()
+        self._engine.step()
+        self._engine.take_frame(self._frontend)
+        return time.perf_counter() - started, self.decode_seconds
+
+    def end(self, streams: int) -> None:
+        if len(self._frontend.requests) != streams:
+            raise RuntimeError("requests ended while they were being timed")
+        self._engine.abort_all("timed")
+        self._engine.take_frame(self._frontend)
+
+    def _timed_decode(self, batch: Batch) -> Logits:
+        started = time.perf_counter()
+        logits = self._decode(batch)
+        self.decode_seconds += time.perf_counter() - started
+        return logits
+
+
+def overhead(model: Path, part: Literal["host", "device", "profile"], *streams: int) -> None:
+    """Time steps with sampling on the host or on the device, or profile them."""
+    slots = max(streams)
+    if part == "profile":  # with the default KV size, which some calls scan
+        config = WorkerConfig(max_seqs=slots)
+    else:
+        sizes = {"max_seqs": slots, "kv_tokens": 256 * slots}
+        config = WorkerConfig(**sizes, device_sampling=part == "device", speculate="off")
+    loaded = LoadedModel(model, config, 0)
+    load, shape = _Load(loaded), loaded.context.shape
+    counts = [min(count, shape.slots) for count in streams]
+    if part == "profile":
+        for count in counts[-2:]:
+            _profile(load, count, shape.kv_tokens)
+        return
+    # The first count comes again at the end, to show what a busy spell leaves behind.
+    for sampler in _SAMPLERS if part == "host" else ["top-k"]:
+        for count in (*counts, counts[0]):
+            _time_steps(load, count, sampler)
+
+
+def _time_steps(load: _Load, streams: int, sampler: str) -> None:
+    started = time.perf_counter()
+    load.fill(streams, sampler, range(200, 201))
+    load.prefill()
+    prefill_seconds = time.perf_counter() - started
+    steps = [load.step() for _ in range(_SETTLING_STEPS + _STEPS)][_SETTLING_STEPS:]
+    started = time.perf_counter()
+    load.end(streams)
+    report(
+        streams=streams,
+        sampler=sampler,
+        step_ms=1000 * median(whole for whole, _ in steps),
+        decode_ms=1000 * median(inside for _, inside in steps),
+        outside=median(1 - inside / whole for whole, inside in steps),
+        prefill_ms=1000 * prefill_seconds,
+        release_ms=1000 * (time.perf_counter() - started),
+    )
+
+
+def _profile(load: _Load, streams: int, kv_tokens: int) -> None:
+    """Requests come and go here, so that admission and the prefix cache count too."""
+    answers = range(8, 56)
+    load.fill(streams, "default", answers)
+    load.prefill()
+    with cProfile.Profile() as profile:
+        for _ in range(_PROFILED_STEPS):
+            load.step()
+            load.fill(streams, "default", answers)
+    load.end(streams)
+    stats = pstats.Stats(profile)
+    own = {f"{Path(file).name}:{name}": row[2] for (file, _, name), row in stats.stats.items()}
+    largest = sorted(own, key=own.__getitem__, reverse=True)[:_PROFILED_FUNCTIONS]
+    report(
+        streams=streams,
+        kv_tokens=kv_tokens,
+        step_ms=1000 * stats.total_tt / _PROFILED_STEPS,
+        own_ms_a_step={name: round(1000 * own[name] / _PROFILED_STEPS, 2) for name in largest},
+    )
+
+
+if __name__ == "__main__":
+    cyclopts.run(overhead)
