@@ -71,7 +71,7 @@ def test_wiping_an_unknown_slot_is_refused(context):
 def test_the_default_cache_shrinks_to_fit_memory_and_a_chosen_one_does_not(tiny_model, monkeypatch):
     monkeypatch.setattr(sizing, "available_memory", lambda: 4 << 20)
     model = Model(tiny_model, WorkerConfig(gpu_layers=0))
-    assert sizing.open_context(model, WorkerConfig()).shape.kv_tokens == 4096
+    assert sizing.open_context(model, WorkerConfig(threads=1)).shape.kv_tokens == 4096
     with pytest.raises(StartupError, match=r"not enough memory.*--kv-tokens"):
         sizing.open_context(model, WorkerConfig(kv_tokens=16_384))
 
