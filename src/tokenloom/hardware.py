@@ -7,6 +7,7 @@ import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
 _CORES_WITH_ONE_TO_SPARE = 8
+_MOST_HOST_CACHE_BYTES = 8 << 30
 
 
 def usable_cores() -> int:
@@ -33,6 +34,11 @@ def available_memory() -> int:
         case [limit], ["anon", used, *_] if limit.isdigit():
             return min(available, int(limit) - int(used))
     return available
+
+
+def host_cache_bytes(share: float) -> int:
+    """The default size of a worker's host cache, given its share of this machine's memory."""
+    return min(int(available_memory() * share / 4), _MOST_HOST_CACHE_BYTES)
 
 
 def format_size(size: float) -> str:

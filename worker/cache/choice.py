@@ -3,7 +3,7 @@
 import hashlib
 import logging
 
-from tokenloom.hardware import available_memory, format_size
+from tokenloom.hardware import format_size, host_cache_bytes
 from tokenloom.models.llama.header import model_parts
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.base import KvCache
@@ -20,8 +20,9 @@ from tokenloom.worker.speculation.mirror import MirroredMemory
 
 log = logging.getLogger(__name__)
 
-_MOST_HOST_BYTES = 8 << 30
 _TOLERATED_SLOWDOWN = 1.25  # above the noise of a few timings, and far below dense attention's
+# Saving stops every stream, and a GPU computes fewer tokens than this again in a step or two.
+_LEAST_SAVED_FROM_GPU = 256
 
 
 def keeps_idle_cells(context: Context, config: WorkerConfig) -> bool:
@@ -38,7 +39,7 @@ def open_cache(
     memory: Memory = MirroredMemory(context.memory, head.memory) if head else context.memory
     if not config.prefix_cache:
         return KvCache(memory)
-    host_bytes = min(int(available_memory() * config.memory_share / 4), _MOST_HOST_BYTES)
+    host_bytes = host_cache_bytes(config.memory_share)
     if config.kv_host_mb is not None:
         host_bytes = config.kv_host_mb << 20
     disk = None
@@ -50,7 +51,9 @@ def open_cache(
     if not shape.shares_cells:
         return Checkpoints(memory, store, ledger) if store.is_enabled else KvCache(memory)
     spare_ids = range(shape.batch_ids, MAX_SEQUENCE_IDS) if pooled else ()
-    return SharedCells(memory, store, ledger, shape.kv_tokens, shape.slots, spare_ids)
+    is_on_gpu = context.model.gpu_layers == context.model.layers
+    least_saved = _LEAST_SAVED_FROM_GPU if is_on_gpu and pooled and not disk else 0
+    return SharedCells(memory, store, ledger, shape.kv_tokens, shape.slots, spare_ids, least_saved)
 
 
 def _fingerprint(context: Context, head: Context | None) -> bytes:

@@ -48,12 +48,17 @@ class SharedCells(ReusingCache):
         cells: int,
         scratch: int,
         spare_ids: Iterable[int],
+        least_saved: int = 0,
     ) -> None:
-        """State moves through the id `scratch`. Without `spare_ids`, no idle cell stays."""
+        """State moves through the id `scratch`. Without `spare_ids`, no idle cell stays.
+
+        An entry that leaves for want of an id is saved only if `least_saved` cells are its own.
+        """
         super().__init__(memory, store, ledger)
         self._cells = cells
         self._scratch = scratch
         self._spare_ids = list(spare_ids)
+        self._least_saved = least_saved
         self._owned = PrefixTree[int]()
         self._claimed = PrefixTree[int]()  # the part that running sequences own
         self._running: dict[Sequence, _Published] = {}
@@ -167,18 +172,18 @@ class SharedCells(ReusingCache):
             if key.startswith(self._idle[owner].key):  # as the last turn of a chat is
                 self._forget(owner, self._idle.pop(owner))
         if self._idle and not self._spare_ids:
-            self._evict_oldest()
+            self._evict_oldest(self._least_saved)
         if not self._spare_ids:
-            self._spill(sequence.slot, salt, key)
+            self._spill(sequence.slot, salt, key, self._least_saved)
             return
         owner = self._spare_ids.pop()
         self._memory.copy(sequence.slot, owner, 0, sequence.computed)
         node = self._owned.add(salt, key, owner)
         self._idle[owner] = _Idle(salt, key, node, self._ledger.add(salt, key))
 
-    def _evict_oldest(self) -> None:
+    def _evict_oldest(self, least_saved: int = 0) -> None:
         owner, idle = self._idle.popitem(last=False)
-        self._spill(owner, idle.salt, idle.key)
+        self._spill(owner, idle.salt, idle.key, least_saved)
         self._forget(owner, idle)
 
     def _forget(self, owner: int, idle: _Idle) -> None:
@@ -187,12 +192,14 @@ class SharedCells(ReusingCache):
         self._ledger.remove(idle.number)
         self._spare_ids.append(owner)
 
-    def _spill(self, owner: int, salt: bytes, key: bytes) -> None:
-        """Save the cells that only `owner` has, unless they are saved already."""
+    def _spill(self, owner: int, salt: bytes, key: bytes, least: int) -> None:
+        """Save the cells that only `owner` has, if there are `least` and they are not saved yet."""
         if not self._store.is_enabled:
             return
         shared = [end for end, owners in self._owned.match(salt, key) if len(owners) > 1]
         gaps, start = [], max(shared, default=0)
+        if len(key) // TOKEN_BYTES - start < least:
+            return
         saved, cursor = self._store.tree.match(salt, key), 0
         for end, snapshots in saved:
             if snapshots and end > start:
