@@ -11,8 +11,8 @@ from typing import NamedTuple
 from tokenloom.hardware import format_size
 from tokenloom.models.llama.binding import REINSTALL
 from tokenloom.models.llama.footprint import Footprint
-from tokenloom.worker.llama.devices import Gpu
-from tokenloom.worker.llama.sizing import GPU_SPARE_BYTES, MEMORY_SHARE
+from tokenloom.worker.llama.devices import GPU_SPARE_BYTES, Gpu
+from tokenloom.worker.llama.sizing import MEMORY_SHARE
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _DISPLAY_CLASS = "0x03"

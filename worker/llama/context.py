@@ -71,8 +71,8 @@ class Context:
         if not self.handle:
             raise StartupError(
                 f"cannot make a {shape.kv_type} KV cache of {shape.kv_tokens} tokens "
-                f"({take_error()}); lower --kv-tokens, --batch-tokens or --gpu-layers, "
-                "or change --kv-type"
+                f"for {shape.slots} slots ({take_error()}); lower --kv-tokens, --max-seqs, "
+                "--batch-tokens or --gpu-layers, or change --kv-type"
             )
         self.memory = LlamaMemory(self.handle, shape.batch_ids, shape.shares_cells)
         self.vocabulary_size = len(model.tokenizer.pieces)

@@ -8,6 +8,7 @@ from tokenloom.worker.backend import Batch
 from tokenloom.worker.config import MAX_TOKENS, WorkerConfig
 from tokenloom.worker.errors import DecodeError
 from tokenloom.worker.llama.context import Context, ContextShape
+from tokenloom.worker.llama.devices import GPU_SPARE_BYTES
 from tokenloom.worker.llama.graph import Observer
 from tokenloom.worker.llama.memory import MAX_SEQUENCE_IDS
 from tokenloom.worker.llama.model import Model
@@ -15,7 +16,7 @@ from tokenloom.worker.llama.model import Model
 _LEAST_KV_TOKENS = 512
 _CPU_KV_TOKENS_PER_SLOT = 512  # more is kept as cheaply in the host tier
 _GPU_SLOTS = 128
-GPU_SPARE_BYTES = 1536 << 20  # on each, for compute buffers
+_SLOTS_SHARE = 0.5  # of the room, for the state that each slot of a hybrid model takes up front
 _SCORED_LOGITS_BYTES = 64 << 20
 MEMORY_SHARE = 0.9  # the rest is for compute buffers
 
@@ -23,13 +24,18 @@ MEMORY_SHARE = 0.9  # the rest is for compute buffers
 def open_context(
     model: Model, config: WorkerConfig, observer: Observer | None = None, rewind_tokens: int = 0
 ) -> Context:
-    """With no size given, the default is halved until it fits."""
+    """Make a context. Slots and a KV size that are not given are chosen so that they fit."""
     shape = _shape(model, config, rewind_tokens)
     least = config.kv_tokens or config.max_model_len or _LEAST_KV_TOKENS
     per_token, per_slot = _measure_state(model, shape)
     per_slot *= 1 + rewind_tokens
+    room = _gpu_room(model, config)
+    if room is not None and model.is_recurrent and not config.max_seqs:
+        for_tokens = per_token * (config.kv_tokens or config.max_model_len or 0)
+        for_slots = min(room * _SLOTS_SHARE if per_token else room, room - for_tokens)
+        shape = replace(shape, slots=max(1, min(shape.slots, int(for_slots // per_slot))))
     if not config.kv_tokens:
-        default = _default_kv_tokens(model, config, shape.slots, per_token, per_slot)
+        default = _default_kv_tokens(model, config, shape.slots, room, per_token, per_slot)
         shape = replace(shape, kv_tokens=max(default, least))
     while True:
         try:
@@ -63,15 +69,27 @@ def _shape(model: Model, config: WorkerConfig, rewind_tokens: int) -> ContextSha
     )
 
 
-def _default_kv_tokens(
-    model: Model, config: WorkerConfig, slots: int, per_token: int, per_slot: int
-) -> int:
-    if model.gpu_layers < model.layers or not per_token:
-        return max(slots, 32) * _CPU_KV_TOKENS_PER_SLOT
+def _gpu_room(model: Model, config: WorkerConfig) -> float | None:
+    """The bytes that a context's state may take, if all of it is on GPUs."""
+    if model.gpu_layers < model.layers:
+        return None
     free = sum(gpu.free_bytes - GPU_SPARE_BYTES for gpu in model.gpus) * config.memory_share
     if config.draft or config.speculate == "mtp":
         free /= 2  # the proposer has a KV cache of as many tokens
-    fitting = int(free * MEMORY_SHARE - per_slot * slots) // per_token // 256 * 256
+    return free * MEMORY_SHARE
+
+
+def _default_kv_tokens(
+    model: Model,
+    config: WorkerConfig,
+    slots: int,
+    room: float | None,
+    per_token: int,
+    per_slot: int,
+) -> int:
+    if room is None or not per_token:
+        return max(slots, 32) * _CPU_KV_TOKENS_PER_SLOT
+    fitting = int(room - per_slot * slots) // per_token // 256 * 256
     return min(fitting, slots * (config.max_model_len or model.trained_context), MAX_TOKENS)
 
 
