@@ -14,7 +14,7 @@ from benchmarks.gpu_cases import report
 from benchmarks.gpu_serving import noise, serve
 from tokenloom import RouterClient
 
-_PROMPT, _ANSWER = 48, 16  # long enough for a checkpoint
+_PROMPT, _ANSWER = 48, 16
 _LONG_PROMPT = 4096
 
 

@@ -142,24 +142,28 @@ def test_a_restarted_worker_takes_all_that_its_death_freed(tiny_model, cluster, 
 
 
 @pytest.mark.parametrize(
-    ("on_gpu", "settings", "length", "cached"),
+    ("architecture", "on_gpu", "settings", "length", "cached"),
     [
-        (True, {"max_seqs": 255}, 100, 0),
-        (True, {"max_seqs": 254}, 100, 0),
-        (True, {"max_seqs": 254}, 300, 299),
-        (True, {"kv_tokens": 128}, 100, 99),
-        (False, {"max_seqs": 254}, 100, 99),
+        ("llama", True, {"max_seqs": 255}, 100, 0),
+        ("llama", True, {"max_seqs": 254}, 100, 0),
+        ("llama", True, {"max_seqs": 254}, 300, 299),
+        ("llama", True, {"kv_tokens": 128}, 100, 99),
+        ("llama", False, {"max_seqs": 254}, 100, 99),
+        ("lfm2", True, {}, 100, 0),
+        ("lfm2", True, {}, 300, 292),
     ],
-    ids=["no id", "one id", "long", "short of cells", "on a CPU"],
+    ids=["no id", "one id", "long", "short of cells", "on a CPU", "hybrid", "long hybrid"],
 )
-def test_a_gpu_saves_no_short_entry_for_want_of_an_id(
-    tiny_model, monkeypatch, on_gpu, settings, length, cached
+def test_a_gpu_saves_short_entries_only_when_short_of_cells(
+    tmp_path, monkeypatch, architecture, on_gpu, settings, length, cached
 ):
     def open_cache(context, *arguments):
         context.model.gpu_layers = context.model.layers * on_gpu
         return choice.open_cache(context, *arguments)
 
     monkeypatch.setattr("tokenloom.worker.assembly.open_cache", open_cache)
-    driver = real_engine(tiny_model, kv_layout="pooled", **settings)
+    monkeypatch.setattr(sizing, "_measure_state", lambda *_: (128 << 10, 0))  # as at 8B
+    path = write_gguf(tmp_path / "model.gguf", architecture)
+    driver = real_engine(path, kv_layout="pooled", **settings)
     answers = [driver.answer([token] * length) for token in (1, 2, 1)]
     assert driver.cached(answers[-1]) == cached

@@ -5,17 +5,23 @@ snapshot that is wholly a prefix of a request is of use to it.
 """
 
 from tokenloom.prefix_tree import pack
+from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.disk import Label
+from tokenloom.worker.cache.ledger import Ledger
 from tokenloom.worker.cache.reusing import ReusingCache, reusable_key
-from tokenloom.worker.cache.store import Snapshot
+from tokenloom.worker.cache.store import Snapshot, Store
 from tokenloom.worker.sequence import Sequence
 
 # A chat's next turn often spells the last few tokens of this one's prompt differently.
 _PROMPT_TAIL = 8
+_LEAST_GAIN = 32
 
 
 class Checkpoints(ReusingCache):
-    least_gain = 32
+    def __init__(self, memory: Memory, store: Store, ledger: Ledger, least_saved: int = 0) -> None:
+        """No snapshot is taken of fewer than `least_saved` tokens."""
+        super().__init__(memory, store, ledger)
+        self.least_gain = max(_LEAST_GAIN, least_saved)
 
     def attach(self, sequence: Sequence) -> None:
         key = reusable_key(sequence)

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _TOLERATED_SLOWDOWN = 1.25  # above the noise of a few timings, and far below dense attention's
 # Saving stops every stream, and a GPU computes fewer tokens than this again in a step or two.
 _LEAST_SAVED_FROM_GPU = 256
+_SLIGHT_BYTES = 4 << 20  # of state, which are saved in about a step
 
 
 def keeps_idle_cells(context: Context, config: WorkerConfig) -> bool:
@@ -48,12 +49,18 @@ def open_cache(
     store, shape = Store(ledger, host_bytes, disk), context.shape
     kind = ("pooled" if pooled else "compact") if shape.shares_cells else "checkpoints"
     log.info("prefix cache: %s, with up to %s of host memory", kind, format_size(host_bytes))
+    least = 0 if disk else _least_saved(context)
     if not shape.shares_cells:
-        return Checkpoints(memory, store, ledger) if store.is_enabled else KvCache(memory)
+        return Checkpoints(memory, store, ledger, least) if store.is_enabled else KvCache(memory)
     spare_ids = range(shape.batch_ids, MAX_SEQUENCE_IDS) if pooled else ()
-    is_on_gpu = context.model.gpu_layers == context.model.layers
-    least_saved = _LEAST_SAVED_FROM_GPU if is_on_gpu and pooled and not disk else 0
-    return SharedCells(memory, store, ledger, shape.kv_tokens, shape.slots, spare_ids, least_saved)
+    return SharedCells(memory, store, ledger, shape.kv_tokens, shape.slots, spare_ids, least)
+
+
+def _least_saved(context: Context) -> int:
+    """The fewest tokens whose state is worth copying to the host unless room is short."""
+    model, shape = context.model, context.shape
+    is_slight = shape.slot_bytes + _LEAST_SAVED_FROM_GPU * shape.token_bytes < _SLIGHT_BYTES
+    return 0 if is_slight or model.gpu_layers < model.layers else _LEAST_SAVED_FROM_GPU
 
 
 def _fingerprint(context: Context, head: Context | None) -> bytes:

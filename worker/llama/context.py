@@ -45,6 +45,8 @@ class ContextShape:
     shares_cells: bool  # then one id beyond the slots is the prefix cache's scratch
     rewind_tokens: int = 0  # by which recurrent state must be able to go back
     is_mtp_head: bool = False
+    token_bytes: int = 0  # of saved state, once measured
+    slot_bytes: int = 0  # of saved state, whatever the length
 
     @property
     def batch_ids(self) -> int:

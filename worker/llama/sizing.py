@@ -28,6 +28,7 @@ def open_context(
     shape = _shape(model, config, rewind_tokens)
     least = config.kv_tokens or config.max_model_len or _LEAST_KV_TOKENS
     per_token, per_slot = _measure_state(model, shape)
+    shape = replace(shape, token_bytes=per_token, slot_bytes=per_slot)
     per_slot *= 1 + rewind_tokens
     room = _gpu_room(model, config)
     if room is not None and model.is_recurrent and not config.max_seqs:
