@@ -21,6 +21,7 @@ class WorkerFacts(Struct):
     vocabulary: bytes = b""  # a GGUF file without tensors; empty unless the router needs it
     name: str = ""  # from --name
     chat_template: str | None = None  # from --chat-template
+    kernels: str = ""  # on its CPU: an instruction set's name, or stock
 
 
 class EngineStatus(Struct):

@@ -46,6 +46,7 @@ class WorkerStatus(Struct):
     is_stalled: bool
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    kernels: str = ""  # on its CPU: an instruction set's name, or stock
 
 
 class ModelStatus(Struct):

@@ -177,6 +177,7 @@ class Worker:
             name=self.name,
             model=self.pool.name,
             device=facts.device if facts else "",
+            kernels=facts.kernels if facts else "",
             max_model_len=ready.max_model_len,
             max_seqs=self.slots,
             requests=len(self.requests),

@@ -29,7 +29,7 @@ from tokenloom.worker.pace import Pace
 from tokenloom.worker.plugins.host import PluginHost, TensorTap
 from tokenloom.worker.plugins.loading import load_plugin
 from tokenloom.worker.request import Request
-from tokenloom.worker.sampling.sampler import Sampler
+from tokenloom.worker.sampling.native import open_sampler
 from tokenloom.worker.scheduler import Scheduler
 from tokenloom.worker.speculation.choice import open_proposer, rewind_needed
 from tokenloom.worker.speculation.speculator import Speculator
@@ -77,7 +77,7 @@ class LoadedModel:
                 cache, shape.slots, shape.kv_tokens, shape.batch_tokens, shape.scored_rows
             ),
             Pace(speed, config.max_pause_ms / 1000, cells_per_row),
-            Sampler(context.vocabulary_size),
+            open_sampler(context.vocabulary_size, model.kernels, shape.threads),
             Speculator(proposer, speed, config.draft_tokens) if proposer else None,
             TopTokensOnDevice(context) if config.device_sampling else None,
         )
@@ -103,6 +103,7 @@ class LoadedModel:
                 self.names,
                 chat_template=self._template,
                 device=self._model.placement,
+                kernels=self._model.kernels.name,
                 vocabulary_hash=vocabulary_hash(self._model.tokenizer.pieces),
                 vocabulary=without_tensors(self._path) if init.tokenloom.needs_vocabulary else b"",
             )
@@ -111,15 +112,18 @@ class LoadedModel:
     def _announce(self) -> None:
         model, shape = self._model, self._shape
         log.info(
-            "%s: %s, %d threads, %d slots, %d KV tokens (%s), context %d",
+            "%s: %s, %s kernels, %d threads, %d slots, %d KV tokens (%s), context %d",
             self.names.name or model.name,
             model.placement,
+            model.kernels.name,
             shape.threads,
             shape.slots,
             shape.kv_tokens,
             shape.kv_type,
             self._max_model_len,
         )
+        if model.kernels.problem:
+            log.warning("%s", model.kernels.problem)
         log.debug("%s", cpu_features())
         if 0 < model.trained_context < self._max_model_len:
             log.warning("the model was trained on only %d tokens of context", model.trained_context)

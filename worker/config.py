@@ -36,6 +36,8 @@ class WorkerConfig:
     memory_share: float = 1.0
     """The part of the free memory from which this worker takes its defaults."""
 
+    kernels: Literal["auto", "stock"] = "auto"
+    """With auto, the CPU runs our own kernels where it can. With stock, only llama.cpp's."""
     gpu_layers: int | None = None
     """Layers on the GPU. Default: all, if llama.cpp was built for one."""
     split_mode: Literal["layer", "row", "none"] = "layer"

@@ -12,7 +12,14 @@ from tokenloom.worker.grammar.compiler import Compilation
 from tokenloom.worker.grammar.constraint import GrammarConstraint
 from tokenloom.worker.sampling.adjustments import Adjustments
 from tokenloom.worker.sampling.logprobs import LogprobRecord, score
-from tokenloom.worker.sampling.sampler import MAX_CANDIDATES, Candidates, Logits, Sampler
+from tokenloom.worker.sampling.sampler import (
+    MAX_CANDIDATES,
+    Candidates,
+    Draw,
+    Logits,
+    NoTokenAllowed,
+    Sampler,
+)
 from tokenloom.worker.sequence import Sequence
 from tokenloom.worker.thinking import ThinkingBudget
 
@@ -56,6 +63,7 @@ class Request(Sequence):
         self.compilation: Compilation | None = None
         self._grammar: GrammarConstraint | None = None
         self._forced: deque[int] = deque()
+        self._drawn: dict[int, int | None] = {}  # by position, from the step's one batch of draws
         self.verify_rounds = 0
         self.accepted_drafts = 0
 
@@ -97,6 +105,20 @@ class Request(Sequence):
             self._take_forced()
         return True
 
+    def draws(self, rows: Logits) -> list[Draw]:
+        """The draws from a step's rows that can be made before any is taken, so in one batch.
+
+        Raises `TokenloomError`. `take_drawn` must be given their tokens before the rows are taken.
+        """
+        if self.wanted_from is not None or self._forced or not len(rows):
+            return []
+        if self._adjustments or self._grammar:  # they change with each token
+            return [self.draw(self._constrain(rows[0]))]
+        return [self.draw(rows[ahead], ahead) for ahead in range(len(rows))]
+
+    def take_drawn(self, tokens: list[int | None]) -> None:
+        self._drawn = dict(enumerate(tokens, self.generated))
+
     def advance(self, rows: Logits, position: int, sampler: Sampler) -> None:
         """Take the logits of `position` and those after it. Raises `TokenloomError`."""
         for row in rows:
@@ -131,9 +153,9 @@ class Request(Sequence):
         self.accepted_drafts += kept
         return kept
 
-    def guess(self, logits: Logits, ahead: int, sampler: Sampler) -> int:
-        """A draft model's token. With our own noise, it agrees with ours as often as can be."""
-        return sampler.sample(logits, self.params, self._seed, self.generated + ahead)
+    def draw(self, logits: Logits, ahead: int = 0) -> Draw:
+        """The draw of a coming token. A draft model uses it too, to agree as often as can be."""
+        return Draw(logits, self.params, self._seed, self.generated + ahead)
 
     def report(self, frame: BatchTokenIDOutSlim) -> None:
         unsent, self._sent = self.tokens[self._sent :], len(self.tokens)
@@ -180,18 +202,25 @@ class Request(Sequence):
     def _generate(self, logits: Logits, sampler: Sampler) -> None:
         if self._forced:
             token = self._forced.popleft()
+        elif self.generated not in self._drawn:
+            token = sampler.sample(*self.draw(self._constrain(logits)))
+        elif (drawn := self._drawn[self.generated]) is not None:
+            token = drawn
         else:
-            changed = logits
-            if self._adjustments or self._grammar:
-                changed = logits.copy() if self._logprobs else logits
-                if self._adjustments:
-                    self._adjustments.apply(changed)
-                if self._grammar:
-                    self._grammar.mask(changed)
-            token = sampler.sample(changed, self.params, self._seed, self.generated)
+            raise NoTokenAllowed
         if self._logprobs:
             self._logprobs.output.append(score(logits, token, self._logprobs.top))
         self._append(token)
+
+    def _constrain(self, logits: Logits) -> Logits:
+        """Applies penalties, bias and the grammar, in place unless the raw row is still needed."""
+        if self._logprobs and (self._adjustments or self._grammar):
+            logits = logits.copy()
+        if self._adjustments:
+            self._adjustments.apply(logits)
+        if self._grammar:
+            self._grammar.mask(logits)
+        return logits
 
     def _take_forced(self) -> None:
         """Forced tokens go in as one chunk, unless each needs a step for its logprob."""

@@ -66,7 +66,8 @@ class Stepper:
             return self._recover(spans, error)
         self.steps += 1
         self.scheduler.record(spans)
-        prompt_rows = self._sample(spans, drafts, batch, logits, narrowed)
+        self._sample(spans, drafts, batch, logits, narrowed)
+        prompt_rows = _prompt_rows(spans)
         self.prefilled_tokens += prompt_rows
         self.pace.record(len(batch.tokens), prompt_rows > 0, self._clock() - started)
         if self.speculator:
@@ -88,26 +89,32 @@ class Stepper:
         batch: Batch,
         logits: Logits,
         narrowed: set[int],
-    ) -> int:
-        """Returns how many rows were of prompts, or of preempted requests catching up."""
+    ) -> None:
         sampler, device = self._sampler, self._device_sampler
-        row = prompt_rows = 0
-        for request, start, end, outputs in spans:
-            if end - start > 1 or end <= request.prompt_length:
-                prompt_rows += end - start
+        on_host, draws, row = [], [], 0
+        for request, _, end, outputs in spans:
             draft = drafts.get(request, [])
             rows = logits[row : row + outputs + len(draft)]
             try:
-                if draft:
-                    request.computed += request.verify(rows, draft, sampler)
-                elif device and outputs and request.slot in narrowed:
+                if device and outputs and request.slot in narrowed:
                     request.advance_among(device.candidates(batch.outputs[row]), sampler)
                 else:
-                    request.advance(rows, end - outputs, sampler)
+                    first = len(draws)
+                    draws += request.draws(rows)
+                    on_host.append((request, rows, end - outputs, draft, slice(first, len(draws))))
             except TokenloomError as error:
                 request.finish = FinishDetails.of_error(error)
             row += len(rows)
-        return prompt_rows
+        tokens = sampler.sample_batch(draws)
+        for request, rows, position, draft, own in on_host:
+            request.take_drawn(tokens[own])
+            try:
+                if draft:
+                    request.computed += request.verify(rows, draft, sampler)
+                else:
+                    request.advance(rows, position, sampler)
+            except TokenloomError as error:
+                request.finish = FinishDetails.of_error(error)
 
     def _settle(self, spans: list[Span[Request]], drafts: Drafts) -> None:
         for request, _, end, _ in spans:
@@ -126,6 +133,11 @@ class Stepper:
             request.finish = FinishDetails.of_error(error)
             self.scheduler.remove(request, intact=False)
         return [span.sequence for span in spans]
+
+
+def _prompt_rows(spans: list[Span[Request]]) -> int:
+    """How many rows are of prompts, or of preempted requests catching up."""
+    return sum([b - a for each, a, b, _ in spans if b - a > 1 or b <= each.prompt_length])
 
 
 def _slot(span: Span[Request]) -> int:

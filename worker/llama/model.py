@@ -7,11 +7,12 @@ from typing import Any
 import llama_cpp
 
 from tokenloom.hardware import available_memory, format_size
-from tokenloom.models.llama.header import model_parts
+from tokenloom.models.llama.header import TensorInfo, list_tensors
 from tokenloom.models.llama.library import NO_DEVICES, load_model, metadata
 from tokenloom.models.llama.vocabulary import LlamaTokenizer
 from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.config import WorkerConfig
+from tokenloom.worker.kernels.selection import use_kernels
 from tokenloom.worker.llama.devices import Gpu, find_gpus
 
 _COPY_BELOW_SHARE = 0.25
@@ -31,6 +32,9 @@ class Model:
         llama_cpp.llama_backend_init()
         self.path = path
         self._gpu_numbers = _choose_gpus(config)
+        self.kernels = use_kernels(config.kernels)
+        tensors = list_tensors(path)
+        ours = self.kernels.weights_to_take(tensors, output_on_cpu=not self._gpu_numbers)
         params: Any = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
         params.load_mtp = config.speculate == "mtp"
@@ -38,10 +42,13 @@ class Model:
             params.split_mode, params.main_gpu = _SPLIT_MODES[config.split_mode], config.main_gpu
             shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*config.gpu_shares)
             params.tensor_split = shares
+            # Otherwise the layers that stay behind go to a buffer of the GPU's back end.
+            params.no_host = bool(ours) and gpu_layers is not None
         else:
-            params.load_mode = _cpu_load_mode(path)
+            params.load_mode = _cpu_load_mode(tensors, ours)
             params.devices = NO_DEVICES
-        self.handle = handle = load_model(path, params)
+        with self.kernels.loading(ours):
+            self.handle = handle = load_model(path, params)
 
         self.architecture = metadata(handle, "general.architecture") or ""
         self.name = metadata(handle, "general.name") or path.stem
@@ -114,13 +121,17 @@ def _choose_gpus(config: WorkerConfig) -> list[int]:
     return [number for number, share in enumerate(shares or [1] * count) if share]
 
 
-def _cpu_load_mode(path: Path) -> int:
-    """A private copy decodes faster; a mapping is shared between workers. Copy if that is cheap."""
-    size = sum(part.stat().st_size for part in model_parts(path))
+def _cpu_load_mode(tensors: list[TensorInfo], ours: set[str]) -> int:
+    """Chooses between a private copy, which decodes faster, and a mapping, which workers share.
+
+    Weights in our layout are a copy already, and a mapping beside them would hold them twice.
+    """
+    size = sum(tensor.size for tensor in tensors)
     if size > (available := available_memory()):
         raise StartupError(
             f"not enough memory: the weights take {format_size(size)} and "
             f"{format_size(available)} is available; use a smaller model or quantisation"
         )
-    is_small = size < available * _COPY_BELOW_SHARE
-    return llama_cpp.LLAMA_LOAD_MODE_NONE if is_small else llama_cpp.LLAMA_LOAD_MODE_AUTO
+    rest = sum(tensor.size for tensor in tensors if tensor.name not in ours)
+    is_cheap = rest < max(available * _COPY_BELOW_SHARE, size - rest)
+    return llama_cpp.LLAMA_LOAD_MODE_NONE if is_cheap else llama_cpp.LLAMA_LOAD_MODE_AUTO

@@ -1,6 +1,8 @@
 """Temperature, then top-k, top-p and min-p, with no sort of the vocabulary."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +25,18 @@ class NoTokenAllowed(RequestFailed):
         super().__init__("no token can be sampled: the logits are not finite, or all are banned")
 
 
+class Draw(NamedTuple):
+    """All that decides a token. `position` counts from the start of the answer."""
+
+    logits: Logits
+    params: SamplingParams
+    seed: int
+    position: int
+
+
 class Sampler:
+    """The definition of sampling, in NumPy. It runs wherever our kernels do not."""
+
     def __init__(self, vocabulary_size: int) -> None:
         self._size = vocabulary_size
         # A draw over the whole vocabulary picks a group and then a member: two short races.
@@ -35,13 +48,14 @@ class Sampler:
         self._tickets = noise.make_tickets(max(vocabulary_size, groups + members))
 
     def sample(self, logits: Logits, params: SamplingParams, seed: int, position: int) -> int:
-        if params.is_greedy:
-            return _best(logits)
-        key = _key(seed, position)
-        if 0 < params.top_k <= _MAX_SPARSE_K:
-            ids = top_ids(logits, params.top_k)
-            return self._among_top_k(ids, logits[ids], params, key)
-        return self._among_all(logits, params, key)
+        (token,) = self.sample_batch([Draw(logits, params, seed, position)])
+        if token is None:
+            raise NoTokenAllowed
+        return token
+
+    def sample_batch(self, draws: Sequence[Draw]) -> list[int | None]:
+        """A token for each draw, or None where no token is allowed."""
+        return [self._sample_row(*draw) for draw in draws]
 
     def sample_among(
         self, candidates: Candidates, params: SamplingParams, seed: int, position: int
@@ -53,6 +67,20 @@ class Sampler:
             return int(ids[best])
         order = np.lexsort((ids, -values))[: params.top_k]
         return self._among_top_k(ids[order], values[order], params, _key(seed, position))
+
+    def _sample_row(
+        self, logits: Logits, params: SamplingParams, seed: int, position: int
+    ) -> int | None:
+        try:
+            if params.is_greedy:
+                return _best(logits)
+            key = _key(seed, position)
+            if 0 < params.top_k <= _MAX_SPARSE_K:
+                ids = top_ids(logits, params.top_k)
+                return self._among_top_k(ids, logits[ids], params, key)
+            return self._among_all(logits, params, key)
+        except NoTokenAllowed:
+            return None
 
     def _among_top_k(
         self, ids: NDArray[np.integer], values: Logits, params: SamplingParams, key: int

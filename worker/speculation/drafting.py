@@ -5,7 +5,7 @@ import time
 from tokenloom.worker.backend import Batch
 from tokenloom.worker.llama.context import Context
 from tokenloom.worker.request import Request
-from tokenloom.worker.sampling.sampler import Logits, NoTokenAllowed, Sampler
+from tokenloom.worker.sampling.native import open_sampler
 from tokenloom.worker.speculation.proposer import Drafts, Proposer
 
 _MEMORY = 0.8
@@ -19,7 +19,7 @@ class ContextProposer(Proposer):
         self.token_seconds = token_seconds
         self._context = context
         self._vocabulary_size = vocabulary_size
-        self._sampler = Sampler(vocabulary_size)
+        self._sampler = open_sampler(vocabulary_size, context.model.kernels, context.shape.threads)
 
     def _roll_out(self, batch: Batch, lengths: dict[Request, int]) -> Drafts:
         """`batch` has one output for each request of `lengths`, in that order."""
@@ -29,9 +29,15 @@ class ContextProposer(Proposer):
         while batch.tokens:
             logits, batch = self._context.decode(batch), Batch()
             going_on = []
-            for row, request in enumerate(active):
+            known = logits[:, : self._vocabulary_size]
+            draws = [each.draw(known[row], len(drafts[each])) for row, each in enumerate(active)]
+            for row, token in enumerate(self._sampler.sample_batch(draws)):
+                if token is None:
+                    continue
+                request = active[row]
                 draft = drafts[request]
-                if self._extend(request, draft, logits[row]) and len(draft) < lengths[request]:
+                draft.append(token)
+                if len(draft) < lengths[request]:
                     batch.add(request.slot, len(request.tokens) + len(draft) - 1, draft[-1:], 1)
                     going_on.append(row)
             self._carry_over(batch, going_on)
@@ -41,13 +47,6 @@ class ContextProposer(Proposer):
             seconds = (time.perf_counter() - started) / drafted
             self.token_seconds += (seconds - self.token_seconds) * (1 - _MEMORY)
         return drafts
-
-    def _extend(self, request: Request, draft: list[int], logits: Logits) -> bool:
-        try:
-            draft.append(request.guess(logits[: self._vocabulary_size], len(draft), self._sampler))
-        except NoTokenAllowed:
-            return False
-        return True
 
     def _carry_over(self, batch: Batch, rows: list[int]) -> None:
         """Give the next batch what else it needs from these outputs of the last."""

@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import c_char_p, c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenloom.models.llama.library import c_function, take_error
 from tokenloom.protocol.errors import StartupError
@@ -31,6 +32,14 @@ _data_offset = c_function("gguf_get_data_offset", c_size_t, c_void_p)
 _tensor_count = c_function("gguf_get_n_tensors", c_int64, c_void_p)
 _tensor_offset = c_function("gguf_get_tensor_offset", c_size_t, c_void_p, c_int64)
 _tensor_size = c_function("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
+_tensor_name = c_function("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
+_tensor_type = c_function("gguf_get_tensor_type", c_int, c_void_p, c_int64)
+
+
+class TensorInfo(NamedTuple):
+    name: str
+    type: int  # as ggml numbers them
+    size: int  # in bytes
 
 
 def model_parts(path: Path) -> list[Path]:
@@ -41,6 +50,18 @@ def model_parts(path: Path) -> list[Path]:
     stem, count = split.groups()
     numbers = range(1, int(count) + 1)
     return [path.with_name(f"{stem}-{number:05}-of-{count}.gguf") for number in numbers] or [path]
+
+
+def list_tensors(path: Path) -> list[TensorInfo]:
+    """The tensors in all the files of a model."""
+    tensors = []
+    for part in model_parts(path):
+        with _header(part) as header:
+            for index in range(_tensor_count(header)):
+                name = _tensor_name(header, index).decode(errors="replace")
+                kind, size = _tensor_type(header, index), _tensor_size(header, index)
+                tensors.append(TensorInfo(name, kind, size))
+    return tensors
 
 
 def check_complete(path: Path) -> None:

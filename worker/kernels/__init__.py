@@ -1,0 +1,1 @@
+"""Our own CPU kernels: matrix products and attention under ggml, and sampling."""

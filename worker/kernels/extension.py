@@ -1,0 +1,95 @@
+"""Plugging one instruction set's library into ggml's CPU back end."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
+from itertools import count
+
+from tokenloom.models.llama.library import c_function
+from tokenloom.worker.kernels.libraries import KernelsUnavailable, open_library
+
+# native/ggml.h describes this version's private structures.
+GGML_VERSION = "1.0.0"
+# With ggml's numbers for them. The gguf package has those too, but costs a worker megabytes.
+WEIGHT_TYPES = {
+    **{"Q8_0": 8, "Q4_0": 2, "Q5_0": 6, "Q4_K": 12, "Q5_K": 13, "Q6_K": 14},
+    **{"IQ4_NL": 20, "IQ4_XS": 23, "MXFP4": 39, "F16": 1, "BF16": 30},
+}
+
+_OBJECT_BYTES = 32  # ggml's record of a tensor, beside the tensor
+_CPU_DEVICE = 0
+_OPERATIONS = (b"MUL_MAT", b"MUL_MAT_ID", b"GET_ROWS", b"FLASH_ATTN_EXT")
+_FUNCTIONS = ("ggml_barrier", "ggml_threadpool_chunk_set", "ggml_threadpool_chunk_add")
+_WantsWeights = ctypes.CFUNCTYPE(c_bool, c_char_p)
+
+
+class _Ggml(ctypes.Structure):
+    """`Ggml` in native/ggml.h."""
+
+    _fields_ = (
+        ("extra_buffer_types", c_void_p),
+        ("cpu_buffer_type", c_void_p),
+        ("cpu_device", c_void_p),
+        ("functions", c_void_p * len(_FUNCTIONS)),
+        ("operations", c_int32 * len(_OPERATIONS)),
+    )
+
+
+class Extension:
+    """It takes no work until it is told to, and cannot be unplugged."""
+
+    def __init__(self, instruction_set: str) -> None:
+        self.library = library = open_library(instruction_set)
+        library.tokenloom_tensor_size.restype = c_size_t
+        library.tokenloom_install.restype = c_void_p
+        library.tokenloom_attention_count.restype = c_int64
+        try:
+            ggml = _look_up_ggml(library.tokenloom_tensor_size())
+        except AttributeError as error:
+            raise KernelsUnavailable(f"this build of ggml lacks a function ({error})") from None
+        self.buffer_type: int = library.tokenloom_install(ctypes.byref(ggml))
+        if _first_buffer_type_for_models(ggml.cpu_device) != self.buffer_type:
+            raise KernelsUnavailable("this process has loaded a model without them")
+
+    @property
+    def attention_count(self) -> int:
+        """How many attention nodes it has computed."""
+        return int(self.library.tokenloom_attention_count())
+
+    def take_attention(self, takes: bool) -> None:
+        """Applies to every context in the process."""
+        self.library.tokenloom_take_attention(c_bool(takes))
+
+    @contextmanager
+    def taking_weights(self, names: set[str]) -> Iterator[None]:
+        """Puts the tensors of these names into our layout as they load."""
+        callback = _WantsWeights(lambda name: name.decode(errors="replace") in names)
+        self.library.tokenloom_take_weights(callback)
+        try:
+            yield
+        finally:
+            self.library.tokenloom_take_weights(None)
+
+
+def _look_up_ggml(tensor_bytes: int) -> _Ggml:
+    version = c_function("ggml_version", c_char_p)().decode()
+    overhead = c_function("ggml_tensor_overhead", c_size_t)()
+    if version != GGML_VERSION or overhead != tensor_bytes + _OBJECT_BYTES:
+        raise KernelsUnavailable(f"they fit ggml {GGML_VERSION}, and not this build of {version}")
+    name_of = c_function("ggml_op_name", c_char_p, c_int)
+    return _Ggml(
+        c_function("_Z39ggml_backend_cpu_get_extra_buffer_typesv", c_void_p)(),
+        c_function("ggml_backend_cpu_buffer_type", c_void_p)(),
+        c_function("ggml_backend_dev_by_type", c_void_p, c_int)(_CPU_DEVICE),
+        tuple(ctypes.cast(c_function(name, None), c_void_p) for name in _FUNCTIONS),
+        tuple(next(op for op in count() if name_of(op) == name) for name in _OPERATIONS),
+    )
+
+
+def _first_buffer_type_for_models(cpu_device: int) -> int:
+    """llama.cpp reads the list through this function, which copies it at its first call."""
+    backend = c_function("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(cpu_device)
+    find = c_function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
+    address = find(backend, b"ggml_backend_dev_get_extra_bufts")
+    return int(ctypes.CFUNCTYPE(POINTER(c_void_p), c_void_p)(address)(cpu_device)[0] or 0)

@@ -1,0 +1,74 @@
+"""Building and computing one ggml node from NumPy arrays, outside any model."""
+
+import ctypes
+from contextlib import ExitStack
+from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.models.llama.library import c_function
+
+F32, F16, I32 = 0, 1, 26
+_CONTEXT_BYTES = 1 << 20  # beyond the data; most of it is for the graph
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
+_init = c_function("ggml_init", c_void_p, _InitParams)
+_free = c_function("ggml_free", None, c_void_p)
+_new_tensor = c_function("ggml_new_tensor", c_void_p, c_void_p, c_int, c_int, c_void_p)
+_allocate = c_function("ggml_backend_alloc_ctx_tensors_from_buft", c_void_p, c_void_p, c_void_p)
+_free_buffer = c_function("ggml_backend_buffer_free", None, c_void_p)
+_plain_buffer_type = c_function("ggml_backend_cpu_buffer_type", c_void_p)
+_set = c_function("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
+_size = c_function("ggml_nbytes", c_size_t, c_void_p)
+_data = c_function("ggml_get_data", c_void_p, c_void_p)
+_quantise = c_function(
+    "ggml_quantize_chunk", c_size_t, c_int, c_void_p, c_void_p, *[c_int64] * 3, c_void_p
+)
+_new_graph = c_function("ggml_new_graph", c_void_p, c_void_p)
+_add_node = c_function("ggml_build_forward_expand", None, c_void_p, c_void_p)
+_compute = c_function("ggml_graph_compute_with_ctx", c_int, c_void_p, c_void_p, c_int)
+
+
+def quantise(values: NDArray[Any], kind: int) -> NDArray[np.uint8]:
+    """The bytes of `values` in a ggml type, row after row."""
+    floats = np.ascontiguousarray(values, np.float32)
+    out, width = np.empty(floats.nbytes, np.uint8), floats.shape[-1]
+    size = _quantise(kind, floats.ctypes.data, out.ctypes.data, 0, floats.size // width, width, None)
+    return out[:size]
+
+
+class Graph(ExitStack):
+    """Owns its tensors until it is closed. Shapes are in NumPy's order."""
+
+    def __init__(self, work_bytes: int = 4 << 20) -> None:
+        super().__init__()
+        self._context = self._new_context(_CONTEXT_BYTES + work_bytes, allocates=True)
+
+    def tensor(self, values: NDArray[Any], kind: int = F32, buffer_type: int | None = None) -> int:
+        data = np.ascontiguousarray(values, np.int32) if kind == I32 else quantise(values, kind)
+        context = self._new_context(1024, allocates=False)
+        extents = (c_int64 * values.ndim)(*reversed(values.shape))
+        tensor: int = _new_tensor(context, kind, values.ndim, extents)
+        self.callback(_free_buffer, _allocate(context, buffer_type or _plain_buffer_type()))
+        _set(tensor, data.ctypes.data, 0, data.nbytes)
+        return tensor
+
+    def compute(self, operation: str, *arguments: int | float, threads: int) -> NDArray[np.float32]:
+        """The flat result of `ggml_<operation>`, whose arguments are tensors and floats."""
+        types = [ctypes.c_float if isinstance(each, float) else c_void_p for each in arguments]
+        node = c_function(f"ggml_{operation}", c_void_p, c_void_p, *types)(self._context, *arguments)
+        graph = _new_graph(self._context)
+        _add_node(graph, node)
+        _compute(self._context, graph, threads)
+        return np.frombuffer(ctypes.string_at(_data(node), _size(node)), np.float32)
+
+    def _new_context(self, size: int, allocates: bool) -> int:
+        context: int = _init(_InitParams(size, None, not allocates))
+        self.callback(_free, context)
+        return context

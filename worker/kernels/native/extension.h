@@ -1,0 +1,23 @@
+// What Python calls to plug the kernels in.
+#pragma once
+
+#include "ggml.h"
+
+namespace tokenloom {
+
+using WantsWeights = bool (*)(const char* name);
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+size_t tokenloom_tensor_size();
+// Once, and before any model loads: llama.cpp copies the list of buffer types.
+BufferType* tokenloom_install(const Ggml* loaded);
+// Says which tensors of the models that load from now on go into our layout. Null takes none.
+void tokenloom_take_weights(WantsWeights wants);
+void tokenloom_take_attention(bool attends);
+int64_t tokenloom_attention_count();
+}
+#pragma GCC visibility pop
+
+}  // namespace tokenloom
