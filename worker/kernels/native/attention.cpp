@@ -19,7 +19,7 @@ struct Job {
     const AttentionPlan* plan;
     Softmax softmax;
     int64_t tokens, heads, group;  // `group` query heads share a KV head
-    int64_t task_heads, ranges, parts;
+    int64_t ranges, parts;
     std::vector<Query> queries;       // [part][token][head]
     std::vector<float> partial_sums;  // of the parts after the first, which sums into the result
 
@@ -34,13 +34,14 @@ struct Job {
         heads = q.ne[2];
         group = heads / k.ne[2];
 
-        // A cell's heads lie side by side, so a task takes several. With too few to go round,
-        // the cells are split too.
-        const int64_t units = std::ssize(plan->blocks) * k.ne[2];
-        task_heads = std::clamp<int64_t>(units / (TASKS_PER_THREAD * threads), 1, k.ne[2]);
-        ranges = divide_up(k.ne[2], task_heads);
-        parts = units < TASKS_PER_THREAD * threads ? threads / std::gcd(units, threads) : 1;
-        parts = std::clamp<int64_t>(plan->blocks.back().cost / LEAST_PART_COST, 1, parts);
+        // A cell's heads lie side by side, so memory prefers a task that takes many. One block is
+        // cut into a task for each thread, by cells as far as its heads cannot be shared evenly.
+        const int64_t blocks = std::ssize(plan->blocks);
+        const int64_t most_parts = std::max<int64_t>(1, plan->blocks.back().cost / LEAST_PART_COST);
+        ranges = blocks > 1 ? divide_up(TASKS_PER_THREAD * threads, blocks) : std::gcd(k.ne[2], threads);
+        if (blocks == 1 && ranges * most_parts < threads) ranges = threads;
+        ranges = std::min(ranges, k.ne[2]);
+        parts = std::clamp<int64_t>(threads / (blocks * ranges), 1, most_parts);
         grow(queries, parts * tokens * heads);
         grow(partial_sums, (parts - 1) * tokens * heads * node->ne[0]);
     }
@@ -91,18 +92,9 @@ struct Job {
     }
 };
 
-void prefetch(const Tensor& cache, const CellTile& tile, int64_t head) {
-    const int64_t bytes = cache.type == Type::F16 ? cache.ne[0] * 2 : cache.ne[0] / 32 * sizeof(Q8_0);
-    for (int c = 0; c < tile.cell_count; c++) {
-        const char* row = cache.row<char>(tile.cells[c], head, tile.stream);
-        for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(row + at, 0, 2);
-    }
-}
-
 // Takes all the queries that see a tile through one KV head of it.
 template <class Cache>
-void attend_to_tile(Job& job, Query* block_queries, const CellTile& tile, int64_t head) {
-    const CacheRows keys(*job.node->src[1], tile, head), values(*job.node->src[2], tile, head);
+void attend_to_tile(Job& job, Query* block_queries, const CellTile& tile, int64_t head, const TileRows& rows) {
     const auto in_groups = [&](const auto& source) {
         const int64_t total = tile.viewer_count * job.group;
         const Viewer* viewer = tile.viewers;
@@ -120,13 +112,14 @@ void attend_to_tile(Job& job, Query* block_queries, const CellTile& tile, int64_
         }
     };
     if (tile.viewer_count * job.group < STAGE_FROM_QUERIES) {
-        return in_groups(DirectTile<Cache>{keys, values});
+        return in_groups(DirectTile<Cache>{rows});
     }
     thread_local std::vector<Floats> memory;
-    Job::grow(memory, (keys.size + values.size) * TILE_CELLS / LANES);
-    const StagedTile staged{memory.data(), memory.data() + keys.size * TILE_CELLS / LANES,
-                            keys.size, values.size};
-    staged.fill<Cache>(keys, values, tile.cell_count);
+    const int64_t key_size = rows.keys.size, value_size = rows.values.size;
+    Job::grow(memory, (key_size + value_size) * TILE_CELLS / LANES);
+    const StagedTile staged{memory.data(), memory.data() + key_size * TILE_CELLS / LANES,
+                            key_size, value_size};
+    staged.fill<Cache>(rows);
     in_groups(staged);
 }
 
@@ -135,8 +128,8 @@ void run_task(Job& job, int64_t task) {
     // A prompt's last tokens see the most, so they go first.
     const TokenBlock& block = job.plan->blocks.rbegin()[task / job.ranges / job.parts];
     const int64_t part = task / job.ranges % job.parts;
-    const int64_t first_head = task % job.ranges * job.task_heads;
-    const int64_t end_head = std::min(first_head + job.task_heads, k.ne[2]);
+    const int64_t first_head = k.ne[2] * (task % job.ranges) / job.ranges;
+    const int64_t end_head = k.ne[2] * (task % job.ranges + 1) / job.ranges;
     const auto for_each_query = [&](auto visit) {
         for (int64_t token = block.first_token; token < block.first_token + block.tokens; token++) {
             for (int64_t h = first_head * job.group; h < end_head * job.group; h++) visit(token, h);
@@ -153,12 +146,11 @@ void run_task(Job& job, int64_t task) {
     for (auto tile = first_tile(part), end = first_tile(part + 1); tile != end; ++tile) {
         for (int64_t head = first_head; head < end_head; head++) {
             const bool is_last = head + 1 == end_head;
-            if (const auto next = tile + is_last; next != end) {
-                prefetch(k, *next, is_last ? first_head : head + 1);
-                prefetch(v, *next, is_last ? first_head : head + 1);
-            }
-            if (k.type == Type::F16) attend_to_tile<F16Cache>(job, queries, *tile, head);
-            else attend_to_tile<Q8Cache>(job, queries, *tile, head);
+            const CellTile& next = is_last && tile + 1 != end ? tile[1] : *tile;
+            const TileRows rows{
+                {k, *tile, head}, {v, *tile, head}, {k, next, is_last ? first_head : head + 1}};
+            if (k.type == Type::F16) attend_to_tile<F16Cache>(job, queries, *tile, head, rows);
+            else attend_to_tile<Q8Cache>(job, queries, *tile, head, rows);
         }
     }
     if (job.parts == 1) for_each_query([&](int64_t token, int64_t head) { job.finish(token, head); });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "attention_plan.h"
@@ -39,12 +40,30 @@ struct Q8Cache {
 // One head's keys or values in a tile's cells. Rows beyond the last cell repeat it.
 struct CacheRows {
     const char* rows[TILE_CELLS];
-    int64_t size;  // of the head
+    int64_t count, size, bytes;  // of cells, of a head's numbers, and of their bytes
 
-    CacheRows(const Tensor& cache, const CellTile& tile, int64_t head) : size(cache.ne[0]) {
+    CacheRows(const Tensor& cache, const CellTile& tile, int64_t head)
+        : count(tile.cell_count),
+          size(cache.ne[0]),
+          bytes(cache.type == Type::F16 ? size * 2 : size / 32 * int64_t(sizeof(Q8_0))) {
         const char* first = cache.row<char>(0, head, tile.stream);
         for (int c = 0; c < round_up(tile.cell_count, LANES); c++) {
             rows[c] = first + tile.cells[std::min(c, tile.cell_count - 1)] * cache.nb[1];
+        }
+    }
+};
+
+// What one pass over a tile reads, and the keys of the pass after it.
+struct TileRows {
+    CacheRows keys, values, next_keys;
+
+    // Called as a cell's key is read, so that memory is busy throughout and never flooded.
+    INLINE void prefetch(int cell) const {
+        for (int64_t at = 0; at < values.bytes; at += CACHE_LINE) {
+            __builtin_prefetch(values.rows[cell] + at, 0, 2);
+        }
+        for (int64_t at = 0; cell < next_keys.count && at < keys.bytes; at += CACHE_LINE) {
+            __builtin_prefetch(next_keys.rows[cell] + at, 0, 2);
         }
     }
 };
@@ -66,25 +85,37 @@ INLINE void in_runs(int64_t lanes, Run run) {
 // For few queries: reads the cache as it is, and sums each product across its lanes.
 template <class Cache>
 struct DirectTile {
-    const CacheRows &keys, &values;
+    const TileRows& tile;
 
     template <int N>
     INLINE void score(Query* const* queries, int cells, Scores& scores) const {
+        // As many cells at once as have registers for their sums.
+        constexpr int AT_ONCE = std::min<int>({std::bit_floor((REGISTERS - 4U) / N), LANES, 8});
         for (int first = 0; first < cells; first += LANES) {
-            for (int n = 0; n < N; n++) {
-                Floats dots[LANES] = {};
-                for (int64_t d = 0; d < keys.size; d += LANES) {
-                    const auto q = load<Floats>(queries[n]->q + d);
-                    UNROLLED for (int c = 0; c < LANES; c++) {
-                        dots[c] = fma(Cache::read(keys.rows[first + c], d), q, dots[c]);
+            Floats dots[N][LANES];
+            ROLLED for (int lane = 0; lane < LANES; lane += AT_ONCE) {
+                const char* const* rows = tile.keys.rows + first + lane;
+                for (int c = 0; c < AT_ONCE; c++) tile.prefetch(first + lane + c);
+                Floats sums[N][AT_ONCE] = {};
+                for (int64_t d = 0; d < tile.keys.size; d += LANES) {
+                    UNROLLED for (int c = 0; c < AT_ONCE; c++) {
+                        const Floats key = Cache::read(rows[c], d);
+                        UNROLLED for (int n = 0; n < N; n++) {
+                            sums[n][c] = fma(key, load<Floats>(queries[n]->q + d), sums[n][c]);
+                        }
                     }
                 }
-                store(scores[n] + first, sum_each(dots));
+                UNROLLED for (int n = 0; n < N; n++) {
+                    UNROLLED for (int c = 0; c < AT_ONCE; c++) dots[n][lane + c] = sums[n][c];
+                }
             }
+            for (int n = 0; n < N; n++) store(scores[n] + first, sum_each(dots[n]));
         }
     }
 
-    INLINE Floats value(int64_t cell, int64_t d) const { return Cache::read(values.rows[cell], d); }
+    INLINE Floats value(int64_t cell, int64_t d) const {
+        return Cache::read(tile.values.rows[cell], d);
+    }
 };
 
 // For many queries: converts the tile to floats once, with the keys transposed.
@@ -93,8 +124,10 @@ struct StagedTile {
     int64_t key_size, value_size;
 
     template <class Cache>
-    void fill(const CacheRows& k, const CacheRows& v, int cells) const {
-        for (int first = 0; first < cells; first += LANES) {
+    void fill(const TileRows& tile) const {
+        const CacheRows &k = tile.keys, &v = tile.values;
+        for (int first = 0; first < k.count; first += LANES) {
+            for (int c = 0; c < LANES; c++) tile.prefetch(first + c);
             for (int64_t d = 0; d < key_size; d += LANES) {
                 Floats square[LANES];
                 UNROLLED for (int c = 0; c < LANES; c++) square[c] = Cache::read(k.rows[first + c], d);
@@ -104,7 +137,7 @@ struct StagedTile {
             }
         }
         Floats* to = values;
-        for (int c = 0; c < cells; c++) {
+        for (int c = 0; c < v.count; c++) {
             for (int64_t d = 0; d < value_size; d += LANES) *to++ = Cache::read(v.rows[c], d);
         }
     }

@@ -24,9 +24,9 @@ struct Quantised final : WeightType {
     using Expanded = PanelBlock<expanded(F)>;
 
     static constexpr int TILE_ROWS = REGISTERS == 32 ? 6 : 4;
-    // Where registers hold more rows, unpacking is too small a share of a tile to be worth saving.
-    static constexpr bool EXPANDS = F.bits < 8 && REGISTERS < 32;
-    static constexpr int EXPAND_FROM_ROWS = 3 * TILE_ROWS;
+    // Plain nibbles are too quick to unpack for it to be worth doing once for many tiles.
+    static constexpr bool EXPANDS = F.bits == 5 || F.bits == 6 || F.table != Table::NONE;
+    static constexpr int EXPAND_FROM_ROWS = TILE_ROWS * (TILE_ROWS - 1);  // no tile is then short
 
     size_t panel_bytes(int64_t width) const override { return width / F.block * sizeof(Block); }
 
