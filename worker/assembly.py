@@ -16,7 +16,7 @@ from tokenloom.protocol.handshake import HandshakeInit, ReadyResponse, WorkerFac
 from tokenloom.worker.backend import Backend
 from tokenloom.worker.cache.choice import keeps_idle_cells, open_cache
 from tokenloom.worker.cache.ledger import Ledger
-from tokenloom.worker.calibration import measure_speed
+from tokenloom.worker.calibration import has_own_attention, measure_speed
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.engine import Engine
 from tokenloom.worker.intake import Intake
@@ -63,7 +63,8 @@ class LoadedModel:
         speed = measure_speed(context)
         if tap:
             tap.check_patterns()  # against the nodes that it has just seen
-        pooled = keeps_idle_cells(context, config)
+        own_attention = has_own_attention(context)
+        pooled = keeps_idle_cells(context, config, own_attention)
         proposer, head = open_proposer(context, config, speed)
         ledger = Ledger()
         cache = open_cache(context, head, config, pooled, ledger)
@@ -76,7 +77,7 @@ class LoadedModel:
             Scheduler[Request](
                 cache, shape.slots, shape.kv_tokens, shape.batch_tokens, shape.scored_rows
             ),
-            Pace(speed, config.max_pause_ms / 1000, cells_per_row),
+            Pace(speed, config.max_pause_ms / 1000, cells_per_row, own_attention),
             open_sampler(context.vocabulary_size, model.kernels, shape.threads),
             Speculator(proposer, speed, config.draft_tokens) if proposer else None,
             TopTokensOnDevice(context) if config.device_sampling else None,

@@ -22,6 +22,17 @@ def measure_speed(context: Context) -> Speed:
     return Speed(one - row, row, row)
 
 
+def has_own_attention(context: Context) -> bool:
+    """Whether our kernel takes this context's attention, which its cache and heads decide."""
+    extension = context.model.kernels.extension
+    if not extension or context.model.gpu_layers:
+        return False
+    before = extension.attention_count
+    _decode(context, 1)
+    context.memory.remove(0)
+    return extension.attention_count > before
+
+
 def idle_slowdown(context: Context) -> float:
     """A step's time with the pool full of another sequence's cells, over its time without."""
     memory, scratch, rows = context.memory, context.shape.slots, _rows(context)

@@ -31,7 +31,7 @@ class WorkerConfig:
     """Longest prompt plus answer. Default: the model's context, at most the KV cache."""
     batch_tokens: int = 512
     """Most tokens in one step."""
-    max_pause_ms: int = 250
+    max_pause_ms: int = 100
     """How long a step with prompt tokens should take while other requests are generating."""
     memory_share: float = 1.0
     """The part of the free memory from which this worker takes its defaults."""

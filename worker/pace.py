@@ -1,8 +1,10 @@
 """What steps cost on this worker, measured as it runs."""
 
 from tokenloom.protocol.reports import Speed
-from tokenloom.worker.scheduler import TILE_ROWS, Chunking
+from tokenloom.worker.scheduler import Chunking
 
+_STOCK_TILE_ROWS = 64  # of llama.cpp's attention, which is far slower with fewer
+_LEAST_CHUNK_ROWS = 24  # below this, a prompt mostly waits for the weights to be read
 _DECODE_MEMORY = 0.98  # per step
 _PREFILL_MEMORY = 0.5  # short, because each chunk of a long prompt is dearer than the last
 _PATIENCE = 10  # times the expected
@@ -13,11 +15,14 @@ _ANCHOR_WEIGHT = 3.0  # in steps
 class Pace:
     """A step takes `speed.step`, and so much for each row."""
 
-    def __init__(self, speed: Speed, pause_seconds: float, cells_per_row: float) -> None:
+    def __init__(
+        self, speed: Speed, pause_seconds: float, cells_per_row: float, own_attention: bool = False
+    ) -> None:
         """Attending to `cells_per_row` cells is as much arithmetic as a row's other work."""
         self.speed = speed
         self._pause_seconds = pause_seconds
         self._cells_per_row = cells_per_row
+        self._own_attention = own_attention
         self._decoding = _Line(speed.step, speed.row)
         self._prefill_seconds, self._prefill_rows = speed.prefill_row, 1.0
 
@@ -25,7 +30,7 @@ class Pace:
         speed = self.speed
         if not has_prompts:
             speed.step, speed.row = self._decoding.fit(rows, seconds)
-        elif rows >= TILE_ROWS // 2:
+        elif 2 * rows >= (_LEAST_CHUNK_ROWS if self._own_attention else _STOCK_TILE_ROWS):
             spent = max(seconds - speed.step, seconds / 8)
             self._prefill_seconds = self._prefill_seconds * _PREFILL_MEMORY + spent
             self._prefill_rows = self._prefill_rows * _PREFILL_MEMORY + rows
@@ -38,9 +43,11 @@ class Pace:
 
     def chunking(self) -> Chunking:
         step, row = self.speed.step, self.speed.prefill_row
-        tiles = max(1, int((self._pause_seconds - step) / row) // TILE_ROWS)
+        rows, tile = int((self._pause_seconds - step) / row), _STOCK_TILE_ROWS
+        if self._own_attention:
+            return Chunking(max(rows, _LEAST_CHUNK_ROWS))
         # Taking turns costs a pass over the weights. Mixing has a tile read the streams' cells.
-        return Chunking(tiles * TILE_ROWS, step / row * self._cells_per_row / TILE_ROWS)
+        return Chunking(max(1, rows // tile) * tile, tile, step / row * self._cells_per_row / tile)
 
 
 class _Line:

@@ -6,14 +6,12 @@ them. A running sequence holds a slot, and a claim on one KV cell for each of it
 """
 
 import heapq
+import math
 from collections import deque
 from typing import Generic, NamedTuple, TypeVar
 
 from tokenloom.worker.cache.base import KvCache
 from tokenloom.worker.sequence import Sequence
-
-# Attention kernels take rows in tiles of this many, and read every cell of a tile's sequences.
-TILE_ROWS = 64
 
 S = TypeVar("S", bound=Sequence)
 
@@ -31,7 +29,10 @@ class Chunking(NamedTuple):
     """How prompts are fed in while other sequences are generating."""
 
     rows: int  # in a step
-    mixed_cells: float  # if the generating ones hold more, the two kinds take turns
+    # The rest is for llama.cpp's attention, which takes rows in tiles and reads every cell of a
+    # tile's sequences. Ours has neither cost.
+    tile_rows: int = 1
+    mixed_cells: float = math.inf  # if the generating ones hold more, the two kinds take turns
 
 
 class Scheduler(Generic[S]):
@@ -148,23 +149,23 @@ class Scheduler(Generic[S]):
                 prefilling.append(sequence)
         if not prefilling:
             return spans
-        rows = self._batch_tokens
+        rows, tile_rows = self._batch_tokens, chunking.tile_rows if chunking else 1
         if spans and chunking:
             if self._mixing_is_dear(len(spans), prefilling, chunking):
                 self._prompts_went_last ^= True
                 if not self._prompts_went_last:
                     return spans
                 spans = []
-            room_for_prompts = (len(spans) * 3 // 2 // TILE_ROWS + 1) * TILE_ROWS
+            room_for_prompts = (len(spans) * 3 // 2 // tile_rows + 1) * tile_rows
             rows = min(rows, max(chunking.rows, room_for_prompts))
-        budget, tile = rows - len(spans), TILE_ROWS - len(spans)
-        if len(prefilling) == 1 and prefilling[0].pending > budget >= tile > TILE_ROWS // 2:
+        budget, tile = rows - len(spans), tile_rows - len(spans)
+        if len(prefilling) == 1 and prefilling[0].pending > budget >= tile > tile_rows // 2:
             # Less than a tile takes a slower kernel. Have that now, while the context is short.
             budget -= (budget - prefilling[0].pending) % tile
         return spans + self._chunks(prefilling, budget)
 
     def _mixing_is_dear(self, generating: int, prefilling: list[S], chunking: Chunking) -> bool:
-        if generating + sum([sequence.pending for sequence in prefilling]) < TILE_ROWS:
+        if generating + sum([sequence.pending for sequence in prefilling]) < chunking.tile_rows:
             return False
         prompts = sum([len(sequence.tokens) for sequence in prefilling])
         return self.cache.claimed(self.running) - prompts > chunking.mixed_cells

@@ -78,6 +78,7 @@ class CompletionBody(Body, kw_only=True):
     echo: bool = False
     logprobs: int | None = None
     best_of: int | None = None
+    return_token_ids: bool = False
 
 
 class ChatBody(Body, kw_only=True):

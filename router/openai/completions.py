@@ -46,6 +46,7 @@ class _TextChoice:
     def __init__(self, given: str | list[int], prompt: Tokenized, body: CompletionBody) -> None:
         self._model = model = prompt.model
         self._wants_logprobs = body.logprobs is not None
+        self._wants_ids = body.return_token_ids
         self._shows_controls = body.options.get("skip_special_tokens") is False
         self._echo, self._echo_parts, self._offset = "", [], 0
         if body.echo or self._wants_logprobs:
@@ -60,7 +61,8 @@ class _TextChoice:
     def whole(self, answer: Part) -> Json:
         text, self._echo = self._echo + answer.text, ""
         scores = self._scores(answer) if self._wants_logprobs else None
-        return {"text": text, "logprobs": scores, "finish_reason": answer.finish_reason}
+        ids = {"token_ids": answer.token_ids} if self._wants_ids else {}
+        return {"text": text, "logprobs": scores, "finish_reason": answer.finish_reason, **ids}
 
     def delta(self, part: Part) -> Json | None:
         choice = self.whole(part)

@@ -76,7 +76,7 @@ def test_the_newest_is_preempted_and_resumes_with_all_its_tokens():
 
 
 def test_prompts_come_in_small_chunks_only_while_somebody_is_generating():
-    scheduler, small = scheduler_for(4, 9000, 512), Chunking(rows=64, mixed_cells=100)
+    scheduler, small = scheduler_for(4, 9000, 512), Chunking(rows=64, tile_rows=64, mixed_cells=100)
     (first,) = add(scheduler, 20)
     assert sizes(step(scheduler, small)) == {first: 20}
     (second,) = add(scheduler, 10 + 63 * 64)
@@ -87,12 +87,25 @@ def test_prompts_come_in_small_chunks_only_while_somebody_is_generating():
 
 
 def test_prompts_take_turns_with_streams_that_hold_many_cells():
-    scheduler, small = scheduler_for(4, 9000, 512), Chunking(rows=64, mixed_cells=100)
+    scheduler, small = scheduler_for(4, 9000, 512), Chunking(rows=64, tile_rows=64, mixed_cells=100)
     (stream,) = add(scheduler, 400)
     step(scheduler)
     (prompt,) = add(scheduler, 150)
     plans = [sizes(step(scheduler, small)) for _ in range(4)]
     assert plans == [{prompt: 22}, {stream: 1}, {prompt: 64}, {stream: 1}]
+
+
+def test_with_our_attention_prompts_and_streams_share_every_step():
+    pace = Pace(Speed(0.01, 0.001, 0.001), 0.0505, cells_per_row=1, own_attention=True)
+    scheduler = scheduler_for(4, 9000, 512)
+    (stream,) = add(scheduler, 400)
+    step(scheduler)
+    (prompt,) = add(scheduler, 100)
+    plans = [sizes(step(scheduler, pace.chunking())) for _ in range(3)]
+    assert plans == [{stream: 1, prompt: size} for size in (39, 39, 22)]
+    for _ in range(8):
+        pace.record(24, True, 1.0)
+    assert pace.chunking().rows == 24
 
 
 def test_chunks_shrink_as_rows_get_dearer():

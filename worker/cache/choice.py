@@ -26,9 +26,11 @@ _LEAST_SAVED_FROM_GPU = 256
 _SLIGHT_BYTES = 4 << 20  # of state, which are saved in about a step
 
 
-def keeps_idle_cells(context: Context, config: WorkerConfig) -> bool:
+def keeps_idle_cells(context: Context, config: WorkerConfig, own_attention: bool) -> bool:
     if not context.shape.shares_cells or config.kv_layout != "auto":
         return config.kv_layout == "pooled"
+    if own_attention:  # it never looks at an idle cell
+        return True
     slowdown = idle_slowdown(context)
     log.debug("a pool full of idle cells makes a step take %.2f times as long", slowdown)
     return slowdown < _TOLERATED_SLOWDOWN

@@ -11,9 +11,15 @@ from tokenloom.bench.ours import Cluster, ClusterOverHttp
 from tokenloom.bench.peer import LlamaServers
 from tokenloom.bench.servers import Server, Settings
 from tokenloom.bench.workloads import Workload
+from tokenloom.models.llama.header import list_tensors
+from tokenloom.worker.kernels.extension import WEIGHT_TYPES
+from tokenloom.worker.kernels.graph import F32
 
 Role = Literal["ours", "baseline", "peer"]
 
+STOCK_KERNELS = "tokenloom, stock kernels"
+
+_NEVER_REPACKED = {WEIGHT_TYPES[name] for name in ("F16", "BF16", "Q8_0")} | {F32}
 _UNIFIED, _PER_SLOT = "--kv-unified", "--no-kv-unified"
 _PEER_NGRAMS = {
     "ngram-simple": ["--spec-type=ngram-simple"],
@@ -41,6 +47,7 @@ class Lineup:
     peer_flags: tuple[str, ...] = ()
     router: str | None = None
     urls: tuple[str, ...] = ()
+    baselines: bool = True  # our cluster on stock kernels, and bare decoding
 
     @property
     def starts_servers(self) -> bool:
@@ -63,22 +70,24 @@ class Lineup:
 
     def _ours(self, workload: Workload) -> list[Contender]:
         def cluster(name: str, role: Role, settings: Settings, *flags: str) -> Contender:
-            return Contender(name, role, partial(Cluster.start, settings, [*flags, *self.flags]))
+            start = partial(ClusterOverHttp.start, settings, [*flags, *self.flags])
+            return Contender(name, role, start)
 
         # A model that is given noise soon loops, which would hand n-gram drafts a false win.
         settings, off = self.settings(workload), "--speculate=off"
+        on = f"--draft={self.draft}" if self.draft else "--speculate=ngram"
+        usual = on if workload.kind == "speculation" else off
+        ours = [cluster("tokenloom", "ours", settings, usual)]
         if workload.kind == "speculation":
-            on = f"--draft={self.draft}" if self.draft else "--speculate=ngram"
-            baseline = cluster("tokenloom, speculation off", "baseline", settings, off)
-            return [cluster("tokenloom", "ours", settings, on), baseline]
-        if workload.kind == "http":
-            start = partial(ClusterOverHttp.start, settings, [off, *self.flags])
-            baseline = cluster("tokenloom, RouterClient", "baseline", settings, off)
-            return [Contender("tokenloom, HTTP", "ours", start), baseline]
-        ours = [cluster("tokenloom", "ours", settings, off)]
-        if workload.kind == "pressure":
+            ours.append(cluster("tokenloom, speculation off", "baseline", settings, off))
+        elif workload.kind == "http":
+            start = partial(Cluster.start, settings, [off, *self.flags])
+            ours.append(Contender("tokenloom, RouterClient", "baseline", start))
+        elif workload.kind == "pressure":
             roomy = settings._replace(kv_tokens=4 * settings.kv_tokens)
             ours.append(cluster("tokenloom, unpressed", "baseline", roomy, off))
+        if self.baselines and workload.kind != "http":
+            ours.append(cluster(STOCK_KERNELS, "baseline", settings, usual, "--kernels=stock"))
         return ours
 
     def _peers(self, workload: Workload) -> list[Contender]:
@@ -93,6 +102,9 @@ class Lineup:
             variants = {f"draft of {n}": [*drafting, f"--spec-draft-n-max={n}"] for n in (2, 5)}
         elif workload.kind == "speculation":
             variants = {name: [_UNIFIED, *flags] for name, flags in _PEER_NGRAMS.items()}
+        if any(tensor.type not in _NEVER_REPACKED for tensor in list_tensors(self.model)):
+            # Its repacked weights are better at few rows, and the others at many.
+            variants |= {f"{name}, no repack": [*f, "--no-repack"] for name, f in variants.items()}
         # Where nothing is shared, saving prompts to host memory would only slow it down.
         common = [] if workload.kind == "shared" else ["--cache-ram=0"]
         start = partial(LlamaServers.start, self.llama_server, self.settings(workload))

@@ -72,6 +72,7 @@ class Cluster:
 class ClusterOverHttp:
     def __init__(self, http: aiohttp.ClientSession, cluster: Cluster) -> None:
         self.processes = cluster.processes
+        self.client = cluster.client
         self._http = http
         self._url = f"{cluster.url}/v1/completions"
 
@@ -84,15 +85,15 @@ class ClusterOverHttp:
     async def stream(
         self, prompt: list[int], new_tokens: int, sampler: str, seed: int
     ) -> AsyncGenerator[Piece, None]:
-        """Its pieces have counts but no ids, which OpenAI's API does not give."""
         body = {"prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True, "seed": seed}
         counts = {"include_usage": True, "continuous_usage_stats": True}
-        body |= {"stream": True, "stream_options": counts, **SAMPLERS[sampler]}
+        body |= {"stream": True, "stream_options": counts, "return_token_ids": True, **SAMPLERS[sampler]}
         async with aclosing(read_events(self._http, self._url, body)) as events:
             async for event in events:
                 usage = event["usage"]
                 cached = usage["prompt_tokens_details"]["cached_tokens"]
-                yield Piece([], usage["completion_tokens"], usage["prompt_tokens"] - cached)
+                ids = [token for choice in event["choices"] for token in choice["token_ids"]]
+                yield Piece(ids, usage["completion_tokens"], usage["prompt_tokens"] - cached)
 
 
 async def _has_workers(client: RouterClient, count: int) -> bool:

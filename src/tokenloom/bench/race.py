@@ -9,13 +9,13 @@ from msgspec import Struct
 
 from tokenloom.bench.contenders import Lineup, Role
 from tokenloom.bench.floor import Floor
-from tokenloom.bench.ours import Cluster
+from tokenloom.bench.ours import ClusterOverHttp
 from tokenloom.bench.rounds import Round, run_round
 from tokenloom.bench.servers import Server
 from tokenloom.bench.workloads import Chat, Encode, Turn, Workload
 
 _SETTLE_SECONDS = 0.05  # OpenMP threads spin for a moment after their last work
-_HOPELESS = 0.75  # of the best peer's speed: no noise explains it, so it runs no more
+_HOPELESS = 0.8  # of the best peer's speed: no noise explains it, so it runs no more
 
 
 class Entry(Struct):
@@ -51,7 +51,7 @@ async def race(
             (Entry(name, role), await stack.enter_async_context(start()))
             for name, role, start in lineup.contenders(workload)
         ]
-        if workload.kind == "unshared" and lineup.starts_servers:
+        if workload.kind == "unshared" and lineup.starts_servers and lineup.baselines:
             floor = stack.enter_context(closing(Floor(lineup.settings(workload))))
             runners.append((Entry("bare llama_decode", "baseline"), floor))
         result = Result(workload.name, workload.kind, [entry for entry, _ in runners])
@@ -63,7 +63,7 @@ async def race(
             for entry, runner in reversed(runners) if number % 2 else runners:
                 await asyncio.sleep(_SETTLE_SECONDS)
                 entry.rounds.append(await _run(runner, workload, chats))
-                if isinstance(runner, Cluster) and workload.kind == "speculation":
+                if isinstance(runner, ClusterOverHttp) and workload.kind == "speculation":
                     workers = (await runner.client.status()).workers
                     entry.draft_acceptance = workers[0].draft_acceptance or None
             if workload.kind != "pause" and (peer := result.best("peer")):

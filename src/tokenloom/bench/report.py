@@ -6,6 +6,7 @@ from statistics import median
 import msgspec
 import numpy as np
 
+from tokenloom.bench.contenders import STOCK_KERNELS
 from tokenloom.bench.race import Entry, Result
 from tokenloom.bench.rounds import Round
 
@@ -20,7 +21,8 @@ HEADER = (
 
 def table_rows(result: Result) -> str:
     ours, rows = result.best("ours"), []
-    for entry in filter(None, (ours, result.best("baseline"), result.best("peer"))):
+    baselines = [entry for entry in result.entries if entry.role == "baseline"]
+    for entry in filter(None, (ours, *baselines, result.best("peer"))):
         rounds = entry.rounds
         ratio = ""
         notes = _notes(entry)
@@ -28,6 +30,9 @@ def table_rows(result: Result) -> str:
             notes = notes or _compare_pauses(ours, entry)
         elif ours and entry is not ours and all(each.tokens for each in rounds):
             ratio = "{1:.2f} ({0:.2f} to {2:.2f})".format(*_ratios(ours, entry))
+        if ours and entry.name == STOCK_KERNELS:
+            memory = f"our worker's memory is {_worker_bytes(ours) / _worker_bytes(entry):.2f} of it"
+            notes = f"{notes}; {memory}" if notes else memory
         distinct, peak = sum(each.distinct for each in rounds), max(r.peak_bytes for r in rounds)
         gaps = _milliseconds([gap for each in rounds for gap in each.gaps])
         cells = (
@@ -78,6 +83,10 @@ def _worst_gap(one: Round) -> float:
     return max(one.gaps, default=0)
 
 
+def _worker_bytes(entry: Entry) -> int:
+    return max(each.worker_bytes for each in entry.rounds)
+
+
 def _ratios(ours: Entry, theirs: Entry) -> list[float]:
     """Quartiles of the ratio in each round, so that a machine's drift cancels."""
     ratios = [a.speed / b.speed for a, b in zip(ours.rounds, theirs.rounds, strict=True)]
@@ -88,9 +97,7 @@ def _compare_pauses(ours: Entry, theirs: Entry) -> str:
     pairs = list(zip(ours.rounds, theirs.rounds, strict=True))
     pause = median(_worst_gap(b) / _worst_gap(a) for a, b in pairs)
     prompt = median(sum(a.first_token_seconds) / sum(b.first_token_seconds) for a, b in pairs)
-    return (
-        f"our worst pause is 1/{pause:.0f} of this, and our prompt takes {prompt:.2f} times as long"
-    )
+    return f"our worst pause is 1/{pause:.1f} of this, and our prompt takes {prompt:.2f} of its time"
 
 
 def _milliseconds(seconds: list[float]) -> str:

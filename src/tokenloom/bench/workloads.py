@@ -14,7 +14,6 @@ SAMPLERS: dict[str, dict[str, float]] = {
     "top-p": {"temperature": 0.8, "top_p": 0.95},
 }
 _TOKEN_IDS = range(300, 20_000)  # ordinary tokens in any vocabulary
-_KV_TOKENS_PER_SLOT = 512
 
 Encode = Callable[[str], list[int]]
 
@@ -35,17 +34,17 @@ class Workload:
     make: Callable[[random.Random, Encode], list[Chat]]
     at_once: int
     slots: int = 32
-    kv_tokens: int = 32 * _KV_TOKENS_PER_SLOT
+    kv_tokens: int = 16_384
     workers: int = 1
     sampler: str = "greedy"
-    kind: Literal["unshared", "shared", "pause", "pressure", "speculation", "http"]
+    kind: Literal["unshared", "shared", "prefill", "pause", "pressure", "speculation", "http"]
     rounds: int = 3
 
 
 def catalogue(streams: tuple[int, ...]) -> list[Workload]:
-    def sized(group: str, count: int) -> Callable[..., Workload]:
+    def sized(group: str, count: int, slot_tokens: int = 128) -> Callable[..., Workload]:
         slots = max(32, count)
-        kv_tokens = slots * _KV_TOKENS_PER_SLOT
+        kv_tokens = slots * slot_tokens
         name = f"{group}-{count}"
         return partial(
             Workload, name=name, at_once=count, slots=slots, kv_tokens=kv_tokens, rounds=5
@@ -59,6 +58,7 @@ def catalogue(streams: tuple[int, ...]) -> list[Workload]:
             for count, sampler in [*unshared, (max(streams), "top-p")]
         ),
         sized("http", max(streams))(make=partial(_unshared, max(streams)), kind="http"),
+        Workload(name="prefill", make=_prefill, at_once=1, slots=4, kv_tokens=4096, kind="prefill"),
         Workload(
             name="prefix", make=_prefix, at_once=16, slots=16, kv_tokens=20_480, kind="shared"
         ),
@@ -69,7 +69,7 @@ def catalogue(streams: tuple[int, ...]) -> list[Workload]:
             name="pressure", make=_pressure, at_once=16, slots=16, kv_tokens=1024, kind="pressure"
         ),
         *(
-            sized(group, count)(make=partial(make, count), sampler=sampler, kind="speculation")
+            sized(group, count, 256)(make=partial(make, count), sampler=sampler, kind="speculation")
             for group, make, sampler in (("copy", _copy, "greedy"), ("free", _free, "top-k"))
             for count in streams
         ),
@@ -87,6 +87,10 @@ def _answer_length(streams: int) -> int:
 
 def _unshared(streams: int, rng: random.Random, _: Encode) -> list[Chat]:
     return [[Turn(_noise(rng, 16), _answer_length(streams))] for _ in range(streams)]
+
+
+def _prefill(rng: random.Random, _: Encode) -> list[Chat]:
+    return [[Turn(_noise(rng, 512), 1)]]
 
 
 def _prefix(rng: random.Random, _: Encode) -> list[Chat]:

@@ -162,13 +162,14 @@ def _print_table(cluster: ClusterStatus) -> None:
         f"queued {cluster.queued_requests}"
     )
     table = Table(box=None, pad_edge=False)
-    for heading in ("worker", "model", "device", "requests", "KV", "generated", "cached", "drafts"):
+    headings = ("worker", "model", "device", "kernels", "requests", "KV", "generated", "cached")
+    for heading in (*headings, "drafts"):
         table.add_column(heading, overflow="fold")
     for worker in cluster.workers:
         cached = sum(worker.cached_tokens.values())
         table.add_row(
             printable(worker.name) + (" (stuck)" if worker.is_stalled else ""),
-            *map(printable, (worker.model, worker.device)),
+            *map(printable, (worker.model, worker.device, worker.kernels)),
             f"{worker.requests}/{worker.max_seqs}",
             f"{worker.kv_tokens_used}/{worker.kv_tokens}",
             str(worker.generated_tokens),

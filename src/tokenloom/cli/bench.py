@@ -29,6 +29,7 @@ def bench(
     draft: str | None = None,
     flag: Verbatim = (),
     peer_flag: Verbatim = (),
+    baselines: bool = True,
     seed: int | None = None,
     json: Path | None = None,
     plot: Path | None = None,
@@ -57,6 +58,8 @@ def bench(
         Another flag for `tokenloom serve`. May be repeated.
     peer_flag
         Another flag for llama-server. May be repeated.
+    baselines
+        Also time our cluster on stock kernels, and a bare decoding loop.
     seed
         Default: 0, or against running servers a random one, which their caches have not seen.
     json
@@ -75,6 +78,7 @@ def bench(
     from tokenloom.bench.workloads import catalogue
     from tokenloom.models.load_tokenizer import load_tokenizer
     from tokenloom.models.resolve import resolve_model, resolve_tokenizer
+    from tokenloom.worker.kernels.selection import load_kernels
     from tokenloom.worker.llama.devices import cpu_features
 
     known = catalogue(streams)
@@ -96,12 +100,14 @@ def bench(
         peer_flags=peer_flag,
         router=against_router,
         urls=against_url,
+        baselines=baselines,
     )
     if seed is None:
         seed = 0 if lineup.starts_servers else secrets.randbelow(1 << 30)
     setup = {"model": lineup.model.name, "threads": str(lineup.threads), "seed": str(seed)}
     if lineup.starts_servers:
         setup["tokenloom"] = cpu_features()
+        setup["kernels"] = load_kernels().name
     if lineup.llama_server:
         setup["llama-server"] = server_features(lineup.llama_server)
     print(*(f"{name}: {value}" for name, value in setup.items()), "", report.HEADER, sep="\n")
