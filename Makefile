@@ -12,6 +12,9 @@ endif
 
 UV := .tools/bin/uv
 INSTALLED := .venv/.backend-$(BACKEND)
+KERNELS := .venv/.kernels
+NATIVE := $(wildcard worker/kernels/native/*)
+OTHER_NATIVE := $(wildcard benchmarks/*.cpp tests/kernels/*.cpp tests/kernels/*.h)
 # No multimodal library, no TLS, no "common" library.
 UNUSED_PARTS := -DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF \
 	-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/library-only.cmake
@@ -29,12 +32,14 @@ lint: setup
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	.venv/bin/clang-format --dry-run --Werror $(NATIVE) $(OTHER_NATIVE)
+	.venv/bin/python scripts/tidy.py
 
 bench: setup
 	peer=$$(.venv/bin/python -m benchmarks.peer_build) && \
 		.venv/bin/tokenloom bench --llama-server "$$peer" $(ARGS)
 
-setup: $(INSTALLED)
+setup: $(KERNELS)
 
 pins: $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.11 --extra dev --no-header \
@@ -52,4 +57,9 @@ $(INSTALLED): pyproject.toml constraints.txt | $(UV)
 		--constraint constraints.txt --editable ".[dev]" --reinstall-package llama-cpp-python \
 		--config-settings-package llama-cpp-python:cmake.define.$(BACKEND_$(BACKEND))
 	@rm -f .venv/.backend-*
+	@touch $@ $(KERNELS)
+
+# Installing the package has built them. This is for when they have changed since.
+$(KERNELS): $(NATIVE) setup.py | $(INSTALLED)
+	.venv/bin/python setup.py --quiet build_ext --inplace
 	@touch $@

@@ -20,7 +20,8 @@ int64_t multiply(int64_t rounds) {
             sum = Dot<WIDE>::add(sum, weights, activations);
         }
     }
-    UNROLLED for (int i = 1; i < SUMS; i++) sums[0] += sums[i];
+    UNROLLED for (int i = 1; i < SUMS; i++)
+        sums[0] += sums[i];
     asm volatile("" : : "r"(sums[0][0]));
     return rounds * SUMS * LANES * 4;
 }

@@ -14,8 +14,8 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from setup import FLAGS, NATIVE, kernel_flags
 
+from setup import FLAGS, NATIVE, kernel_flags
 from tokenloom.hardware import usable_cores
 from tokenloom.worker.kernels.libraries import INSTRUCTION_SETS, runnable_sets
 

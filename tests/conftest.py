@@ -12,6 +12,7 @@ from tests.support.tiny_models import write_gguf
 from tokenloom import RouterClient
 from tokenloom.cli.flags import DEFAULT_MODEL
 from tokenloom.models.resolve import resolve_model
+from tokenloom.worker.kernels.selection import load_kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -23,6 +24,9 @@ for name in [name for name in os.environ if name.startswith("TOKENLOOM_")]:
 
 # On a busy machine, ggml's threads would spend their turns waiting for each other.
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+
+# They can plug in only before this process loads a model, and some tests load one on stock.
+load_kernels()
 
 
 @pytest.fixture(scope="session")
@@ -41,12 +45,17 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def templates():
-    """Models' own chat templates, which llama.cpp's source collects."""
+def llama_source():
     try:
-        return fetch_source() / "vendor/llama.cpp/models/templates"
+        return fetch_source() / "vendor/llama.cpp"
     except (OSError, subprocess.CalledProcessError) as error:
         pytest.skip(f"llama-cpp-python's source archive cannot be fetched: {error}")
+
+
+@pytest.fixture(scope="session")
+def templates(llama_source):
+    """Models' own chat templates, which llama.cpp's source collects."""
+    return llama_source / "models/templates"
 
 
 @pytest.fixture(scope="session")

@@ -22,13 +22,15 @@ def test_it_gives_a_table_json_and_a_plot(model, tmp_path):
         f"--json={figures}",
         f"--plot={plot}",
     )
-    result = run_cli("bench", "greedy-8", "http-32", "prefix", "chats", *options)
+    result = run_cli("bench", "greedy-8", "http-32", "prefill", "prefix", "chats", *options)
     assert result.returncode == 0, result.stderr
     assert "| greedy-8 | bare llama_decode |" in result.stdout and "<svg" in plot.read_text()
+    assert result.stdout.count("| tokenloom, stock kernels |") == 4
     rounds = {
         r["workload"]: r["entries"][0]["rounds"][0]
         for r in json.loads(figures.read_text())["results"]
     }
+    assert rounds.pop("prefill")["tokens"] == 512
     assert [each["tokens"] for each in rounds.values()] == [8 * 48, 32 * 24, 32 * 32, 16 * 3 * 24]
     for each in rounds.values():
         assert len(each["gaps"]) + len(each["first_token_seconds"]) == each["tokens"]

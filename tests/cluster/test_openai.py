@@ -57,6 +57,16 @@ def test_n_and_seed_number_the_choices_prompt_by_prompt(api):
     assert [text[:5] for text in streamed] == ["My do"] * 2 + ["1, 2,"] * 2
 
 
+def test_return_token_ids_gives_the_answers_ids(api, real_cluster):
+    expected = real_cluster.client.generate([504, 3575], max_new_tokens=6, temperature=0).token_ids
+    options = {"prompt": [504, 3575], "max_tokens": 6, **GREEDY}
+    assert not hasattr(api.completions.create(**options).choices[0], "token_ids")
+    options["extra_body"] = {"return_token_ids": True}
+    assert api.completions.create(**options).choices[0].token_ids == expected
+    events = api.completions.create(stream=True, **options)
+    assert [token for event in events for token in event.choices[0].token_ids] == expected
+
+
 def test_stop_and_the_wires_own_fields(api):
     counting = {"prompt": "1, 2, 3,", "model": "smol", "max_tokens": 12}
     (choice,) = api.completions.create(stop=[", 6"], extra_body={"top_k": 1}, **counting).choices

@@ -14,6 +14,7 @@ import pytest
 from tests.deploy.programs import ROOT, run
 from tests.support.processes import run_cli
 from tokenloom.models.llama.binding import TESTED_VERSION
+from tokenloom.worker.kernels.selection import load_kernels
 
 DEPENDENCIES = Path(sysconfig.get_path("purelib"))
 
@@ -25,10 +26,10 @@ def dist(tmp_path_factory):
     return folder
 
 
-def install(folder, source):
+def install(folder, source, **options):
     """Gives the new environment's site-packages."""
     run(sys.executable, "-m", "venv", folder)
-    run(folder / "bin/pip", "install", "--no-deps", source, cwd=folder)
+    run(folder / "bin/pip", "install", "--no-deps", "--no-cache-dir", source, cwd=folder, **options)
     return next(folder.glob("lib/*/site-packages"))
 
 
@@ -36,7 +37,8 @@ def test_the_wheel_has_every_file_and_nothing_else(dist):
     names = zipfile.ZipFile(next(dist.glob("*.whl"))).namelist()
     walk = os.walk(ROOT / "src/tokenloom", followlinks=True)
     files = [Path(top, name) for top, _, files in walk for name in files if ".pyc" not in name]
-    expected = {str(path.relative_to(ROOT / "src")) for path in files}
+    expected = {str(path.relative_to(ROOT / "src")) for path in files if "native" not in path.parts}
+    assert any(name.endswith("/_cpu.abi3.so") for name in names)
     assert {name for name in names if ".dist-info/" not in name} == expected
     assert "tokenloom/py.typed" in names and any(name.endswith("/LICENSE") for name in names)
 
@@ -63,12 +65,15 @@ def test_each_kind_of_install_serves(dist, tmp_path, cluster, tiny_model, kind):
             assert "<title>tokenloom</title>" in httpx.get(cluster.url).text
             reply = cluster.openai().completions.create(model="tiny", prompt="Hi", max_tokens=1)
             assert reply.usage.completion_tokens == 1
+            assert cluster.ready().workers[0].kernels == load_kernels().name != "stock"
         finally:
             server.terminate()
 
 
-def test_the_client_needs_only_pyzmq_and_msgspec(dist, tmp_path, real_cluster):
-    install(tmp_path, next(dist.glob("*.whl")))
+def test_the_client_needs_only_pyzmq_and_msgspec_and_no_compiler(dist, tmp_path, real_cluster):
+    no_compiler = os.environ | dict.fromkeys(("CC", "CXX"), str(tmp_path / "none"))
+    site = install(tmp_path, next(dist.glob("*.tar.gz")), env=no_compiler)
+    assert not list(site.glob("tokenloom/**/*.so"))
     run(tmp_path / "bin/pip", "install", "pyzmq", "msgspec")
     listed = run(tmp_path / "bin/pip", "freeze").splitlines()
     assert [line[:5] for line in listed] == ["msgsp", "pyzmq", "token"]

@@ -39,7 +39,9 @@ def quantise(values: NDArray[Any], kind: int) -> NDArray[np.uint8]:
     """The bytes of `values` in a ggml type, row after row."""
     floats = np.ascontiguousarray(values, np.float32)
     out, width = np.empty(floats.nbytes, np.uint8), floats.shape[-1]
-    size = _quantise(kind, floats.ctypes.data, out.ctypes.data, 0, floats.size // width, width, None)
+    size = _quantise(
+        kind, floats.ctypes.data, out.ctypes.data, 0, floats.size // width, width, None
+    )
     return out[:size]
 
 
@@ -62,7 +64,9 @@ class Graph(ExitStack):
     def compute(self, operation: str, *arguments: int | float, threads: int) -> NDArray[np.float32]:
         """The flat result of `ggml_<operation>`, whose arguments are tensors and floats."""
         types = [ctypes.c_float if isinstance(each, float) else c_void_p for each in arguments]
-        node = c_function(f"ggml_{operation}", c_void_p, c_void_p, *types)(self._context, *arguments)
+        node = c_function(f"ggml_{operation}", c_void_p, c_void_p, *types)(
+            self._context, *arguments
+        )
         graph = _new_graph(self._context)
         _add_node(graph, node)
         _compute(self._context, graph, threads)

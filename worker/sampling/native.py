@@ -8,7 +8,7 @@ from ctypes import c_char_p, c_int64, c_void_p
 from tokenloom.worker.kernels.selection import Kernels
 from tokenloom.worker.sampling.sampler import Draw, Sampler
 
-_DRAW = struct.Struct("PQqqddd")  # `Draw` in kernels/native/sampling.cpp
+_DRAW = struct.Struct("PQqqddd")  # `Draw` in kernels/native/sampling.h
 _SEED_MASK = 2**64 - 1
 _MOST_TOP_K = 2**63 - 1  # the wire's integers go further
 
@@ -24,23 +24,27 @@ class NativeSampler(Sampler):
         self._tickets_address = self._tickets.ctypes.data
 
     def sample_batch(self, draws: Sequence[Draw]) -> list[int | None]:
-        packed = b"".join(
-            [
-                _DRAW.pack(
-                    logits.ctypes.data,
-                    seed & _SEED_MASK,
-                    position,
-                    1 if params.is_greedy else min(params.top_k, _MOST_TOP_K),
-                    params.temperature,
-                    params.top_p,
-                    params.min_p,
-                )
-                for logits, params, seed, position in draws
-            ]
-        )
+        packed = pack_draws(draws)
         tokens = (c_int64 * len(draws))()
         self._sample(packed, len(draws), self._size, self._tickets_address, self._threads, tokens)
         return [token if token >= 0 else None for token in tokens]
+
+
+def pack_draws(draws: Sequence[Draw]) -> bytes:
+    return b"".join(
+        [
+            _DRAW.pack(
+                logits.ctypes.data,
+                seed & _SEED_MASK,
+                position,
+                1 if params.is_greedy else min(params.top_k, _MOST_TOP_K),
+                params.temperature,
+                params.top_p,
+                params.min_p,
+            )
+            for logits, params, seed, position in draws
+        ]
+    )
 
 
 def open_sampler(vocabulary_size: int, kernels: Kernels, threads: int) -> Sampler:

@@ -87,7 +87,12 @@ class ClusterOverHttp:
     ) -> AsyncGenerator[Piece, None]:
         body = {"prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True, "seed": seed}
         counts = {"include_usage": True, "continuous_usage_stats": True}
-        body |= {"stream": True, "stream_options": counts, "return_token_ids": True, **SAMPLERS[sampler]}
+        body |= {
+            "stream": True,
+            "stream_options": counts,
+            "return_token_ids": True,
+            **SAMPLERS[sampler],
+        }
         async with aclosing(read_events(self._http, self._url, body)) as events:
             async for event in events:
                 usage = event["usage"]

@@ -31,7 +31,9 @@ def table_rows(result: Result) -> str:
         elif ours and entry is not ours and all(each.tokens for each in rounds):
             ratio = "{1:.2f} ({0:.2f} to {2:.2f})".format(*_ratios(ours, entry))
         if ours and entry.name == STOCK_KERNELS:
-            memory = f"our worker's memory is {_worker_bytes(ours) / _worker_bytes(entry):.2f} of it"
+            memory = (
+                f"our worker's memory is {_worker_bytes(ours) / _worker_bytes(entry):.2f} of it"
+            )
             notes = f"{notes}; {memory}" if notes else memory
         distinct, peak = sum(each.distinct for each in rounds), max(r.peak_bytes for r in rounds)
         gaps = _milliseconds([gap for each in rounds for gap in each.gaps])
@@ -97,7 +99,9 @@ def _compare_pauses(ours: Entry, theirs: Entry) -> str:
     pairs = list(zip(ours.rounds, theirs.rounds, strict=True))
     pause = median(_worst_gap(b) / _worst_gap(a) for a, b in pairs)
     prompt = median(sum(a.first_token_seconds) / sum(b.first_token_seconds) for a, b in pairs)
-    return f"our worst pause is 1/{pause:.1f} of this, and our prompt takes {prompt:.2f} of its time"
+    return (
+        f"our worst pause is 1/{pause:.1f} of this, and our prompt takes {prompt:.2f} of its time"
+    )
 
 
 def _milliseconds(seconds: list[float]) -> str:

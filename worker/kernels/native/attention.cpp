@@ -38,7 +38,8 @@ struct Job {
         // cut into a task for each thread, by cells as far as its heads cannot be shared evenly.
         const int64_t blocks = std::ssize(plan->blocks);
         const int64_t most_parts = std::max<int64_t>(1, plan->blocks.back().cost / LEAST_PART_COST);
-        ranges = blocks > 1 ? divide_up(TASKS_PER_THREAD * threads, blocks) : std::gcd(k.ne[2], threads);
+        ranges =
+            blocks > 1 ? divide_up(TASKS_PER_THREAD * threads, blocks) : std::gcd(k.ne[2], threads);
         if (blocks == 1 && ranges * most_parts < threads) ranges = threads;
         ranges = std::min(ranges, k.ne[2]);
         parts = std::clamp<int64_t>(threads / (blocks * ranges), 1, most_parts);
@@ -63,8 +64,8 @@ struct Job {
                           : static_cast<float*>(node->data);
         out += (token * heads + head) * size;
         std::fill_n(out, size, 0.0F);
-        query(part, token, head) = {
-            Floats{}, q.row<float>(token % q.ne[1], head, token / q.ne[1]), out, NO_SCORE};
+        query(part, token, head) = {Floats{}, q.row<float>(token % q.ne[1], head, token / q.ne[1]),
+                                    out, NO_SCORE};
     }
 
     // Joins the parts and the head's sink, which takes weight and has no value.
@@ -94,7 +95,8 @@ struct Job {
 
 // Takes all the queries that see a tile through one KV head of it.
 template <class Cache>
-void attend_to_tile(Job& job, Query* block_queries, const CellTile& tile, int64_t head, const TileRows& rows) {
+void attend_to_tile(Job& job, Query* block_queries, const CellTile& tile, int64_t head,
+                    const TileRows& rows) {
     const auto in_groups = [&](const auto& source) {
         const int64_t total = tile.viewer_count * job.group;
         const Viewer* viewer = tile.viewers;
@@ -117,8 +119,8 @@ void attend_to_tile(Job& job, Query* block_queries, const CellTile& tile, int64_
     thread_local std::vector<Floats> memory;
     const int64_t key_size = rows.keys.size, value_size = rows.values.size;
     Job::grow(memory, (key_size + value_size) * TILE_CELLS / LANES);
-    const StagedTile staged{memory.data(), memory.data() + key_size * TILE_CELLS / LANES,
-                            key_size, value_size};
+    const StagedTile staged{memory.data(), memory.data() + key_size * TILE_CELLS / LANES, key_size,
+                            value_size};
     staged.fill<Cache>(rows);
     in_groups(staged);
 }
@@ -153,7 +155,8 @@ void run_task(Job& job, int64_t task) {
             else attend_to_tile<Q8Cache>(job, queries, *tile, head, rows);
         }
     }
-    if (job.parts == 1) for_each_query([&](int64_t token, int64_t head) { job.finish(token, head); });
+    if (job.parts == 1)
+        for_each_query([&](int64_t token, int64_t head) { job.finish(token, head); });
 }
 
 // Layers with the same mask share a plan. A sliding-window model has two masks.
@@ -202,13 +205,14 @@ bool Attention::work_size(int, const Tensor*, size_t&) {
 
 bool Attention::compute_forward(ComputeParams* params, Tensor* node) {
     void* pool = params->threadpool;
+    auto* shared = static_cast<Job**>(params->wdata);
     if (params->ith == 0) {
         own_job.set(*node, plan_cache.get(*node), params->nth);
-        store(params->wdata, &own_job);
+        *shared = &own_job;
         ggml.chunk_set(pool, params->nth);
     }
     ggml.barrier(pool);
-    Job& job = *load<Job*>(params->wdata);
+    Job& job = **shared;
     if (!job.plan->is_usable) {
         ggml.barrier(pool);  // ggml is about to write over the work buffer
         return false;

@@ -90,7 +90,7 @@ void AttentionPlan::build(const Tensor& node) {
             is_usable &= mark_cells(node, token, sets, seen);
         }
         for (SeenCell& each : seen) each.tokens = std::exchange(sets[each.cell], 0);
-        if (!std::is_sorted(seen.begin(), seen.end())) std::stable_sort(seen.begin(), seen.end());
+        if (!std::is_sorted(seen.begin(), seen.end())) std::sort(seen.begin(), seen.end());
         cut_tiles(seen, k.ne[1], block);
     }
 }

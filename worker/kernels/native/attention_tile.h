@@ -47,8 +47,10 @@ struct CacheRows {
           size(cache.ne[0]),
           bytes(cache.type == Type::F16 ? size * 2 : size / 32 * int64_t(sizeof(Q8_0))) {
         const char* first = cache.row<char>(0, head, tile.stream);
-        for (int c = 0; c < round_up(tile.cell_count, LANES); c++) {
-            rows[c] = first + tile.cells[std::min(c, tile.cell_count - 1)] * cache.nb[1];
+        const char* row = first;
+        for (int c = 0; c < round_up(count, LANES); c++) {
+            if (c < count) row = first + tile.cells[c] * cache.nb[1];
+            rows[c] = row;
         }
     }
 };
@@ -106,7 +108,7 @@ struct DirectTile {
                     }
                 }
                 UNROLLED for (int n = 0; n < N; n++) {
-                    UNROLLED for (int c = 0; c < AT_ONCE; c++) dots[n][lane + c] = sums[n][c];
+                    UNROLLED for (int c = 0; c < AT_ONCE; c++) { dots[n][lane + c] = sums[n][c]; }
                 }
             }
             for (int n = 0; n < N; n++) store(scores[n] + first, sum_each(dots[n]));
@@ -130,10 +132,14 @@ struct StagedTile {
             for (int c = 0; c < LANES; c++) tile.prefetch(first + c);
             for (int64_t d = 0; d < key_size; d += LANES) {
                 Floats square[LANES];
-                UNROLLED for (int c = 0; c < LANES; c++) square[c] = Cache::read(k.rows[first + c], d);
+                UNROLLED for (int c = 0; c < LANES; c++) {
+                    square[c] = Cache::read(k.rows[first + c], d);
+                }
                 transpose(square);
                 Floats* to = keys + (d * TILE_CELLS + first) / LANES;
-                UNROLLED for (int i = 0; i < LANES; i++) to[i * TILE_CELLS / LANES] = square[i];
+                UNROLLED for (int i = 0; i < LANES; i++) {
+                    to[i * TILE_CELLS / LANES] = square[i];
+                }
             }
         }
         Floats* to = values;
@@ -145,14 +151,16 @@ struct StagedTile {
     template <int N>
     INLINE void score(Query* const* queries, int cells, Scores& scores) const {
         const float* q[N];
-        UNROLLED for (int n = 0; n < N; n++) q[n] = queries[n]->q;
+        UNROLLED for (int n = 0; n < N; n++) { q[n] = queries[n]->q; }
         in_runs<TILE_VECTORS<N>>(cells, [&]<int V>(int64_t first) {
             const Floats* from = keys + first / LANES;
             Floats sums[N][V] = {};
             accumulate(sums, q, 0, key_size,
                        [&](int64_t d, int v) { return from[d * (TILE_CELLS / LANES) + v]; });
             UNROLLED for (int n = 0; n < N; n++) {
-                UNROLLED for (int v = 0; v < V; v++) store(scores[n] + first + v * LANES, sums[n][v]);
+                UNROLLED for (int v = 0; v < V; v++) {
+                    store(scores[n] + first + v * LANES, sums[n][v]);
+                }
             }
         });
     }
@@ -206,16 +214,20 @@ template <int N, class Tile>
 void add_values(const Tile& tile, Query* const* queries, const float (*weights)[TILE_CELLS],
                 int begin, int end, int64_t size) {
     const float* rows[N];
-    UNROLLED for (int n = 0; n < N; n++) rows[n] = weights[n];
+    UNROLLED for (int n = 0; n < N; n++) { rows[n] = weights[n]; }
     in_runs<TILE_VECTORS<N>>(size, [&]<int V>(int64_t d) {
         Floats sums[N][V];
         UNROLLED for (int n = 0; n < N; n++) {
-            UNROLLED for (int v = 0; v < V; v++) sums[n][v] = load<Floats>(queries[n]->out + d + v * LANES);
+            UNROLLED for (int v = 0; v < V; v++) {
+                sums[n][v] = load<Floats>(queries[n]->out + d + v * LANES);
+            }
         }
         accumulate(sums, rows, begin, end,
                    [&](int64_t cell, int v) { return tile.value(cell, d + v * LANES); });
         UNROLLED for (int n = 0; n < N; n++) {
-            UNROLLED for (int v = 0; v < V; v++) store(queries[n]->out + d + v * LANES, sums[n][v]);
+            UNROLLED for (int v = 0; v < V; v++) {
+                store(queries[n]->out + d + v * LANES, sums[n][v]);
+            }
         }
     });
 }

@@ -16,7 +16,7 @@ namespace {
 
 constexpr int64_t HUGE_PAGE = 2 << 20;
 
-extern BufferType buffer_type;
+BufferType buffer_type;
 
 struct Extension final : ExtraBufferType {
     MatMul matmul;
@@ -45,14 +45,14 @@ struct Extension final : ExtraBufferType {
     }
 };
 
-// Never destroyed, because ggml keeps it until the process ends.
-Extension& extension = *new Extension;
+Extension extension;
 
 // Weights are read from end to end in every step, and small pages would miss the TLB throughout.
 void ask_for_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] size_t size) {
 #if defined(MADV_HUGEPAGE)
     const size_t before = -reinterpret_cast<uintptr_t>(data) % HUGE_PAGE;
-    if (size > before) madvise(data + before, (size - before) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    if (size > before)
+        madvise(data + before, (size - before) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
 #endif
 }
 
@@ -61,7 +61,8 @@ Buffer* allocate(BufferType*, size_t size) {
     if (!buffer) return nullptr;
     ask_for_huge_pages(static_cast<char*>(buffer->get_base(buffer)), size);
     buffer->buft = &buffer_type;
-    buffer->set_tensor = [](Buffer*, Tensor* weights, const void* data, size_t offset, size_t bytes) {
+    buffer->set_tensor = [](Buffer*, Tensor* weights, const void* data, size_t offset,
+                            size_t bytes) {
         if (offset || bytes != weights->nb[3]) std::abort();  // llama.cpp loads whole tensors
         pack(*weights, data);
     };
@@ -69,19 +70,16 @@ Buffer* allocate(BufferType*, size_t size) {
     return buffer;
 }
 
-BufferType buffer_type = {
-    .get_name = [](BufferType*) { return "CPU_TOKENLOOM"; },
-    .alloc_buffer = allocate,
-    .get_alignment = [](BufferType*) { return size_t{CACHE_LINE}; },
-    .get_alloc_size = [](BufferType*, const Tensor* weights) { return packed_bytes(*weights); },
-};
-
 }  // namespace
 
 size_t tokenloom_tensor_size() { return sizeof(Tensor); }
 
 BufferType* tokenloom_install(const Ggml* loaded) {
     ggml = *loaded;
+    buffer_type.get_name = [](BufferType*) { return "CPU_TOKENLOOM"; };
+    buffer_type.alloc_buffer = allocate;
+    buffer_type.get_alignment = [](BufferType*) { return size_t{CACHE_LINE}; };
+    buffer_type.get_alloc_size = [](BufferType*, const Tensor* of) { return packed_bytes(*of); };
     buffer_type.device = ggml.cpu_device;
     buffer_type.context = static_cast<ExtraBufferType*>(&extension);
     ggml.extra_buffer_types->insert(ggml.extra_buffer_types->begin(), &buffer_type);

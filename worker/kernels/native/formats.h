@@ -104,9 +104,12 @@ struct Q4_0 {
 };
 
 struct IQ4_NL : Q4_0 {
-    static constexpr Format FORMAT{
-        .block = 32, .group = 32, .bits = 4, .zero = WIDE_ZERO, .is_wide = true,
-        .table = Table::IQ4};
+    static constexpr Format FORMAT{.block = 32,
+                                   .group = 32,
+                                   .bits = 4,
+                                   .zero = WIDE_ZERO,
+                                   .is_wide = true,
+                                   .table = Table::IQ4};
 };
 
 struct Q5_0 {
@@ -125,9 +128,12 @@ struct Q5_0 {
 };
 
 struct MXFP4 {
-    static constexpr Format FORMAT{
-        .block = 32, .group = 32, .bits = 4, .zero = FP4_ZERO, .has_exponent = true,
-        .table = Table::FP4};
+    static constexpr Format FORMAT{.block = 32,
+                                   .group = 32,
+                                   .bits = 4,
+                                   .zero = FP4_ZERO,
+                                   .has_exponent = true,
+                                   .table = Table::FP4};
     uint8_t exponent, nibbles[16];
 
     void unpack(Unpacked& to) const {
@@ -174,9 +180,12 @@ struct Q6_K {
 };
 
 struct IQ4_XS {
-    static constexpr Format FORMAT{
-        .block = 256, .group = 32, .bits = 4, .zero = WIDE_ZERO, .is_wide = true,
-        .table = Table::IQ4};
+    static constexpr Format FORMAT{.block = 256,
+                                   .group = 32,
+                                   .bits = 4,
+                                   .zero = WIDE_ZERO,
+                                   .is_wide = true,
+                                   .table = Table::IQ4};
     uint16_t scale, scales_high;
     uint8_t scales_low[4], nibbles[128];
 

@@ -29,7 +29,9 @@ struct Panels {
           bytes(type.panel_bytes(width)),
           data(static_cast<char*>(weights.data)) {}
 
-    char* at(int64_t matrix, int64_t panel) const { return data + (matrix * count + panel) * bytes; }
+    char* at(int64_t matrix, int64_t panel) const {
+        return data + (matrix * count + panel) * bytes;
+    }
     Columns columns(int64_t panel) const {
         return {panel * PANEL, std::min<int64_t>(PANEL, height - panel * PANEL)};
     }
@@ -56,7 +58,8 @@ class Product {
         offsets[1] = offsets[0] + lines(x.rows() * activation_bytes);
         offsets[2] = offsets[1] + lines(node.rows() * sizeof(Row));
         offsets[3] = offsets[2] + lines((matrices + 1) * sizeof(int));
-        offsets[4] = offsets[3] + lines((matrices + node.rows() / LEAST_BATCH_ROWS) * sizeof(Batch));
+        offsets[4] =
+            offsets[3] + lines((matrices + node.rows() / LEAST_BATCH_ROWS) * sizeof(Batch));
     }
 
     size_t work_bytes(int threads) const {
@@ -183,7 +186,7 @@ size_t packed_bytes(const Tensor& weights) {
     return weights.ne[2] * panels.count * panels.bytes;
 }
 
-void pack(Tensor& weights, const void* from_file) {
+void pack(const Tensor& weights, const void* from_file) {
     const Panels panels(weights);
     for (int64_t matrix = 0; matrix < weights.ne[2]; matrix++) {
         for (int64_t panel = 0; panel < panels.count; panel++) {
@@ -234,7 +237,8 @@ bool GetRows::compute_forward(ComputeParams* params, Tensor* node) {
     const Tensor& ids = *node->src[1];
     for (int64_t i = params->ith; i < ids.ne[0]; i += params->nth) {
         const auto id = load<int32_t>(ids.row<char>(0) + i * ids.nb[0]);
-        panels.type.get_row(panels.at(0, id / PANEL), id % PANEL, panels.width, node->row<float>(i));
+        panels.type.get_row(panels.at(0, id / PANEL), id % PANEL, panels.width,
+                            node->row<float>(i));
     }
     return true;
 }

@@ -6,7 +6,7 @@
 namespace tokenloom {
 
 size_t packed_bytes(const Tensor& weights);
-void pack(Tensor& weights, const void* from_file);
+void pack(const Tensor& weights, const void* from_file);
 
 struct MatMul final : TensorTraits {
     static bool handles(const Tensor& node);

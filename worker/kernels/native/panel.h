@@ -93,7 +93,6 @@ struct PanelBlock {
 };
 
 // The same weights with a byte each, which many rows can then use without unpacking them again.
-// `bits` no longer bounds the values, so a tile of this format is told the original.
 constexpr Format expanded(Format format) {
     format.bits = 8;
     format.table = Table::NONE;

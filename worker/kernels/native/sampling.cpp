@@ -1,24 +1,16 @@
-// Samples a batch of rows. It gives the tokens that worker/sampling/sampler.py does, which
-// explains the method, unless two candidates tie to within rounding.
+#include "sampling.h"
 
 #include <algorithm>
 #include <atomic>
 #include <cfloat>
 #include <cmath>
+#include <system_error>
 #include <thread>
 #include <vector>
 
 #include "simd.h"
 
 namespace tokenloom {
-
-struct Draw {
-    const float* logits;
-    uint64_t seed;
-    int64_t position;
-    int64_t top_k;  // 1 is greedy, and 0 or less is no limit
-    double temperature, top_p, min_p;
-};
 
 namespace {
 
@@ -68,7 +60,8 @@ class RowSampler {
         tickets = all_tickets;
         if (!find_tops()) return NO_TOKEN;
         if (draw.top_k == 1) {
-            const float* run = logits + (std::find(tops.begin(), tops.end(), top) - tops.begin()) * RUN;
+            const float* run =
+                logits + (std::find(tops.begin(), tops.end(), top) - tops.begin()) * RUN;
             return std::find(run, logits + size, top) - logits;
         }
         const uint64_t key = derive(derive(draw.seed, 0), draw.position);
@@ -156,7 +149,8 @@ class RowSampler {
         for (int64_t member = 0; member < members; member++) {
             const int64_t first = member * groups, count = std::min(groups, size - first);
             for (int64_t at = 0; at < stride; at += LANES) {
-                const Floats x = load_some(logits + first + std::min(at, count), count - at, -INFINITY);
+                const Floats x =
+                    load_some(logits + first + std::min(at, count), count - at, -INFINITY);
                 const Floats weight = x >= least ? exp2((x - top) * scale) : Floats{};
                 store(&weights[member * stride + at], weight);
                 store(&sums[at], load<Floats>(&sums[at]) + weight);
@@ -205,10 +199,8 @@ class RowSampler {
 
 }  // namespace
 
-// Writes -1 for a row in which no token is allowed.
-extern "C" __attribute__((visibility("default"))) void tokenloom_sample(
-    const Draw* draws, int64_t count, int64_t vocabulary_size, const uint64_t* tickets,
-    int64_t threads, int64_t* tokens) {
+void tokenloom_sample(const Draw* draws, int64_t count, int64_t vocabulary_size,
+                      const uint64_t* tickets, int64_t threads, int64_t* tokens) {
     std::atomic<int64_t> next = 0;
     const auto work = [&] {
         thread_local RowSampler sampler;

@@ -106,7 +106,8 @@ INLINE Floats exp2(Floats x) {
     const Floats rounded = x + ROUNDER;
     const Floats fraction = x - (rounded - ROUNDER);
     Floats power = splat(1.32647274e-3F);
-    UNROLLED for (const float c : {9.67151299e-3F, 5.55073358e-2F, 0.240222424F, 0.693147F, 1.0F}) {
+    UNROLLED for (const float c :
+                    {9.67151299e-3F, 5.55073358e-2F, 0.240222424F, 0.693147F, 1.0F}) {
         power = fma(power, fraction, splat(c));
     }
     return power * Floats(Words(rounded) << 23);
@@ -118,12 +119,12 @@ constexpr float LOG2_E = 1.44269504F;
 template <int N, int V, class Load>
 INLINE void accumulate(Floats (&sums)[N][V], const float* const* a, int64_t begin, int64_t end,
                        Load b) {
-    _Pragma("GCC unroll 2") for (int64_t k = begin; k < end; k++) {
+    TWICE_UNROLLED for (int64_t k = begin; k < end; k++) {
         Floats factors[V];
-        UNROLLED for (int v = 0; v < V; v++) factors[v] = b(k, v);
+        UNROLLED for (int v = 0; v < V; v++) { factors[v] = b(k, v); }
         UNROLLED for (int n = 0; n < N; n++) {
             const Floats x = splat(a[n][k]);
-            UNROLLED for (int v = 0; v < V; v++) sums[n][v] = fma(factors[v], x, sums[n][v]);
+            UNROLLED for (int v = 0; v < V; v++) { sums[n][v] = fma(factors[v], x, sums[n][v]); }
         }
     }
 }

@@ -33,7 +33,9 @@ struct Activations {
 
     INLINE void set(const float* x) {
         Floats tops = {};
-        UNROLLED for (int i = 0; i < F.block; i += LANES) tops = max(tops, abs(load<Floats>(x + i)));
+        UNROLLED for (int i = 0; i < F.block; i += LANES) {
+            tops = max(tops, abs(load<Floats>(x + i)));
+        }
         const float top = largest(tops), inverse = top > 1e-30F ? 127 / top : 0;
         scale = top * (1.0F / 127);
         for (int i = 0; i < F.block; i += 32) {
@@ -44,7 +46,9 @@ struct Activations {
             narrow(rounded, steps + i / 4);
             UNROLLED for (int at = 0; at < 32; at += F.group) {
                 Words total = {};
-                UNROLLED for (int v = 0; v < F.group / LANES; v++) total += rounded[at / LANES + v];
+                UNROLLED for (int v = 0; v < F.group / LANES; v++) {
+                    total += rounded[at / LANES + v];
+                }
                 set_sum((i + at) / F.group, total);
             }
         }
@@ -74,7 +78,7 @@ INLINE void dot_products(Words (&dots)[N][VECTORS], const Block& w,
     }
     UNROLLED for (int step = first; step < first + STEPS; step++) {
         Words weights[VECTORS];
-        UNROLLED for (int v = 0; v < VECTORS; v++) weights[v] = w.values(g, step, v);
+        UNROLLED for (int v = 0; v < VECTORS; v++) { weights[v] = w.values(g, step, v); }
         UNROLLED for (int n = 0; n < N; n++) {
             const Words four = splat(x[n][b].steps[g * F.steps + step]);
             UNROLLED for (int v = 0; v < VECTORS; v++) {
@@ -103,7 +107,8 @@ INLINE void block_products(Floats (&products)[N][VECTORS], const Block& w,
                     if constexpr (D::IN_HALVES) {
                         whole[n][v] += D::join(dots[n][v], (scale & 0xFFFFU) | scale << 16);
                     } else if constexpr (F.groups > 1) {
-                        products[n][v] = fma(to_floats(dots[n][v]), to_floats(scale), products[n][v]);
+                        products[n][v] =
+                            fma(to_floats(dots[n][v]), to_floats(scale), products[n][v]);
                     } else {
                         products[n][v] = to_floats(dots[n][v]);
                     }
@@ -113,7 +118,9 @@ INLINE void block_products(Floats (&products)[N][VECTORS], const Block& w,
     }
     if constexpr (D::IN_HALVES) {
         UNROLLED for (int n = 0; n < N; n++) {
-            UNROLLED for (int v = 0; v < VECTORS; v++) products[n][v] = to_floats(whole[n][v]);
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                products[n][v] = to_floats(whole[n][v]);
+            }
         }
     }
 }
@@ -133,7 +140,7 @@ struct Columns {
         UNROLLED for (int n = 0; n < N; n++) {
             float last[PANEL];
             float* to = count == PANEL ? rows[n].out + first : last;
-            UNROLLED for (int v = 0; v < VECTORS; v++) store(to + v * LANES, sums[n][v]);
+            UNROLLED for (int v = 0; v < VECTORS; v++) { store(to + v * LANES, sums[n][v]); }
             if (count < PANEL) std::copy_n(last, count, rows[n].out + first);
         }
     }
@@ -144,7 +151,7 @@ template <Format F, int N, class Block>
 void quantised_tile(const Block* panel, int64_t blocks, const Row* rows, Columns columns,
                     Prefetcher& prefetcher) {
     const Activations<F>* x[N];
-    UNROLLED for (int n = 0; n < N; n++) x[n] = static_cast<const Activations<F>*>(rows[n].x);
+    UNROLLED for (int n = 0; n < N; n++) { x[n] = static_cast<const Activations<F>*>(rows[n].x); }
     Prefetcher ahead = prefetcher;
     Floats sums[N][VECTORS] = {};
     for (int64_t b = 0; b < blocks; b++) {
@@ -159,7 +166,7 @@ void quantised_tile(const Block* panel, int64_t blocks, const Row* rows, Columns
         }
         if constexpr (F.has_mins) {
             const float* group_sums[N];
-            UNROLLED for (int n = 0; n < N; n++) group_sums[n] = x[n][b].sums;
+            UNROLLED for (int n = 0; n < N; n++) { group_sums[n] = x[n][b].sums; }
             Floats mins[N][VECTORS] = {};
             accumulate(mins, group_sums, 0, F.groups,
                        [&](int64_t g, int v) { return w.group_min(int(g), v); });
@@ -182,7 +189,7 @@ template <class Half, int N>
 void half_tile(const uint16_t* panel, int64_t width, const Row* rows, Columns columns,
                Prefetcher& prefetcher) {
     const float* x[N];
-    UNROLLED for (int n = 0; n < N; n++) x[n] = static_cast<const float*>(rows[n].x);
+    UNROLLED for (int n = 0; n < N; n++) { x[n] = static_cast<const float*>(rows[n].x); }
     Prefetcher ahead = prefetcher;
     Floats sums[N][VECTORS] = {};
     for (int64_t k = 0; k < width; k += HALF_RUN) {

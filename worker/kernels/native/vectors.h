@@ -6,6 +6,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define TWICE_UNROLLED _Pragma("GCC unroll 2")
 #define ROLLED _Pragma("GCC unroll 1")
 
 namespace tokenloom {

@@ -70,7 +70,8 @@ struct Quantised final : WeightType {
         for (int64_t b = 0; expands && b < blocks; b++) expand(packed[b], bytes[b]);
         for_each_tile<TILE_ROWS>(count, next, step_bytes, [&]<int N>(int first, Prefetcher& ahead) {
             if constexpr (EXPANDS && N >= TILE_ROWS - 1) {
-                if (expands) return quantised_tile<F, N>(bytes, blocks, rows + first, columns, ahead);
+                if (expands)
+                    return quantised_tile<F, N>(bytes, blocks, rows + first, columns, ahead);
             }
             quantised_tile<F, N>(packed, blocks, rows + first, columns, ahead);
         });
