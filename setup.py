@@ -30,11 +30,12 @@ def kernel_flags(instruction_set: str) -> list[str]:
 
 
 def _library(name: str, sources: list[Path], flags: list[str]) -> Extension:
+    # Warnings are clang-tidy's job: GCC 12 gives thousands about its own AVX-512 headers.
     return Extension(
         f"tokenloom.worker.kernels._{name}",
         [str(path) for path in sources],
         depends=[str(path) for path in sorted(NATIVE.glob("*.h"))],
-        extra_compile_args=[*FLAGS, "-g0", "-fno-wrapv", *flags],
+        extra_compile_args=[*FLAGS, "-g0", "-fno-wrapv", "-w", *flags],
         extra_link_args=["-pthread"],
         language="c++",
         optional=True,

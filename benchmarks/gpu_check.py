@@ -11,6 +11,7 @@ families  four kinds of model with default flags, and two workers on two emulate
 race      against llama-server, over HTTP
 overhead  the share of a step outside llama_decode, and a profile of the host
 kill      one of two workers under load
+offload   half the layers on the CPU, with our kernels and with llama.cpp's
 costs     of bare steps, from which the defaults are chosen
 
 A step is made of cases, and a pattern such as 'race/*/tokenloom' chooses among them. Each case has
@@ -75,6 +76,10 @@ def list_cases(options: argparse.Namespace) -> Iterator[Case]:
     for part in ("host", "device", "profile"):
         yield case(f"overhead/{dense}/{part}", 50, dense, part, *streams)
     yield case("kill", 60, light)
+    if backend == "cuda":
+        steps = ["rows-1", "rows-8", "rows-32", "prefill-256", "--rounds=3", "--gpu-layers=16"]
+        command = ["-m", "benchmarks.kernels", options.models / f"{dense}.gguf", *steps]
+        yield Case("offload", 75, command, {}, [dense])
     for part in ("prompts", "rows"):
         yield case(f"costs/{dense}/{part}", 45, dense, part, *["--tiny"] * options.tiny)
 
@@ -84,7 +89,11 @@ def _tests(backend: str) -> Case:
     arguments = ["-m", "pytest", "-q", "--tb=short", *(f"-p{plugin}" for plugin in plugins)]
     arguments += [f"--backend={backend}", f"-n{min(8, len(os.sched_getaffinity(0)) // 2)}"]
     arguments += [f"tests/model/test_{name}.py" for name in _TESTS]
-    arguments += ["-k", "not another_vocabulary"]  # it downloads a model
+    arguments += ["tests/kernels/test_in_ggml.py"]
+    arguments += [
+        "-k",
+        "not (another_vocabulary or real_text or held_once or doctor)",
+    ]  # no network
     # The tests compare to 1e-3, which TensorFloat-32 cannot hold.
     variables = {"NVIDIA_TF32_OVERRIDE": "0", "LD_PRELOAD": str(gpu_kit.NO_TF32)}
     return Case("tests", 120, arguments, variables | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})

@@ -31,6 +31,7 @@ _MOST_CARRIED = 62 << 20  # of 64 MiB, with the working tree
 _PART_BYTES, _XZ_BYTES = 16 << 20, 12 << 20
 _PARTS = "binaries.tar.xz.part"
 _CUDA_LIBRARY = "libggml-cuda.so"
+_KERNELS = ROOT / "worker" / "kernels"
 _BINDING = "llama-cpp-python"
 _FOR_THE_CHECK = (
     *("aiohttp", "diskcache", "hypothesis", "openai"),
@@ -52,12 +53,14 @@ bool ggml_cuda_should_use_mmf(ggml_type, int, int, const long *, const unsigned 
 
 
 def pack(python: str, without: Collection[str], binaries: Path | None) -> None:
-    """Fill CARRY with wheels, the binding, `binaries`, and the source unless those have CUDA."""
+    """Fill CARRY with wheels, our kernels, the binding, `binaries`, and the source unless those have CUDA."""
     source = fetch_source()
     shutil.rmtree(CARRY, ignore_errors=True)
     CARRY.mkdir(parents=True)
     _download_wheels(python, without)
     _archive(CARRY / "binding.tar.xz", source, ["llama_cpp", "PKG-INFO"])
+    for library in _KERNELS.glob("*.so"):  # git ignores them, and they need no ggml to build
+        shutil.copy(library, CARRY)
     parts = sorted(binaries.glob(f"{_PARTS}*")) if binaries else []
     for part in parts:
         shutil.copyfile(part, CARRY / part.name)
@@ -84,6 +87,9 @@ def unpack() -> None:
     for wheel in CARRY.glob("*.whl"):
         with zipfile.ZipFile(wheel) as files:
             files.extractall(_SITE)
+    for library in CARRY.glob("*.so"):
+        if not (_KERNELS / library.name).exists():
+            shutil.copy(library, _KERNELS)
     _extract([CARRY / "binding.tar.xz"], _SITE)
     _declare("llama_cpp_python", (_SITE / "PKG-INFO").read_text())
     _declare("tokenloom", f"Name: tokenloom\nVersion: {_project()['version']}\n")

@@ -16,15 +16,12 @@ import psutil
 from benchmarks.gpu_cases import report
 from benchmarks.gpu_serving import noise
 from tokenloom import RouterClient
-from tokenloom.bench.ours import Cluster, ClusterOverHttp
+from tokenloom.bench.ours import ClusterOverHttp
 from tokenloom.bench.peer import LlamaServers
 from tokenloom.bench.rounds import Round, run_round
-from tokenloom.bench.servers import Server, Settings, open_session
-from tokenloom.bench.workloads import SAMPLERS, Chat, Turn, Workload
+from tokenloom.bench.servers import Server, Settings
+from tokenloom.bench.workloads import Chat, Turn, Workload
 from tokenloom.hardware import decoding_threads
-
-# What a request gets from us if it names nothing. "top-k" is close to llama-server's default.
-SAMPLERS.setdefault("default", {"temperature": 1.0})
 
 _FLAGS = {
     "tokenloom": [],
@@ -50,6 +47,7 @@ async def race(
     slots = min(max(streams), _MOST_SLOTS)
     kv_tokens = slots * (256 + _PREFIX * prefix)
     settings = Settings(model, decoding_threads(), slots, kv_tokens, workers=1)
+    # "default" is ours, and "top-k" is close to llama-server's.
     samplers = ["default"] if contender == "tokenloom-no-drafts" else ["default", "top-k"]
     rows = [("unshared", count, sampler) for sampler in samplers for count in streams]
     rows += [("shared", min(slots, _PREFIX_STREAMS), "default")] * prefix
@@ -76,8 +74,8 @@ async def _start(
             yield server, None
     else:
         flags = [*flags, f"--batch-tokens={batch_tokens}"]
-        async with Cluster.start(settings, flags) as cluster, open_session() as http:
-            yield ClusterOverHttp(http, cluster), cluster.client
+        async with ClusterOverHttp.start(settings, flags) as server:
+            yield server, server.client
 
 
 def _workload(kind: str, streams: int, sampler: str) -> Workload:

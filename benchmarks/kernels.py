@@ -8,6 +8,7 @@ LLAMA_CPP_LIB_PATH at it.
 
 import random
 import time
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from statistics import median
@@ -57,6 +58,7 @@ def main(
     rounds: int = 5,
     instruction_set: str | None = None,
     kv_type: str | None = None,
+    gpu_layers: int = 0,
     alone: bool = False,
 ) -> None:
     """Stock runs with and without its repacked weights, and the better counts. ALONE omits it."""
@@ -67,9 +69,12 @@ def main(
         raise SystemExit(kernels.problem)
     steps = {n: s for n, s in STEPS.items() if any(fnmatchcase(n, p) for p in patterns or "*")}
     cells = max(s.sequences * (s.own_cells + s.tokens) + s.shared_cells for s in steps.values())
-    sides = [Side("ours", "auto", _open(model, "auto", cells, kv_type))]
+    config = WorkerConfig(
+        max_seqs=32, kv_tokens=cells + 256, kv_type=kv_type, gpu_layers=gpu_layers
+    )
+    sides = [Side("ours", "auto", _open(model, config))]
     for name, repacks in {} if alone else {"stock": True, "no repack": False}.items():
-        sides.append(Side(name, "stock", _open(model, "stock", cells, kv_type, repacks)))
+        sides.append(Side(name, "stock", _open(model, replace(config, kernels="stock"), repacks)))
     print(f"{model.name}, {kernels.name}: median ms of {rounds}")
     print("| step |", " | ".join(side.name for side in sides), "| gain | G products/s | GB/s |")
     loaded = sides[0].context.model
@@ -85,8 +90,7 @@ def main(
         print(f"| {name} | {milliseconds} | {gain} | {rates} |", flush=True)
 
 
-def _open(path: Path, kernels: str, cells: int, kv_type: str | None, repacks: bool = True):
-    config = WorkerConfig(kernels=kernels, max_seqs=32, kv_tokens=cells + 256, kv_type=kv_type)
+def _open(path: Path, config: WorkerConfig, repacks: bool = True) -> Context:
     load = model_module.load_model
 
     def load_with_choice(path, params):

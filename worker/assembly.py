@@ -29,7 +29,7 @@ from tokenloom.worker.pace import Pace
 from tokenloom.worker.plugins.host import PluginHost, TensorTap
 from tokenloom.worker.plugins.loading import load_plugin
 from tokenloom.worker.request import Request
-from tokenloom.worker.sampling.native import open_sampler
+from tokenloom.worker.sampling.choice import open_sampler
 from tokenloom.worker.scheduler import Scheduler
 from tokenloom.worker.speculation.choice import open_proposer, rewind_needed
 from tokenloom.worker.speculation.speculator import Speculator
@@ -78,7 +78,7 @@ class LoadedModel:
                 cache, shape.slots, shape.kv_tokens, shape.batch_tokens, shape.scored_rows
             ),
             Pace(speed, config.max_pause_ms / 1000, cells_per_row, own_attention),
-            open_sampler(context.vocabulary_size, model.kernels, shape.threads),
+            open_sampler(context, context.vocabulary_size),
             Speculator(proposer, speed, config.draft_tokens) if proposer else None,
             TopTokensOnDevice(context) if config.device_sampling else None,
         )

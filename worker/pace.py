@@ -1,7 +1,10 @@
 """What steps cost on this worker, measured as it runs."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from tokenloom.protocol.reports import Speed
-from tokenloom.worker.scheduler import Chunking
+from tokenloom.worker.scheduler import Chunking, Span
 
 _STOCK_TILE_ROWS = 64  # of llama.cpp's attention, which is far slower with fewer
 _LEAST_CHUNK_ROWS = 24  # below this, a prompt mostly waits for the weights to be read
@@ -40,6 +43,16 @@ class Pace:
         speed = self.speed
         row = max(speed.row, speed.prefill_row) * (1 + context / self._cells_per_row)
         return _PATIENCE * (speed.step + rows * row)
+
+    def uneven_row_seconds(self, spans: Sequence[Span[Any]]) -> float:
+        """What each row costs more if the sequences of a step have unequal numbers of rows.
+
+        llama.cpp's attention then takes every row over every sequence's cells.
+        """
+        if self._own_attention:
+            return 0.0
+        others = sum([span.end for span in spans]) * (1 - 1 / len(spans))
+        return self.speed.row * others / self._cells_per_row
 
     def chunking(self) -> Chunking:
         step, row = self.speed.step, self.speed.prefill_row

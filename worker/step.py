@@ -10,7 +10,7 @@ from tokenloom.worker.backend import Backend, Batch, DeviceSampler
 from tokenloom.worker.errors import DecodeError, NoKvCacheSlot
 from tokenloom.worker.pace import Pace
 from tokenloom.worker.request import Request
-from tokenloom.worker.sampling.sampler import Logits, Sampler
+from tokenloom.worker.sampling.sampler import Draw, Logits, Sampler
 from tokenloom.worker.scheduler import Scheduler, Span
 from tokenloom.worker.speculation.proposer import Drafts
 from tokenloom.worker.speculation.speculator import Speculator
@@ -49,7 +49,7 @@ class Stepper:
         if not spans:
             return []
         spans.sort(key=_slot)  # with a stream for each slot, any other order costs extra passes
-        drafts = self.speculator.draft(spans, self.scheduler) if self.speculator else {}
+        drafts = self.speculator.draft(spans, self.scheduler, self.pace) if self.speculator else {}
         started = self._clock()
         batch = Batch()
         for request, start, end, outputs in spans:
@@ -91,7 +91,8 @@ class Stepper:
         narrowed: set[int],
     ) -> None:
         sampler, device = self._sampler, self._device_sampler
-        on_host, draws, row = [], [], 0
+        draws: list[Draw] = []
+        on_host, row = [], 0
         for request, _, end, outputs in spans:
             draft = drafts.get(request, [])
             rows = logits[row : row + outputs + len(draft)]

@@ -16,9 +16,10 @@ import zmq
 
 from tokenloom.children import Child
 from tokenloom.commands import as_flags, check_alive, start_command
-from tokenloom.hardware import decoding_threads, host_cache_bytes
+from tokenloom.hardware import available_memory, decoding_threads, format_size, host_cache_bytes
 from tokenloom.keeper import MOST_FAILED_STARTS, Keeper
 from tokenloom.lifecycle import worker_name
+from tokenloom.models.parts import model_size
 from tokenloom.probe import is_healthy
 from tokenloom.protocol import addresses, limits, sockets
 from tokenloom.protocol.errors import RouterUnavailable, StartupError
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _POLLS_PER_ROLL_CALL = 30
+_COPIES_SHARE = 0.75  # of the memory; the rest is for KV caches
 _NOT_FOR_THE_ROUTER = dict.fromkeys(["TOKENLOOM_MODEL", "TOKENLOOM_CHAT_TEMPLATE"])
 
 
@@ -82,6 +84,8 @@ def plan_workers(model: Path, workers: int, config: WorkerConfig) -> list[Worker
     is_placed = config.gpu_layers == 0 or config.tensor_split or config.split_mode != "layer"
     on_gpus = [] if workers == 1 or is_placed else _share_gpus(model, workers)
     if not on_gpus:
+        if workers > 1 and (config.gpu_layers == 0 or not is_placed):
+            config = _fit_copies(model, workers, config)
         shares = (config.memory_share / (workers - index) for index in range(workers))
         return [WorkerPlan(*[replace(config, memory_share=share)] * 2) for share in shares]
     if config.kv_host_mb is None:  # the host's memory is shared even where no GPU is
@@ -93,6 +97,22 @@ def plan_workers(model: Path, workers: int, config: WorkerConfig) -> list[Worker
         in_turn, last = (replace(own, memory_share=s) for s in (share, config.memory_share))
         plans.append(WorkerPlan(in_turn, last))
     return plans
+
+
+def _fit_copies(model: Path, workers: int, config: WorkerConfig) -> WorkerConfig:
+    """Falls back to stock kernels, whose workers can share the file, if ours would not fit."""
+    try:
+        needed = workers * model_size(model)
+    except OSError:  # a worker will say why
+        return config
+    if config.kernels == "stock" or needed < available_memory() * _COPIES_SHARE:
+        return config
+    log.warning(
+        "using stock kernels: ours need a copy of the weights in each worker, %s in all; "
+        "use fewer --workers to get them",
+        format_size(needed),
+    )
+    return replace(config, kernels="stock")
 
 
 def _share_gpus(model: Path, workers: int) -> list[dict[str, Any]]:

@@ -11,12 +11,14 @@ from benchmarks.accuracy import divergence, log_probabilities
 from benchmarks.random_model import SHAPES, write_random_model
 from tests.support.driver import real_engine
 from tests.support.processes import run_cli
+from tokenloom import supervisor
 from tokenloom.cli.flags import DEFAULT_MODEL
 from tokenloom.models.llama.header import TensorInfo
 from tokenloom.models.resolve import resolve_model
 from tokenloom.protocol.requests import SamplingParams
 from tokenloom.worker.backend import Batch
 from tokenloom.worker.calibration import has_own_attention
+from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.kernels import self_check
 from tokenloom.worker.kernels.libraries import KernelsUnavailable
 from tokenloom.worker.kernels.selection import load_kernels
@@ -91,6 +93,14 @@ def test_weights_are_held_once():
     for kernels in ("auto", "stock"):
         peaks.append(int(subprocess.check_output([sys.executable, "-c", script, path, kernels])))
     assert peaks[0] - peaks[1] < 0.1 * path.stat().st_size
+
+
+def test_workers_share_a_mapping_if_their_copies_would_not_fit(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(supervisor, "available_memory", lambda: 3 * tiny_model.stat().st_size)
+    for workers, kernels in [(1, "auto"), (2, "auto"), (3, "stock")]:
+        plans = supervisor.plan_workers(tiny_model, workers, WorkerConfig(gpu_layers=0))
+        assert {config.kernels for plan in plans for config in plan} == {kernels}
+    assert caplog.text.count("use fewer --workers") == 1
 
 
 def test_only_matrices_that_are_read_whole_are_taken():

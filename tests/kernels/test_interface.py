@@ -55,5 +55,5 @@ def test_every_size_offset_and_constant(llama_source, tmp_path):
         f"int main() {{ {' '.join(checks)} }}"
     )
     folders = [f"-I{llama_source}/ggml/{each}" for each in ("include", "src", "src/ggml-cpu")]
-    subprocess.run(["c++", "-std=c++20", *folders, "check.cpp"], cwd=tmp_path, check=True)
+    subprocess.run(["c++", "-std=c++20", "-O1", *folders, "check.cpp"], cwd=tmp_path, check=True)
     assert subprocess.check_output(tmp_path / "a.out", text=True) == ""

@@ -3,6 +3,8 @@ import pytest
 from tests.support.fake_engine import Rig
 from tokenloom.protocol.outputs import FinishDetails
 from tokenloom.protocol.reports import Speed
+from tokenloom.worker.pace import Pace
+from tokenloom.worker.scheduler import Span
 from tokenloom.worker.sequence import Sequence
 from tokenloom.worker.speculation.ngram import NgramProposer
 from tokenloom.worker.speculation.planner import Planner
@@ -73,7 +75,7 @@ def test_ngram_drafts(tokens, draft):
     assert (proposer.offer(request, 4) and proposer.propose({request: 4})[request]) == draft
 
 
-def planned(streams, *verdicts, token_seconds=0.0, start_up=0.0):
+def planned(streams, *verdicts, token_seconds=0.0, start_up=0.0, uneven=0.0):
     """The draft lengths for requests that have each had these many of 4 tokens accepted."""
     planner, offers = Planner((0.7,)), {}
     for accepted in verdicts:
@@ -81,7 +83,7 @@ def planned(streams, *verdicts, token_seconds=0.0, start_up=0.0):
         offers[request] = Offer([0] * 8, start_up)
         for _ in range(30):
             planner.record(request, [0] * 4, accepted)
-    lengths = planner.choose(offers, streams, 100, SPEED, token_seconds)
+    lengths = planner.choose(offers, streams, 100, SPEED, token_seconds, uneven)
     return [lengths.get(request, 0) for request in offers]
 
 
@@ -94,3 +96,14 @@ def test_drafts_shrink_to_nothing_as_rows_or_drafting_get_dear():
     assert planned(1, 3) > planned(4, 3) > planned(32, 3) == [0]
     assert planned(1, 3, token_seconds=0.01) == planned(1, 3, start_up=5) == [0]
     assert Planner.could_pay(8, SPEED) and not Planner.could_pay(64, SPEED)
+
+
+def test_unequal_drafts_stop_where_they_make_every_row_read_every_cell():
+    def uneven(cells, own_attention=False):
+        pace = Pace(SPEED, 0.1, cells_per_row=1000, own_attention=own_attention)
+        return pace.uneven_row_seconds([Span(None, end - 1, end, 1) for end in cells])
+
+    assert uneven([4000]) == uneven([4000] * 3, own_attention=True) == 0
+    assert planned(3, 4, uneven=uneven([20] * 3)) == planned(3, 4) != [0]
+    assert planned(3, 4, uneven=uneven([4000] * 3)) == [0]
+    assert planned(3, 4, 4, 4, uneven=uneven([4000] * 3)) == planned(3, 4, 4, 4) != [0] * 3

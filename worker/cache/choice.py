@@ -4,7 +4,7 @@ import hashlib
 import logging
 
 from tokenloom.hardware import format_size, host_cache_bytes
-from tokenloom.models.llama.header import model_parts
+from tokenloom.models.parts import model_parts
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.base import KvCache
 from tokenloom.worker.cache.checkpoints import Checkpoints

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import llama_cpp
 
-from tokenloom.models.llama.header import model_parts
 from tokenloom.models.llama.library import c_function
+from tokenloom.models.parts import model_size
 
 GPU_SPARE_BYTES = 1536 << 20  # on each, for compute buffers
 _DISCRETE, _INTEGRATED = 1, 2
@@ -85,5 +85,5 @@ def _confine(group: range, free: Sequence[int]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":  # for the supervisor, which must hold no GPU's memory itself
-    size = sum(part.stat().st_size for part in model_parts(Path(sys.argv[1])))
+    size = model_size(Path(sys.argv[1]))
     print(json.dumps(share_gpus([gpu.free_bytes for gpu in find_gpus()], size, int(sys.argv[2]))))

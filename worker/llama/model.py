@@ -42,8 +42,9 @@ class Model:
             params.split_mode, params.main_gpu = _SPLIT_MODES[config.split_mode], config.main_gpu
             shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*config.gpu_shares)
             params.tensor_split = shares
-            # Otherwise the layers that stay behind go to a buffer of the GPU's back end.
-            params.no_host = bool(ours) and gpu_layers is not None
+            if ours and gpu_layers is not None:
+                # Otherwise the layers that stay behind are mapped, or in the GPU's pinned memory.
+                params.no_host, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
         else:
             params.load_mode = _cpu_load_mode(tensors, ours)
             params.devices = NO_DEVICES

@@ -5,7 +5,6 @@ import struct
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int64, c_void_p
 
-from tokenloom.worker.kernels.selection import Kernels
 from tokenloom.worker.sampling.sampler import Draw, Sampler
 
 _DRAW = struct.Struct("PQqqddd")  # `Draw` in kernels/native/sampling.h
@@ -45,9 +44,3 @@ def pack_draws(draws: Sequence[Draw]) -> bytes:
             for logits, params, seed, position in draws
         ]
     )
-
-
-def open_sampler(vocabulary_size: int, kernels: Kernels, threads: int) -> Sampler:
-    if kernels.extension:
-        return NativeSampler(vocabulary_size, kernels.extension.library, threads)
-    return Sampler(vocabulary_size)

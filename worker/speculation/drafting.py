@@ -5,7 +5,7 @@ import time
 from tokenloom.worker.backend import Batch
 from tokenloom.worker.llama.context import Context
 from tokenloom.worker.request import Request
-from tokenloom.worker.sampling.native import open_sampler
+from tokenloom.worker.sampling.choice import open_sampler
 from tokenloom.worker.speculation.proposer import Drafts, Proposer
 
 _MEMORY = 0.8
@@ -19,7 +19,7 @@ class ContextProposer(Proposer):
         self.token_seconds = token_seconds
         self._context = context
         self._vocabulary_size = vocabulary_size
-        self._sampler = open_sampler(vocabulary_size, context.model.kernels, context.shape.threads)
+        self._sampler = open_sampler(context, vocabulary_size)
 
     def _roll_out(self, batch: Batch, lengths: dict[Request, int]) -> Drafts:
         """`batch` has one output for each request of `lengths`, in that order."""

@@ -44,7 +44,9 @@ class Planner:
         rows: int,
         speed: Speed,
         token_seconds: float,
+        uneven_row_seconds: float = 0.0,
     ) -> dict[Request, int]:
+        """Every row costs `uneven_row_seconds` more, unless all streams draft alike."""
         candidates = []
         for request, offer in offers.items():
             start_up = offer.start_up_seconds / min(request.tokens_left, _HORIZON)
@@ -64,7 +66,9 @@ class Planner:
                 break
             tokens, seconds = tokens + gain, seconds + cost
             lengths[request] = lengths.get(request, 0) + 1
-        return lengths
+        if len(lengths) < streams or len(set(lengths.values())) > 1:
+            seconds += uneven_row_seconds * (streams + sum(lengths.values()))
+        return lengths if tokens / seconds > least_rate / _MARGIN else {}
 
     def record(self, request: Request, kinds: list[int], accepted: int) -> None:
         """Tokens after the first wrong one were never judged."""

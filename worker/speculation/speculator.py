@@ -4,6 +4,7 @@ import logging
 
 from tokenloom.protocol.errors import TokenloomError
 from tokenloom.protocol.reports import Speed
+from tokenloom.worker.pace import Pace
 from tokenloom.worker.request import Request
 from tokenloom.worker.scheduler import Scheduler, Span
 from tokenloom.worker.speculation.planner import Planner
@@ -24,7 +25,9 @@ class Speculator:
         self._offers: dict[Request, Offer] = {}
         self._probing_seconds = 0.0
 
-    def draft(self, spans: list[Span[Request]], scheduler: Scheduler[Request]) -> Drafts:
+    def draft(
+        self, spans: list[Span[Request]], scheduler: Scheduler[Request], pace: Pace
+    ) -> Drafts:
         self._offers = {}
         proposer, speed = self._proposer, self._speed
         if not proposer or not (self._fixed_length or Planner.could_pay(len(spans), speed)):
@@ -33,7 +36,8 @@ class Speculator:
             self._collect_offers(proposer, spans)
             if not self._offers:
                 return {}
-            lengths = self._choose(proposer, len(spans), scheduler.spare_rows(spans))
+            rows, uneven = scheduler.spare_rows(spans), pace.uneven_row_seconds(spans)
+            lengths = self._choose(proposer, len(spans), rows, uneven)
             if not lengths:
                 return {}
             scheduler.reserve_extra(spans, sum(lengths.values()))
@@ -67,7 +71,9 @@ class Speculator:
             if is_generating and most > 0 and (offer := proposer.offer(request, most)):
                 self._offers[request] = offer
 
-    def _choose(self, proposer: Proposer, streams: int, rows: int) -> dict[Request, int]:
+    def _choose(
+        self, proposer: Proposer, streams: int, rows: int, uneven: float
+    ) -> dict[Request, int]:
         if self._fixed_length:
             lengths = {}
             for request, offer in self._offers.items():
@@ -76,14 +82,14 @@ class Speculator:
                     rows -= length
             return lengths
         speed, token_seconds = self._speed, proposer.token_seconds
-        lengths = self._planner.choose(self._offers, streams, rows, speed, token_seconds)
+        lengths = self._planner.choose(self._offers, streams, rows, speed, token_seconds, uneven)
         if lengths or not token_seconds or not rows:
             return lengths
         self._probing_seconds += _PROBING_SHARE * (speed.step + streams * speed.row)
         request = min(self._offers, key=lambda each: self._offers[each].start_up_seconds)
         if (
             self._probing_seconds
-            < self._offers[request].start_up_seconds + token_seconds + speed.row
+            < self._offers[request].start_up_seconds + token_seconds + speed.row + uneven * streams
         ):
             return {}
         self._probing_seconds = 0.0

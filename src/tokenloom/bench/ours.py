@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 import psutil
 
-from tokenloom.bench.servers import POLL_SECONDS, Piece, Server, Settings, open_session, read_events
+from tokenloom.bench.servers import POLL_SECONDS, Piece, Settings, open_session, read_events
 from tokenloom.bench.workloads import SAMPLERS
 from tokenloom.commands import start_command
 from tokenloom.probe import is_healthy
@@ -78,7 +78,9 @@ class ClusterOverHttp:
 
     @classmethod
     @asynccontextmanager
-    async def start(cls, settings: Settings, flags: Sequence[str]) -> AsyncIterator["Server"]:
+    async def start(
+        cls, settings: Settings, flags: Sequence[str]
+    ) -> AsyncIterator["ClusterOverHttp"]:
         async with Cluster.start(settings, flags) as cluster, open_session() as http:
             yield cls(http, cluster)
 

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from tokenloom.bench import texts
 
 SAMPLERS: dict[str, dict[str, float]] = {
+    "default": {"temperature": 1.0},
     "greedy": {"temperature": 0},
     "top-k": {"temperature": 0.8, "top_k": 40, "top_p": 0.95},
     "top-p": {"temperature": 0.8, "top_p": 0.95},

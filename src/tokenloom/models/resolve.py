@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from tokenloom.models.llama.header import check_complete, model_parts, without_tensors
+from tokenloom.models.llama.header import check_complete, without_tensors
+from tokenloom.models.parts import model_parts
 from tokenloom.models.tokenizer import GgufVocabulary, TokenizerFolder, TokenizerSource
 from tokenloom.protocol.errors import StartupError
 

@@ -17,7 +17,7 @@ namespace {
 constexpr int64_t NO_TOKEN = -1;
 constexpr int64_t MAX_SPARSE_K = 256;
 constexpr int RUN = 8 * LANES;  // logits whose largest is noted
-constexpr int64_t LOGITS_PER_THREAD = 1 << 20;
+constexpr int64_t LOGITS_PER_THREAD = 1 << 18;
 constexpr uint64_t GOLDEN = 0x9E3779B97F4A7C15, MIX_1 = 0xBF58476D1CE4E5B9,
                    MIX_2 = 0x94D049BB133111EB;
 

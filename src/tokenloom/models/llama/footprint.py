@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import llama_cpp
 
-from tokenloom.models.llama.header import model_parts
 from tokenloom.models.llama.library import load_without_weights, metadata
+from tokenloom.models.parts import model_size
 
 
 class Footprint(NamedTuple):
@@ -29,7 +29,7 @@ def measure_footprint(path: Path) -> Footprint:
     head_width = sum(setting(f"attention.{part}_length") or usual for part in ("key", "value"))
     value_bytes = 4 if metadata(model, "general.file_type") == "0" else 2
     footprint = Footprint(
-        sum(part.stat().st_size for part in model_parts(path)),
+        model_size(path),
         layers,
         setting("context_length"),
         layers * (setting("attention.head_count_kv") or heads or 1) * head_width * value_bytes,

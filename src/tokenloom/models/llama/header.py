@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -10,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenloom.models.llama.library import c_function, take_error
+from tokenloom.models.parts import model_parts
 from tokenloom.protocol.errors import StartupError
 
-_SPLIT_NAME = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
 _SPLIT_KEYS = (b"split.no", b"split.count", b"split.tensors.count")
 _REFETCH = "download it again"
 
@@ -40,16 +39,6 @@ class TensorInfo(NamedTuple):
     name: str
     type: int  # as ggml numbers them
     size: int  # in bytes
-
-
-def model_parts(path: Path) -> list[Path]:
-    """The files of a model, in order, given any one of them."""
-    split = _SPLIT_NAME.fullmatch(path.name)
-    if not split:
-        return [path]
-    stem, count = split.groups()
-    numbers = range(1, int(count) + 1)
-    return [path.with_name(f"{stem}-{number:05}-of-{count}.gguf") for number in numbers] or [path]
 
 
 def list_tensors(path: Path) -> list[TensorInfo]:
