@@ -90,10 +90,8 @@ def _tests(backend: str) -> Case:
     arguments += [f"--backend={backend}", f"-n{min(8, len(os.sched_getaffinity(0)) // 2)}"]
     arguments += [f"tests/model/test_{name}.py" for name in _TESTS]
     arguments += ["tests/kernels/test_in_ggml.py"]
-    arguments += [
-        "-k",
-        "not (another_vocabulary or real_text or held_once or doctor)",
-    ]  # no network
+    # These download a model, or need no GPU and take long.
+    arguments += ["-k", "not (another_vocabulary or real_text or held_once or doctor)"]
     # The tests compare to 1e-3, which TensorFloat-32 cannot hold.
     variables = {"NVIDIA_TF32_OVERRIDE": "0", "LD_PRELOAD": str(gpu_kit.NO_TF32)}
     return Case("tests", 120, arguments, variables | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})

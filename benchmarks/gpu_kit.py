@@ -53,7 +53,7 @@ bool ggml_cuda_should_use_mmf(ggml_type, int, int, const long *, const unsigned 
 
 
 def pack(python: str, without: Collection[str], binaries: Path | None) -> None:
-    """Fill CARRY with wheels, our kernels, the binding, `binaries`, and the source unless those have CUDA."""
+    """Fill CARRY with the packages, our kernels, `binaries`, and the source if those lack CUDA."""
     source = fetch_source()
     shutil.rmtree(CARRY, ignore_errors=True)
     CARRY.mkdir(parents=True)
