@@ -55,11 +55,12 @@ $(INSTALLED): pyproject.toml constraints.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
 	CMAKE_ARGS="$(UNUSED_PARTS) $(CMAKE_ARGS)" $(UV) pip install --python .venv \
 		--constraint constraints.txt --editable ".[dev]" --reinstall-package llama-cpp-python \
+		--reinstall-package tokenloom \
 		--config-settings-package llama-cpp-python:cmake.define.$(BACKEND_$(BACKEND))
 	@rm -f .venv/.backend-*
 	@touch $@ $(KERNELS)
 
 # Installing the package has built them. This is for when they have changed since.
 $(KERNELS): $(NATIVE) setup.py | $(INSTALLED)
-	.venv/bin/python setup.py --quiet build_ext --inplace
+	@[ -z "$$(find $^ -newer $@ 2>&1)" ] || .venv/bin/python setup.py --quiet build_ext --inplace
 	@touch $@

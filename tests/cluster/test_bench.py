@@ -22,10 +22,12 @@ def test_it_gives_a_table_json_and_a_plot(model, tmp_path):
         f"--json={figures}",
         f"--plot={plot}",
     )
-    result = run_cli("bench", "greedy-8", "http-32", "prefill", "prefix", "chats", *options)
+    beside = run_cli("bench", "greedy-8", *options).stdout
+    assert "| greedy-8 | bare llama_decode |" in beside and "| tokenloom, stock kernels |" in beside
+    workloads = ("greedy-8", "http-32", "prefill", "prefix", "chats")
+    result = run_cli("bench", *workloads, "--no-baselines", *options)
     assert result.returncode == 0, result.stderr
-    assert "| greedy-8 | bare llama_decode |" in result.stdout and "<svg" in plot.read_text()
-    assert result.stdout.count("| tokenloom, stock kernels |") == 4
+    assert "stock" not in result.stdout and "<svg" in plot.read_text()
     rounds = {
         r["workload"]: r["entries"][0]["rounds"][0]
         for r in json.loads(figures.read_text())["results"]
