@@ -21,7 +21,10 @@ class Pace:
     def __init__(
         self, speed: Speed, pause_seconds: float, cells_per_row: float, own_attention: bool = False
     ) -> None:
-        """Attending to `cells_per_row` cells is as much arithmetic as a row's other work."""
+        """Attending to `cells_per_row` cells is as much arithmetic as a row's other work.
+
+        `own_attention` says that our kernel computes attention, and not llama.cpp's.
+        """
         self.speed = speed
         self._pause_seconds = pause_seconds
         self._cells_per_row = cells_per_row

@@ -155,8 +155,9 @@ void run_task(Job& job, int64_t task) {
             else attend_to_tile<Q8Cache>(job, queries, *tile, head, rows);
         }
     }
-    if (job.parts == 1)
+    if (job.parts == 1) {
         for_each_query([&](int64_t token, int64_t head) { job.finish(token, head); });
+    }
 }
 
 // Layers with the same mask share a plan. A sliding-window model has two masks.
