@@ -46,7 +46,8 @@ async def together(cluster, prompts, **options):
 async def test_greedy_text_is_that_of_a_cold_run_under_eviction_and_preemption(
     cluster, f32_model, chats, cold, flags
 ):
-    cluster.serve(f32_model, "--kv-tokens=200", *flags)
+    # Prompts that came in timed chunks would let early requests end before the pool is full.
+    cluster.serve(f32_model, "--kv-tokens=200", "--max-pause-ms=60000", *flags)
     cluster.ready()
     for _ in range(2):
         answers = await together(cluster, chats)
