@@ -1,23 +1,31 @@
-# `make run` and `make test` set everything up. Add BACKEND=cuda or BACKEND=metal for a GPU.
+# `make run` and `make test` set everything up. For a GPU, add BACKEND=cuda, rocm or vulkan.
 PYTHON ?= python3
-# Without BACKEND, keep the build that is installed.
-BACKEND ?= $(or $(patsubst .venv/.backend-%,%,$(wildcard .venv/.backend-*)),cpu)
+# Without BACKEND, keep the build that is installed. A Mac starts with Metal.
+BUILT := $(patsubst .venv/.llama-%,%,$(wildcard .venv/.llama-*))
+# The stamp of a build without RPC. Its "cpu" is passed over, because on a Mac that meant Metal.
+BUILT_WITHOUT_RPC := $(filter-out cpu,$(patsubst .venv/.backend-%,%,$(wildcard .venv/.backend-*)))
+BACKEND ?= $(or $(BUILT),$(BUILT_WITHOUT_RPC),$(if $(filter Darwin,$(shell uname)),metal,cpu))
 
-BACKEND_cpu := GGML_METAL=OFF
+BACKEND_cpu := GGML_CPU=ON
 BACKEND_cuda := GGML_CUDA=ON
 BACKEND_metal := GGML_METAL=ON
+BACKEND_rocm := GGML_HIP=ON
+BACKEND_vulkan := GGML_VULKAN=ON
 ifndef BACKEND_$(BACKEND)
-$(error BACKEND must be cpu, cuda or metal)
+$(error BACKEND must be cpu, cuda, metal, rocm or vulkan)
 endif
 
 UV := .tools/bin/uv
-INSTALLED := .venv/.backend-$(BACKEND)
+INSTALLED := .venv/.llama-$(BACKEND)
 KERNELS := .venv/.kernels
 NATIVE := $(wildcard worker/kernels/native/*)
 OTHER_NATIVE := $(wildcard benchmarks/*.cpp tests/kernels/*.cpp tests/kernels/*.h)
 # No multimodal library, no TLS, no "common" library.
 UNUSED_PARTS := -DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF \
 	-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/library-only.cmake
+# Every build has RPC. Left alone, that would link to libibverbs wherever it found it.
+BACKENDS := $(BACKEND_$(BACKEND)) GGML_RPC=ON GGML_RPC_RDMA=OFF \
+	TOKENLOOM_METAL=$(if $(filter metal,$(BACKEND)),ON,OFF)
 
 .PHONY: run test lint bench setup pins
 
@@ -49,15 +57,15 @@ $(UV):
 	$(PYTHON) -m venv .tools
 	.tools/bin/pip install --quiet uv
 
-# The back end goes in as a config setting because uv keys its wheel cache on those.
+# The back ends go in as config settings because uv keys its wheel cache on those.
 $(INSTALLED): pyproject.toml constraints.txt | $(UV)
 	@echo "Installing into .venv. The first build of llama.cpp takes several minutes."
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
 	CMAKE_ARGS="$(UNUSED_PARTS) $(CMAKE_ARGS)" $(UV) pip install --python .venv \
 		--constraint constraints.txt --editable ".[dev]" --reinstall-package llama-cpp-python \
 		--reinstall-package tokenloom \
-		--config-settings-package llama-cpp-python:cmake.define.$(BACKEND_$(BACKEND))
-	@rm -f .venv/.backend-*
+		$(BACKENDS:%=--config-settings-package llama-cpp-python:cmake.define.%)
+	@rm -f .venv/.llama-* .venv/.backend-*
 	@touch $@ $(KERNELS)
 
 # Installing the package has built them. This is for when they have changed since.
