@@ -14,12 +14,16 @@ _CMAKE_FLAGS = (
     "-DBUILD_SHARED_LIBS=ON",
     "-DCMAKE_CXX_FLAGS=-w",  # GCC 12 warns thousands of times about its own AVX-512 headers
     "-DGGML_METAL=OFF",
+    "-DGGML_RPC=ON",
+    "-DGGML_RPC_RDMA=OFF",
     "-DLLAMA_OPENSSL=OFF",
     "-DLLAMA_BUILD_UI=OFF",
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_BUILD_TESTS=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
 )
+# The name that ggml gives a GPU back end, and the name of its CMake option.
+_GPU_OPTIONS = {"CUDA": "CUDA", "MTL": "METAL", "ROCm": "HIP", "Vulkan": "VULKAN"}
 
 
 def fetch_source() -> Path:
@@ -50,15 +54,15 @@ def run(*command: str | Path) -> None:
 def main() -> None:
     # Not at the top: gpu_check uses the functions above before anything is installed.
     from tokenloom.hardware import usable_cores
-    from tokenloom.worker.llama.devices import find_gpus
+    from tokenloom.worker.llama.devices import backends
 
-    backend = ("METAL" if sys.platform == "darwin" else "CUDA") if find_gpus() else "CPU"
+    options = [_GPU_OPTIONS[name] for name in backends() if name in _GPU_OPTIONS] or ["CPU"]
     source = fetch_source()
-    build = source.parent / backend.lower()
+    build = source.parent / "-".join([*options, "RPC"]).lower()
     server = build / "bin" / "llama-server"
     if not server.exists():
         print("Building llama-server, once. This takes about ten minutes.", file=sys.stderr)
-        compile_server(source, build, usable_cores(), f"-DGGML_{backend}=ON")
+        compile_server(source, build, usable_cores(), *(f"-DGGML_{name}=ON" for name in options))
     print(server)
 
 
