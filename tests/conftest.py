@@ -8,11 +8,14 @@ from hypothesis import settings
 
 from benchmarks.peer_build import fetch_source
 from tests.support.processes import Cluster
+from tests.support.rpc import start_rpc_server
 from tests.support.tiny_models import write_gguf
 from tokenloom import RouterClient
 from tokenloom.cli.flags import DEFAULT_MODEL
 from tokenloom.models.resolve import resolve_model
 from tokenloom.worker.kernels.selection import load_kernels
+
+DEVICE_MB = 1000  # of each of `rpc_devices`
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -74,6 +77,13 @@ def tiny_cluster(tiny_model):
         cluster.ready()
         cluster.wait_for_http()
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def rpc_devices():
+    """Two servers' addresses. They are never stopped early, as ggml would abort this process."""
+    with Cluster() as cluster:
+        yield [start_rpc_server(cluster, f"--memory-mb={DEVICE_MB}")[0] for _ in range(2)]
 
 
 @pytest.fixture

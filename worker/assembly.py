@@ -16,22 +16,23 @@ from tokenloom.protocol.handshake import HandshakeInit, ReadyResponse, WorkerFac
 from tokenloom.worker.backend import Backend
 from tokenloom.worker.cache.choice import keeps_idle_cells, open_cache
 from tokenloom.worker.cache.ledger import Ledger
-from tokenloom.worker.calibration import has_own_attention, measure_speed
+from tokenloom.worker.calibration import has_own_attention, measure_speed, warm_up
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.engine import Engine
+from tokenloom.worker.fitting import Fit, fit
 from tokenloom.worker.intake import Intake
-from tokenloom.worker.llama.context import ContextShape
+from tokenloom.worker.llama.buffers import describe_footprint
+from tokenloom.worker.llama.context import Context, ContextShape
 from tokenloom.worker.llama.device_sampling import TopTokensOnDevice
 from tokenloom.worker.llama.devices import cpu_features
 from tokenloom.worker.llama.model import Model
-from tokenloom.worker.llama.sizing import open_context
 from tokenloom.worker.pace import Pace
 from tokenloom.worker.plugins.host import PluginHost, TensorTap
 from tokenloom.worker.plugins.loading import load_plugin
 from tokenloom.worker.request import Request
 from tokenloom.worker.sampling.choice import open_sampler
 from tokenloom.worker.scheduler import Scheduler
-from tokenloom.worker.speculation.choice import open_proposer, rewind_needed
+from tokenloom.worker.speculation.choice import open_proposer
 from tokenloom.worker.speculation.speculator import Speculator
 from tokenloom.worker.step import Stepper
 
@@ -47,19 +48,23 @@ class LoadedModel:
         self._template = read_template(config.chat_template) if config.chat_template else None
         plugins = [load_plugin(spec) for spec in config.plugin]
         tap = TensorTap(plugins) if any(plugin.tensors for plugin in plugins) else None
-        self._model = model = Model(path, config)
-        model.check_generates_text()
+        fitted = fit(path, config)
+        return_freed_memory()
+        self._model = model = Model(path, config, fitted.placement)
         self.names = WorkerFacts(model=model.name, name=config.name or "")
-        self.context = context = open_context(model, config, tap, rewind_needed(model, config))
+        self.context = context = Context(model, fitted.shape, tap)
         self._shape = shape = context.shape
         self._max_model_len = _longest_request(model, shape, config)
-        self.uses_cpu = model.gpu_layers < model.layers
-        self._announce()
+        self.uses_cpu = model.uses_cpu
+        self.remote_gpus = [gpu for gpu in model.placement.gpus if gpu.is_remote]
+        self._announce(fitted)
 
         if tap and (model.is_recurrent or not shape.unified) and config.speculate in _HEADS:
             raise StartupError(
                 "tensor callbacks on this model need --speculate off, ngram or draft"
             )
+        if model.gpu_layers:
+            warm_up(context)
         speed = measure_speed(context)
         if tap:
             tap.check_patterns()  # against the nodes that it has just seen
@@ -103,19 +108,21 @@ class LoadedModel:
             ready.tokenloom = structs.replace(
                 self.names,
                 chat_template=self._template,
-                device=self._model.placement,
+                device=self._model.describe_placement(),
                 kernels=self._model.kernels.name,
                 vocabulary_hash=vocabulary_hash(self._model.tokenizer.pieces),
-                vocabulary=without_tensors(self._path) if init.tokenloom.needs_vocabulary else b"",
+                vocabulary=without_tensors(self._path, self._model.overrides)
+                if init.tokenloom.needs_vocabulary
+                else b"",
             )
         return ready
 
-    def _announce(self) -> None:
+    def _announce(self, fitted: Fit) -> None:
         model, shape = self._model, self._shape
         log.info(
             "%s: %s, %s kernels, %d threads, %d slots, %d KV tokens (%s), context %d",
             self.names.name or model.name,
-            model.placement,
+            fitted.description,
             model.kernels.name,
             shape.threads,
             shape.slots,
@@ -123,8 +130,16 @@ class LoadedModel:
             shape.kv_type,
             self._max_model_len,
         )
-        if model.kernels.problem:
-            log.warning("%s", model.kernels.problem)
+        log.info("memory: %s", describe_footprint(fitted.footprint))
+        for warning in filter(None, (fitted.compromise, model.kernels.problem)):
+            log.warning("%s", warning)
+        is_on_cuda = any(gpu.backend == "CUDA" for gpu in model.placement.gpus)
+        if is_on_cuda and shape.unified and shape.kv_type in ("q8_0", "q4_0"):
+            log.warning(
+                "CUDA converts a pooled %s cache to f16 at every step, which is slower than f16; "
+                "leave --kv-type out, or add --kv-layout per-slot",
+                shape.kv_type,
+            )
         log.debug("%s", cpu_features())
         if 0 < model.trained_context < self._max_model_len:
             log.warning("the model was trained on only %d tokens of context", model.trained_context)

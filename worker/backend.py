@@ -1,5 +1,6 @@
 """What the engine needs from the thing that runs the model."""
 
+from collections.abc import Callable, Container
 from typing import Protocol
 
 import numpy as np
@@ -33,8 +34,11 @@ class Batch:
 
 
 class Backend(Protocol):
-    def decode(self, batch: Batch) -> Logits:
-        """One row for each of `batch.outputs`, valid until the next call. Raises `DecodeError`."""
+    def decode(self, batch: Batch, meanwhile: Callable[[], object] | None = None) -> Logits:
+        """One row for each of `batch.outputs`, valid until the next call. Raises `DecodeError`.
+
+        `meanwhile` is called once the decode can no longer fail. A GPU has then only just begun.
+        """
 
 
 class Memory(Protocol):
@@ -46,16 +50,23 @@ class Memory(Protocol):
     def copy(self, source: int, owner: int, start: int, end: int) -> None:
         """Share cells, which costs no memory."""
 
-    def save(self, owner: int) -> State | None: ...
+    def has_window_at(self, owner: int, position: int) -> bool:
+        """Whether sliding-window layers still have the cells that `position` attends to."""
 
-    def load(self, owner: int, state: State, end: int) -> bool:
-        """Replace what `owner` has. False, leaving it empty, unless it then reaches `end`."""
+    def save(self, owner: int, partial: bool = False) -> State | None:
+        """Partial state is all but the cells of full attention: recurrent state, or a window."""
+
+    def load(self, owner: int, state: State, end: int, partial: bool = False) -> bool:
+        """Replace what `owner` has. False, leaving it empty, unless it then reaches `end`.
+
+        Partial state is loaded beside the cells of full attention, which are cut at `end`.
+        """
 
 
 class DeviceSampler(Protocol):
     """Keeps rows of logits on the device, and fetches only their likeliest tokens."""
 
-    def use_for(self, slot: int, wanted: bool) -> bool:
-        """Whether the slot's rows now come from `candidates`."""
+    def use_for(self, wishes: dict[int, bool]) -> Container[int]:
+        """Told which of a step's slots want it, gives those whose rows come from `candidates`."""
 
     def candidates(self, batch_row: int) -> Candidates: ...

@@ -33,6 +33,25 @@ def has_own_attention(context: Context) -> bool:
     return extension.attention_count > before
 
 
+def warm_up(context: Context) -> None:
+    """Runs a full batch, so that a driver compiles its kernels before any request waits for it."""
+    shape = context.shape
+    room = shape.kv_tokens if shape.unified else shape.kv_tokens // shape.slots
+    for rows in (_ROWS * _ROWS, shape.batch_tokens):
+        _decode(context, max(1, min(rows, shape.batch_tokens, room)), outputs=1)
+        context.memory.remove(0)
+
+
+def state_bytes(context: Context, tokens: int) -> int:
+    """The size of a sequence's saved state, worked out from those of one token and of two."""
+    sizes = []
+    for rows in (1, min(2, _rows(context))):
+        _decode(context, rows)
+        sizes.append(context.memory.state_size(0))
+        context.memory.remove(0)
+    return sizes[0] + (tokens - 1) * (sizes[1] - sizes[0])
+
+
 def idle_slowdown(context: Context) -> float:
     """A step's time with the pool full of another sequence's cells, over its time without."""
     memory, scratch, rows = context.memory, context.shape.slots, _rows(context)
@@ -73,9 +92,9 @@ def _step_seconds(context: Context, rows: int) -> float:
     return min(times)
 
 
-def _decode(context: Context, rows: int) -> None:
+def _decode(context: Context, rows: int, outputs: int | None = None) -> None:
     batch = Batch()
-    batch.add(0, 0, [0] * rows, outputs=rows)
+    batch.add(0, 0, [0] * rows, outputs or rows)
     try:
         context.decode(batch)
     except DecodeError as error:

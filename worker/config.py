@@ -1,12 +1,14 @@
 """A worker's settings. None means that the worker chooses from the model and the machine."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from tokenloom.protocol.addresses import is_host_and_port
 from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.limits import MAX_NAME_LENGTH
+from tokenloom.worker.overrides import metadata_overrides, tensor_overrides
 
 MAX_SEQS = 256  # llama.cpp's own limit
 MAX_TOKENS = 1 << 24
@@ -24,7 +26,7 @@ class WorkerConfig:
     threads: int | None = None
     """CPU threads. Default: the physical cores, shared between the workers of `serve`."""
     max_seqs: int | None = None
-    """Requests decoded at once. Default: 32 to 64 on a CPU, 128 on a GPU."""
+    """Requests decoded at once. Default: 32 to 64 on a CPU, 128 on a GPU, if they fit."""
     kv_tokens: int | None = None
     """Tokens in the KV cache, shared by all requests. Default: what suits the memory."""
     max_model_len: int | None = None
@@ -38,9 +40,21 @@ class WorkerConfig:
 
     kernels: Literal["auto", "stock"] = "auto"
     """With auto, the CPU runs our own kernels where it can. With stock, only llama.cpp's."""
+    rpc: str | None = None
+    """RPC servers whose devices count as GPUs, as HOST:PORT with commas."""
+    device: str | None = None
+    """The only GPUs to use, such as CUDA0,CUDA1 or an --rpc address. Default: all."""
+    gpu_share: float = 1.0
+    """The part of each GPU's whole memory within which this worker stays."""
     gpu_layers: int | None = None
-    """Layers on the GPU. Default: all, if llama.cpp was built for one."""
-    split_mode: Literal["layer", "row", "none"] = "layer"
+    """Layers on the GPU. Default: as many as fit, once the experts have gone to the CPU."""
+    cpu_moe: bool = False
+    """Keep all experts' weights on the CPU."""
+    n_cpu_moe: int = 0
+    """Keep the experts' weights of so many layers, from the first, on the CPU."""
+    override_tensor: tuple[str, ...] = ()
+    """Put the tensors whose names match on a device, as REGEX=DEVICE. May be repeated."""
+    split_mode: Literal["layer", "tensor", "row", "none"] = "layer"
     """How the model is spread over several GPUs. With none, it is all on --main-gpu."""
     tensor_split: str | None = None
     """Each GPU's share of the model, such as 3,1. Default: by free memory."""
@@ -48,6 +62,27 @@ class WorkerConfig:
     """The GPU for --split-mode none."""
     device_sampling: bool = False
     """Pick each row's likeliest tokens on the device. Cannot be used with speculation."""
+
+    rope_scaling: Literal["none", "linear", "yarn"] | None = None
+    """How RoPE is scaled. This and the following default to the model's own."""
+    rope_scale: float | None = None
+    """The factor by which RoPE scaling lengthens the context."""
+    rope_freq_base: float | None = None
+    """RoPE's base frequency."""
+    rope_freq_scale: float | None = None
+    """The inverse of --rope-scale."""
+    yarn_orig_ctx: int | None = None
+    """The context that YaRN lengthens."""
+    yarn_ext_factor: float | None = None
+    """YaRN's mix of extrapolation, from 0 to 1."""
+    yarn_attn_factor: float | None = None
+    """The scale of attention, unless YaRN extrapolates and so sets its own."""
+    yarn_beta_fast: float | None = None
+    """YaRN's low correction dimension."""
+    yarn_beta_slow: float | None = None
+    """YaRN's high correction dimension."""
+    override_kv: tuple[str, ...] = ()
+    """Replace a value of the model's metadata, as KEY=TYPE:VALUE. May be repeated."""
 
     kv_type: Literal["f16", "f32", "q8_0", "q4_0"] | None = None
     """Type of the KV cache. Default: f32 for an F32 model, else f16."""
@@ -76,6 +111,8 @@ class WorkerConfig:
 
     def __post_init__(self) -> None:
         self._check_ranges()
+        tensor_overrides(self.override_tensor)
+        metadata_overrides(self.override_kv)
         needs_draft = self.speculate in ("draft", "eagle3")
         has_proposer = self.draft or self.speculate not in (None, "off")
         conflicts = (
@@ -98,10 +135,41 @@ class WorkerConfig:
                 self.tensor_split and not any(self.gpu_shares),
                 "--tensor-split takes a share for each GPU, such as 3,1",
             ),
+            (
+                not all(is_host_and_port(e) and e.count(":") == 1 for e in self.rpc_endpoints),
+                f"--rpc takes HOST:PORT with commas, and no IPv6 address, not {self.rpc!r}",
+            ),
+            (self.rope_scale and self.rope_freq_scale, "give --rope-scale or --rope-freq-scale"),
+            (
+                self.split_mode == "tensor" and self.flash_attention == "off",
+                "--split-mode tensor needs flash attention",
+            ),
         )
         for is_wrong, message in conflicts:
             if is_wrong:
                 raise StartupError(message)
+
+    @property
+    def rpc_endpoints(self) -> list[str]:
+        return _names(self.rpc)
+
+    @property
+    def device_names(self) -> list[str]:
+        return _names(self.device)
+
+    @property
+    def rope(self) -> dict[str, str | float]:
+        """The RoPE and YaRN settings that were given."""
+        names = [field.name for field in fields(self) if field.name.startswith(("rope_", "yarn_"))]
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        if scale := given.pop("rope_scale", None):
+            given["rope_freq_scale"] = 1 / scale
+        return given
+
+    def for_draft(self) -> "WorkerConfig":
+        """These settings without the overrides, which are meant for the main model."""
+        cleared: dict[str, Any] = dict.fromkeys([*self.rope, "rope_scale"])
+        return replace(self, override_kv=(), override_tensor=(), **cleared)
 
     @property
     def gpu_shares(self) -> list[float]:
@@ -122,7 +190,17 @@ class WorkerConfig:
             ("max_pause_ms", 1, 3_600_000),
             ("memory_share", 0.001, 1),
             ("gpu_layers", 0, 1 << 16),
+            ("gpu_share", 0.001, 1),
+            ("n_cpu_moe", 0, 1 << 16),
             ("main_gpu", 0, 255),
+            ("rope_scale", 0.001, 1000),
+            ("rope_freq_base", 1, 1e12),
+            ("rope_freq_scale", 0.001, 1000),
+            ("yarn_orig_ctx", 1, MAX_TOKENS),
+            ("yarn_ext_factor", 0, 1),
+            ("yarn_attn_factor", 0.001, 1000),
+            ("yarn_beta_fast", 0.001, MAX_TOKENS),
+            ("yarn_beta_slow", 0.001, MAX_TOKENS),
             ("kv_host_mb", 0, _MAX_MEGABYTES),
             ("kv_disk_mb", 1, _MAX_MEGABYTES),
             ("draft_tokens", 1, 31),
@@ -135,3 +213,8 @@ class WorkerConfig:
                 raise StartupError(
                     f"--{flag} must be from {low} to {high}{bound.get(name, '')}, not {value}"
                 )
+
+
+def _names(listed: str | None) -> list[str]:
+    names = (name.strip().removeprefix("tcp://") for name in (listed or "").split(","))
+    return list(dict.fromkeys(filter(None, names)))

@@ -39,6 +39,7 @@ class Engine:
         self._frontends: list[Frontend] = []
         self._owners: dict[Request, Frontend] = {}
         self._unstarted: dict[Request, None] = {}  # held by a pause, or by their grammar
+        self._stepped: dict[Request, None] = {}  # since the last frame, which is when it matters
 
     @property
     def has_work(self) -> bool:
@@ -85,16 +86,20 @@ class Engine:
 
     def flush_caches(self) -> None:
         self._intake.grammars.clear()
+        self._scheduler.release_finished()
         self._scheduler.cache.clear()
 
     def close(self) -> None:
+        self._scheduler.release_finished()
         self._scheduler.cache.close()
 
     def step(self) -> None:
         if self._unstarted and self.starts_requests:
             self._start_requests()
         if self.decodes:
-            for request in self.stepper.step():
+            stepped = self.stepper.step()
+            self._stepped.update(dict.fromkeys(stepped))
+            for request in [request for request in stepped if request.finish]:
                 self._note_progress(request)
 
     def take_report(
@@ -119,6 +124,9 @@ class Engine:
 
         Urgent are an ending, a first token, and the tokens of a request with a `stream_interval`.
         """
+        for request in self._stepped:
+            self._note_progress(request)
+        self._stepped.clear()
         frame = frontend.frame
         if not frame.rids and (not frontend.due or (only_if_urgent and not frontend.is_urgent)):
             return None
@@ -180,6 +188,7 @@ class Engine:
             frontend.due.pop(request, None)
             frontend.reported = None
             self._unstarted.pop(request, None)
+            self._stepped.pop(request, None)
             request.report(frontend.frame)
             log_request(
                 "generated",

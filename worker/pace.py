@@ -10,6 +10,8 @@ _STOCK_TILE_ROWS = 64  # of llama.cpp's attention, which is far slower with fewe
 _LEAST_CHUNK_ROWS = 24  # below this, a prompt mostly waits for the weights to be read
 _DECODE_MEMORY = 0.98  # per step
 _PREFILL_MEMORY = 0.5  # short, because each chunk of a long prompt is dearer than the last
+_DRAFT_WEIGHT = 0.25  # of the latest step with drafts
+_DRAFT_MEMORY = 0.995  # per step without, so that drafts are tried again
 _PATIENCE = 10  # times the expected
 _ANCHOR_ROWS = (1, 8)
 _ANCHOR_WEIGHT = 3.0  # in steps
@@ -26,15 +28,24 @@ class Pace:
         `own_attention` says that our kernel computes attention, and not llama.cpp's.
         """
         self.speed = speed
+        # What steps with drafts have cost beyond their rows, such as for a new CUDA graph.
+        self.draft_seconds = 0.0
         self._pause_seconds = pause_seconds
         self._cells_per_row = cells_per_row
         self._own_attention = own_attention
         self._decoding = _Line(speed.step, speed.row)
         self._prefill_seconds, self._prefill_rows = speed.prefill_row, 1.0
 
-    def record(self, rows: int, has_prompts: bool, seconds: float) -> None:
+    def record(
+        self, rows: int, has_prompts: bool, seconds: float, has_drafts: bool = False
+    ) -> None:
         speed = self.speed
-        if not has_prompts:
+        if has_drafts and not (has_prompts or self._own_attention):
+            # Its cost is not in its rows alone, and would bend the line.
+            excess = max(0.0, seconds - speed.step - rows * speed.row)
+            self.draft_seconds += _DRAFT_WEIGHT * (excess - self.draft_seconds)
+        elif not has_prompts:
+            self.draft_seconds *= _DRAFT_MEMORY
             speed.step, speed.row = self._decoding.fit(rows, seconds)
         elif 2 * rows >= (_LEAST_CHUNK_ROWS if self._own_attention else _STOCK_TILE_ROWS):
             spent = max(seconds - speed.step, seconds / 8)

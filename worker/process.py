@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 # ggml's threads by taking a core from one. So steps that are quicker than this share a frame.
 _CPU_FRAME_GAP_SECONDS = 0.04
 _GRAMMAR_POLL_MS = 2
+_DEVICE_POLL_MS = 1000
 _HUNG_SECONDS = 30.0  # beyond what a step should take; far longer than a router waits
 _HAND_OVER_MS = 500
 _MESSAGES_PER_STEP = 256  # from each frontend, so that a flood cannot stall running requests
@@ -54,7 +55,7 @@ class Worker:
         self._engine.stepper.before_long_step = self._warn_of_long_step
         self._overlaps = not self._model.uses_cpu
         if self._overlaps:  # a step's frame is sent while the GPU works on the next
-            self._model.context.while_computing = self._flush
+            self._engine.stepper.while_computing = self._flush
 
     @property
     def is_alive(self) -> bool:
@@ -111,10 +112,12 @@ class Worker:
         engine, joined = self._engine, list(self._joined)
         if not engine.has_work and not any(each.link.is_stuck for each in joined):
             sources = [source for each in joined for source in each.link.sources]
-            wait_ms = _GRAMMAR_POLL_MS if engine.awaits_grammar else -1
+            idle_ms = _DEVICE_POLL_MS if self._model.remote_gpus else -1
+            wait_ms = _GRAMMAR_POLL_MS if engine.awaits_grammar else idle_ms
             wake, self._due_back = self._joiner.wake, math.inf
             if wake.fd in sockets.Waiter(wake.fd, *sources).wait(wait_ms):
                 wake.clear()
+            self._check_devices()
         has_news = False
         for address, link in self._joiner.arrivals():
             session = Session(engine, self._index, link.send, link.is_our_router, self._facts)
@@ -131,6 +134,12 @@ class Worker:
                 self._joiner.rejoin(each.address)
                 has_news = True
         return has_news
+
+    def _check_devices(self) -> None:
+        """ggml aborts if a remote device is gone. Better now than with requests that we took."""
+        self._due_back = time.monotonic() + _HUNG_SECONDS
+        for gpu in self._model.remote_gpus:
+            gpu.memory()
 
     def _read(self, joined: _Joined) -> bool:
         for taken in range(_MESSAGES_PER_STEP):

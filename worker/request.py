@@ -18,6 +18,7 @@ from tokenloom.worker.sampling.sampler import (
     Draw,
     Logits,
     NoTokenAllowed,
+    PlannedDraw,
     Sampler,
 )
 from tokenloom.worker.sequence import Sequence
@@ -89,7 +90,7 @@ class Request(Sequence):
     def needs_only_candidates(self) -> bool:
         """Whether the few likeliest tokens of a row are all that it ever looks at."""
         is_narrow = self.params.is_greedy or 0 < self.params.top_k <= MAX_CANDIDATES
-        return is_narrow and not (self._adjustments or self._grammar or self._logprobs)
+        return is_narrow and not (self.is_constrained or self._logprobs)
 
     def start(self) -> bool:
         """False while its grammar compiles. It may finish here, without needing the model."""
@@ -105,19 +106,39 @@ class Request(Sequence):
             self._take_forced()
         return True
 
-    def draws(self, rows: Logits) -> list[Draw]:
+    @property
+    def is_constrained(self) -> bool:
+        """Whether a row of logits must pass through `constrain` before a token is drawn."""
+        return bool(self._adjustments or self._grammar)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a drawn token can go straight to `take`, with nothing else to be done."""
+        return not (self.is_constrained or self._logprobs or self.thinking)
+
+    def plan_draws(self, first_row: int, rows: int) -> list[PlannedDraw]:
         """The draws from a step's rows that can be made before any is taken, so in one batch.
 
         Raises `TokenloomError`. `take_drawn` must be given their tokens before the rows are taken.
         """
-        if self.wanted_from is not None or self._forced or not len(rows):
+        if self.wanted_from is not None or self._forced or not rows:
             return []
-        if self._adjustments or self._grammar:  # they change with each token
-            return [self.draw(self._constrain(rows[0]))]
-        return [self.draw(rows[ahead], ahead) for ahead in range(len(rows))]
+        if self._grammar:
+            self._grammar.banned()
+        if self.is_constrained:  # that changes with each token, and logprobs need the raw row
+            rows = 0 if self._logprobs else 1
+        position = self.generated
+        return [(first_row + n, self.params, self._seed, position + n) for n in range(rows)]
 
     def take_drawn(self, tokens: list[int | None]) -> None:
         self._drawn = dict(enumerate(tokens, self.generated))
+
+    def take(self, token: int | None) -> None:
+        """Appends the token of a plain request's one draw."""
+        if token is None:
+            self.finish = FinishDetails.of_error(NoTokenAllowed())
+        else:
+            self._append(token)
 
     def advance(self, rows: Logits, position: int, sampler: Sampler) -> None:
         """Take the logits of `position` and those after it. Raises `TokenloomError`."""
@@ -203,7 +224,7 @@ class Request(Sequence):
         if self._forced:
             token = self._forced.popleft()
         elif self.generated not in self._drawn:
-            token = sampler.sample(*self.draw(self._constrain(logits)))
+            token = sampler.sample(*self.draw(self.constrain(logits)))
         elif (drawn := self._drawn[self.generated]) is not None:
             token = drawn
         else:
@@ -212,9 +233,9 @@ class Request(Sequence):
             self._logprobs.output.append(score(logits, token, self._logprobs.top))
         self._append(token)
 
-    def _constrain(self, logits: Logits) -> Logits:
+    def constrain(self, logits: Logits) -> Logits:
         """Applies penalties, bias and the grammar, in place unless the raw row is still needed."""
-        if self._logprobs and (self._adjustments or self._grammar):
+        if self._logprobs and self.is_constrained:
             logits = logits.copy()
         if self._adjustments:
             self._adjustments.apply(logits)

@@ -5,7 +5,6 @@ one while it generates, many when it is new or was preempted. Each step spends a
 them. A running sequence holds a slot, and a claim on one KV cell for each of its tokens.
 """
 
-import heapq
 import math
 from collections import deque
 from typing import Generic, NamedTuple, TypeVar
@@ -50,16 +49,17 @@ class Scheduler(Generic[S]):
         self._batch_tokens = batch_tokens
         self._scored_rows = scored_rows
         self._free_slots = list(range(slots))
+        self._finished: list[S] = []  # they still hold their slots
         self._admitting = True
         self._prompts_went_last = False
 
     @property
     def has_work(self) -> bool:
-        return bool(self.running or self.waiting)
+        return bool(self.running or self.waiting or self._finished)
 
     @property
     def kv_used(self) -> int:
-        return self.cache.claimed(self.running) - sum([each.pending for each in self.running])
+        return self._claimed() - sum([each.pending for each in self.running + self._finished])
 
     def add(self, sequence: S) -> None:
         """The caller ends a sequence before it outgrows the whole cache."""
@@ -68,15 +68,33 @@ class Scheduler(Generic[S]):
     def remove(self, sequence: S, intact: bool = True) -> None:
         """`intact` is False after a step that failed."""
         if sequence in self.running:
+            self.running.remove(sequence)
             self._release(sequence, intact)
             self._admitting = True
         else:
             self.waiting.remove(sequence)
         self.out_of_kv &= bool(self.waiting)
 
+    def finish(self, sequence: S) -> None:
+        """As `remove`, but the cache's part of it can wait for `release_finished`."""
+        self.running.remove(sequence)
+        self._finished.append(sequence)
+        if not self.running:
+            self.release_finished()
+
+    def release_finished(self) -> None:
+        while self._finished:
+            self._release(self._finished.pop(0), intact=True)
+            self._admitting = True
+
     def schedule(self, chunking: Chunking | None = None) -> list[Span[S]]:
-        while self.cache.claimed(self.running) > self.kv_tokens:
-            self.preempt(self.running[-1])
+        if self.waiting or not self.running:
+            self.release_finished()
+        while self._claimed() > self.kv_tokens:
+            if self._finished:
+                self.release_finished()
+            else:
+                self.preempt(self.running[-1])
         if self.waiting and self._admitting:
             self._admit()
         spans = self._spend_budget(chunking)
@@ -88,7 +106,7 @@ class Scheduler(Generic[S]):
         return min(
             self._batch_tokens - _rows(spans),
             self._scored_rows + len(spans) - sum([span.outputs or 1 for span in spans]),
-            self.kv_tokens - self.cache.claimed(self.running),
+            self.kv_tokens - self._claimed(),
         )
 
     def reserve_extra(self, spans: list[Span[S]], rows: int) -> None:
@@ -103,6 +121,7 @@ class Scheduler(Generic[S]):
 
     def make_room(self) -> bool:
         """The cache refused a batch that should have fitted. False if nothing can be done."""
+        self.release_finished()
         if self.cache.evict_idle():
             return True
         if len(self.running) > 1:
@@ -112,9 +131,13 @@ class Scheduler(Generic[S]):
         return False
 
     def preempt(self, sequence: S, intact: bool = True) -> None:
+        self.running.remove(sequence)
         self._release(sequence, intact)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
+
+    def _claimed(self) -> int:
+        return self.cache.claimed(self.running + self._finished)
 
     def _admit(self) -> None:
         self.out_of_kv = False
@@ -128,12 +151,12 @@ class Scheduler(Generic[S]):
             # Leave the others room to grow, or the newcomer's prefill is soon thrown away.
             headroom = len(self.running) * min(16, self.kv_tokens // 256)
             needed = self.cache.cells_needed(sequence) + headroom
-            if self.cache.claimed(self.running) + needed > self.kv_tokens:
+            if self._claimed() + needed > self.kv_tokens:
                 self.out_of_kv = True
                 return  # and nobody overtakes it, so a long prompt cannot starve
             del self.waiting[following]
-            sequence.slot = heapq.heappop(self._free_slots)
-            self.cache.attach(sequence)
+            self.cache.attach(sequence, self._free_slots)
+            self._free_slots.remove(sequence.slot)
             if sequence.cached is None:
                 sequence.cached = sequence.computed
             self.running.append(sequence)
@@ -168,7 +191,7 @@ class Scheduler(Generic[S]):
         if generating + sum([sequence.pending for sequence in prefilling]) < chunking.tile_rows:
             return False
         prompts = sum([len(sequence.tokens) for sequence in prefilling])
-        return self.cache.claimed(self.running) - prompts > chunking.mixed_cells
+        return self._claimed() - prompts > chunking.mixed_cells
 
     def _chunks(self, prefilling: list[S], budget: int) -> list[Span[S]]:
         spans = []
@@ -185,8 +208,7 @@ class Scheduler(Generic[S]):
 
     def _release(self, sequence: S, intact: bool) -> None:
         self.cache.release(sequence, intact)
-        self.running.remove(sequence)
-        heapq.heappush(self._free_slots, sequence.slot)
+        self._free_slots.append(sequence.slot)
         sequence.computed = 0
         sequence.checkpoints.clear()
 

@@ -4,16 +4,16 @@ import logging
 import time
 from collections.abc import Callable
 
-from tokenloom.protocol.errors import TokenloomError
 from tokenloom.protocol.outputs import FinishDetails
 from tokenloom.worker.backend import Backend, Batch, DeviceSampler
 from tokenloom.worker.errors import DecodeError, NoKvCacheSlot
 from tokenloom.worker.pace import Pace
 from tokenloom.worker.request import Request
-from tokenloom.worker.sampling.sampler import Draw, Logits, Sampler
+from tokenloom.worker.sampling.sampler import Sampler
 from tokenloom.worker.scheduler import Scheduler, Span
 from tokenloom.worker.speculation.proposer import Drafts
 from tokenloom.worker.speculation.speculator import Speculator
+from tokenloom.worker.step_sampling import StepSampling
 
 log = logging.getLogger(__name__)
 
@@ -38,90 +38,58 @@ class Stepper:
         self.prefilled_tokens = 0
         # Told how long a step might take, before one that could be mistaken for a hang.
         self.before_long_step: Callable[[float], None] | None = None
+        # Set where the device works on its own. It is called once a decode is under way.
+        self.while_computing: Callable[[], object] | None = None
         self._clock = clock
         self._backend = backend
         self._sampler = sampler
         self._device_sampler = device_sampler
 
     def step(self) -> list[Request]:
-        """The requests that took part. Those that have finished have left the scheduler."""
+        """The requests that took part. Those that have finished are no longer running."""
         spans = self.scheduler.schedule(self.pace.chunking())
         if not spans:
             return []
         spans.sort(key=_slot)  # with a stream for each slot, any other order costs extra passes
         drafts = self.speculator.draft(spans, self.scheduler, self.pace) if self.speculator else {}
         started = self._clock()
-        batch = Batch()
-        for request, start, end, outputs in spans:
-            draft = drafts.get(request, [])
-            batch.add(request.slot, start, request.tokens[start:end] + draft, outputs + len(draft))
-            batch.owners[request.slot] = request.rid
-        narrowed = self._narrow(spans)
+        batch = _batch(spans, drafts)
+        sampling = StepSampling(self._sampler, self._device_sampler, spans, drafts, batch)
         at_worst = self.pace.longest_plausible(len(batch.tokens), max(batch.positions))
         if at_worst > _LONG_STEP_SECONDS and self.before_long_step:
             self.before_long_step(at_worst)
+        prompt_rows = 0
+
+        def meanwhile() -> None:
+            """All that needs no logits, so that a GPU does not wait for it."""
+            nonlocal prompt_rows
+            self.scheduler.release_finished()
+            if self.while_computing:
+                self.while_computing()
+            self.scheduler.record(spans)
+            sampling.prepare()
+            prompt_rows = _prompt_rows(spans)
+
         try:
-            logits = self._backend.decode(batch)
+            logits = self._backend.decode(batch, meanwhile)
         except DecodeError as error:
             return self._recover(spans, error)
+        sampling.draw(logits)
         self.steps += 1
-        self.scheduler.record(spans)
-        self._sample(spans, drafts, batch, logits, narrowed)
-        prompt_rows = _prompt_rows(spans)
         self.prefilled_tokens += prompt_rows
-        self.pace.record(len(batch.tokens), prompt_rows > 0, self._clock() - started)
+        self.pace.record(len(batch.tokens), prompt_rows > 0, self._clock() - started, bool(drafts))
         if self.speculator:
             self.speculator.learn(spans, drafts)
         self._settle(spans, drafts)
         return [span.sequence for span in spans]
 
-    def _narrow(self, spans: list[Span[Request]]) -> set[int]:
-        """The slots whose logits stay on the device."""
-        device = self._device_sampler
-        if device is None:
-            return set()
-        return {r.slot for r, *_ in spans if device.use_for(r.slot, r.needs_only_candidates)}
-
-    def _sample(
-        self,
-        spans: list[Span[Request]],
-        drafts: Drafts,
-        batch: Batch,
-        logits: Logits,
-        narrowed: set[int],
-    ) -> None:
-        sampler, device = self._sampler, self._device_sampler
-        draws: list[Draw] = []
-        on_host, row = [], 0
-        for request, _, end, outputs in spans:
-            draft = drafts.get(request, [])
-            rows = logits[row : row + outputs + len(draft)]
-            try:
-                if device and outputs and request.slot in narrowed:
-                    request.advance_among(device.candidates(batch.outputs[row]), sampler)
-                else:
-                    first = len(draws)
-                    draws += request.draws(rows)
-                    on_host.append((request, rows, end - outputs, draft, slice(first, len(draws))))
-            except TokenloomError as error:
-                request.finish = FinishDetails.of_error(error)
-            row += len(rows)
-        tokens = sampler.sample_batch(draws)
-        for request, rows, position, draft, own in on_host:
-            request.take_drawn(tokens[own])
-            try:
-                if draft:
-                    request.computed += request.verify(rows, draft, sampler)
-                else:
-                    request.advance(rows, position, sampler)
-            except TokenloomError as error:
-                request.finish = FinishDetails.of_error(error)
-
     def _settle(self, spans: list[Span[Request]], drafts: Drafts) -> None:
-        for request, _, end, _ in spans:
+        for request, _, end, _ in [s for s in spans if s.sequence.finish or s.sequence in drafts]:
             is_exact = request.computed == end + len(drafts.get(request, ()))
             intact = is_exact or self.scheduler.cache.rewind(request)
-            if request.finish:
+            if request.finish and intact and self.while_computing:
+                self.scheduler.finish(request)
+            elif request.finish:
                 self.scheduler.remove(request, intact)
             elif not intact:
                 self.scheduler.preempt(request, intact)
@@ -134,6 +102,20 @@ class Stepper:
             request.finish = FinishDetails.of_error(error)
             self.scheduler.remove(request, intact=False)
         return [span.sequence for span in spans]
+
+
+def _batch(spans: list[Span[Request]], drafts: Drafts) -> Batch:
+    batch = Batch()
+    batch.owners = {request.slot: request.rid for request, _, _, _ in spans}
+    if not drafts and all(outputs == end - start == 1 for _, start, end, outputs in spans):
+        batch.tokens = [request.tokens[start] for request, start, _, _ in spans]
+        batch.positions = [span.start for span in spans]
+        batch.slots, batch.outputs = list(batch.owners), list(range(len(spans)))
+        return batch
+    for request, start, end, outputs in spans:
+        draft = drafts.get(request, [])
+        batch.add(request.slot, start, request.tokens[start:end] + draft, outputs + len(draft))
+    return batch
 
 
 def _prompt_rows(spans: list[Span[Request]]) -> int:

@@ -5,18 +5,20 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from tokenloom.hardware import format_size
 from tokenloom.models.llama.binding import REINSTALL
-from tokenloom.models.llama.footprint import Footprint
-from tokenloom.worker.llama.devices import GPU_SPARE_BYTES, Gpu
-from tokenloom.worker.llama.sizing import MEMORY_SHARE
+from tokenloom.worker.config import WorkerConfig
+from tokenloom.worker.fitting import DoesNotFit, fit
+from tokenloom.worker.gpu_sharing import share_gpus
+from tokenloom.worker.llama.buffers import describe_footprint
+from tokenloom.worker.llama.devices import Gpu
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _DISPLAY_CLASS = "0x03"
-_USEFUL_CONTEXT = 4096
 
 
 class Finding(NamedTuple):
@@ -33,8 +35,8 @@ class Card(NamedTuple):
     has_driver: bool = True
 
 
-_CMAKE_OPTIONS = {"CUDA": "GGML_CUDA", "MTL": "GGML_METAL", "ROCm": "GGML_HIP"}
-_MAKE_BACKENDS = {"CUDA": "cuda", "MTL": "metal"}
+# The Makefile's name for each back end, and CMake's.
+_BUILDS = {"CUDA": ("cuda", "CUDA"), "MTL": ("metal", "METAL"), "ROCm": ("rocm", "HIP")}
 
 
 def find_cards() -> list[Card]:
@@ -51,7 +53,7 @@ def find_cards() -> list[Card]:
 
 def check_gpus(backends: Sequence[str], used: Sequence[Gpu], cards: Sequence[Card]) -> Finding:
     if used:
-        names = (f"{gpu.name} ({format_size(gpu.free_bytes)} free)" for gpu in used)
+        names = (f"{gpu} ({format_size(gpu.memory().free)} free)" for gpu in used)
         return Finding("GPU", ", ".join(names))
     if not cards:
         return Finding("GPU", "none found; models run on the CPU")
@@ -63,31 +65,26 @@ def check_gpus(backends: Sequence[str], used: Sequence[Gpu], cards: Sequence[Car
     if card.backend in backends:
         fix = "check CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES, and update the driver"
         return Finding("GPU", f"{unused}: llama.cpp has {card.backend} and finds no device", fix)
-    fix = f'CMAKE_ARGS="-D{_CMAKE_OPTIONS[card.backend]}=ON" {REINSTALL}'
-    if card.backend in _MAKE_BACKENDS:
-        fix = f"in a clone: make setup BACKEND={_MAKE_BACKENDS[card.backend]}\notherwise:  {fix}"
+    in_make, in_cmake = _BUILDS[card.backend]
+    fix = f"in a clone: make setup BACKEND={in_make}\n"
+    fix += f'otherwise:  CMAKE_ARGS="-DGGML_{in_cmake}=ON" {REINSTALL}'
     return Finding("GPU", f"{unused}: llama.cpp was built without {card.backend}", fix)
 
 
-def check_fit(model: Footprint, kv_tokens: int | None, gpus: Sequence[Gpu], host: int) -> Finding:
-    """By the shares that a worker leaves for compute buffers."""
-    tokens = kv_tokens or min(model.trained_context or _USEFUL_CONTEXT, _USEFUL_CONTEXT)
-    cache = tokens * model.kv_bytes_per_token
-    needed = model.weight_bytes + cache
-    needs = f"{format_size(model.weight_bytes)} of weights"
-    needs += f", {format_size(cache)} for {tokens:,} KV tokens"
-    device = int(sum(max(0, gpu.free_bytes - GPU_SPARE_BYTES) for gpu in gpus) * MEMORY_SHARE)
-    host = int(host * MEMORY_SHARE)
-    room, place = (device, "on the GPU") if gpus else (host, "in memory")
-    if needed <= room:
-        most = (room - model.weight_bytes) // max(model.kv_bytes_per_token, 1)
-        return Finding("model", f"fits {place}: {needs}; there is room for about {most:,}")
-    fix = "use a smaller model or quantisation"
-    if model.weight_bytes < room:
-        fix = f"--kv-tokens {(room - model.weight_bytes) // model.kv_bytes_per_token}, or {fix}"
-    elif gpus and needed <= device + host:
-        fix = f"--gpu-layers {model.layers * device // needed} runs the rest on the CPU; or {fix}"
-    return Finding("model", f"does not fit {place}: {needs}; {format_size(room)} is usable", fix)
+def check_fit(path: Path, config: WorkerConfig) -> Finding:
+    """What each worker of `serve` would choose, by the workers' own calculation."""
+    plans = share_gpus(path, config, workers=None) or [{}]
+    try:
+        fitted = fit(path, replace(config, **plans[0]))
+    except DoesNotFit as error:
+        return Finding("model", f"does not fit: {error.reason}", error.fix)
+    place = "in memory" if fitted.uses_cpu else "on the GPU"
+    sizes = f"{fitted.shape.slots} slots and {fitted.shape.kv_tokens:,} KV tokens"
+    lines = [f"fits {place}: {fitted.description}, with {sizes}"]
+    lines += [describe_footprint(fitted.footprint), *filter(None, [fitted.compromise])]
+    if len(plans) > 1:
+        lines.append(f"`serve` starts {len(plans)} such workers, each on GPUs of its own")
+    return Finding("model", "\n".join(lines))
 
 
 def _nvidia_names() -> list[str]:

@@ -1,8 +1,9 @@
 """Keeping a child process running: restarts with back-off, and knowing when to give up."""
 
 import logging
+import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tokenloom.children import Child
 
@@ -13,10 +14,14 @@ _FIRST_DELAY_SECONDS = 0.25
 _STEADY_SECONDS = 10.0  # of running, after which a death is a new matter
 _LONGEST_DELAY_SECONDS = 10.0
 _ABSENT_SECONDS = 30.0
+_PROBE_SECONDS, _PROBE_GAP_SECONDS = 0.5, 2.0
 
 
 class Keeper:
-    def __init__(self, start: Callable[[], Child]) -> None:
+    def __init__(self, start: Callable[[], Child], needs: Sequence[str] = ()) -> None:
+        """The child is not started again until something listens at each HOST:PORT it `needs`."""
+        self._needs = needs
+        self._awaited: str | None = None
         self._start = start
         self.child = start()
         self.has_worked = False  # this process, not an earlier one
@@ -52,7 +57,26 @@ class Keeper:
             outcome = "giving up on it" if self.has_given_up else "starting it again"
             log.warning("%s; %s", self.child.describe_exit(), outcome)
         if now >= self._restart_at and not self.has_given_up:
+            if self._must_wait():
+                self._restart_at = time.monotonic() + _PROBE_GAP_SECONDS
+                return
             self.child.stop()
             self.child = self._start()
             self.has_worked, self._started, self._restart_at = False, now, None
             self._absent_seconds = 0
+
+    def _must_wait(self) -> bool:
+        missing = next((address for address in self._needs if not _is_listening(address)), None)
+        if missing and missing != self._awaited:
+            log.warning("%s waits for its device at %s to come back", self.child.name, missing)
+        self._awaited = missing
+        return bool(missing)
+
+
+def _is_listening(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host, int(port)), _PROBE_SECONDS).close()
+    except OSError:
+        return False
+    return True

@@ -1,8 +1,6 @@
 """`tokenloom serve`: start the cluster's processes, keep them running, and stop them together."""
 
-import json
 import logging
-import subprocess
 import threading
 import time
 from collections.abc import Iterator
@@ -10,16 +8,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import zmq
 
-from tokenloom.children import Child
 from tokenloom.commands import as_flags, check_alive, start_command
-from tokenloom.hardware import available_memory, decoding_threads, format_size, host_cache_bytes
 from tokenloom.keeper import MOST_FAILED_STARTS, Keeper
 from tokenloom.lifecycle import worker_name
-from tokenloom.models.parts import model_size
 from tokenloom.probe import is_healthy
 from tokenloom.protocol import addresses, limits, sockets
 from tokenloom.protocol.errors import RouterUnavailable, StartupError
@@ -28,12 +22,12 @@ from tokenloom.router.config import RouterConfig
 from tokenloom.router.engine_sockets import lane_addresses
 from tokenloom.router.http.config import FrontendConfig
 from tokenloom.worker.config import WorkerConfig
+from tokenloom.worker_plans import plan_workers
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _POLLS_PER_ROLL_CALL = 30
-_COPIES_SHARE = 0.75  # of the memory; the rest is for KV caches
 _NOT_FOR_THE_ROUTER = dict.fromkeys(["TOKENLOOM_MODEL", "TOKENLOOM_CHAT_TEMPLATE"])
 
 
@@ -71,62 +65,6 @@ def own_detokenizer(listen: str, key: Path | None) -> Iterator[None]:
         keeper.child.stop()
 
 
-class WorkerPlan(NamedTuple):
-    """A worker's settings, for when others are yet to take their memory and for when all have."""
-
-    in_turn: WorkerConfig
-    last: WorkerConfig
-
-
-def plan_workers(model: Path, workers: int, config: WorkerConfig) -> list[WorkerPlan]:
-    """Share out the cores, the memory and, unless `config` places the model, the GPUs."""
-    config = replace(config, threads=config.threads or max(1, decoding_threads() // workers))
-    is_placed = config.gpu_layers == 0 or config.tensor_split or config.split_mode != "layer"
-    on_gpus = [] if workers == 1 or is_placed else _share_gpus(model, workers)
-    if not on_gpus:
-        if workers > 1 and (config.gpu_layers == 0 or not is_placed):
-            config = _fit_copies(model, workers, config)
-        shares = (config.memory_share / (workers - index) for index in range(workers))
-        return [WorkerPlan(*[replace(config, memory_share=share)] * 2) for share in shares]
-    if config.kv_host_mb is None:  # the host's memory is shared even where no GPU is
-        config = replace(config, kv_host_mb=host_cache_bytes(config.memory_share / workers) >> 20)
-    plans = []
-    for settings in on_gpus:
-        own = replace(config, **settings)
-        share = max(own.memory_share * config.memory_share, 0.001)
-        in_turn, last = (replace(own, memory_share=s) for s in (share, config.memory_share))
-        plans.append(WorkerPlan(in_turn, last))
-    return plans
-
-
-def _fit_copies(model: Path, workers: int, config: WorkerConfig) -> WorkerConfig:
-    """Falls back to stock kernels, whose workers can share the file, if ours would not fit."""
-    try:
-        needed = workers * model_size(model)
-    except OSError:  # a worker will say why
-        return config
-    if config.kernels == "stock" or needed < available_memory() * _COPIES_SHARE:
-        return config
-    log.warning(
-        "using stock kernels: ours need a copy of the weights in each worker, %s in all; "
-        "use fewer --workers to get them",
-        format_size(needed),
-    )
-    return replace(config, kernels="stock")
-
-
-def _share_gpus(model: Path, workers: int) -> list[dict[str, Any]]:
-    """Ask a child how workers should share the GPUs. If that fails, a worker will say why."""
-    streams: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    module, arguments = "tokenloom.worker.llama.devices", [str(model), str(workers)]
-    child = Child("the search for GPUs", module, arguments, **streams)
-    try:
-        answer, _ = child.process.communicate()
-    finally:
-        child.stop()
-    return [] if child.process.returncode else list(json.loads(answer.splitlines()[-1]))
-
-
 class Supervisor:
     def __init__(
         self, config: RouterConfig, frontend: FrontendConfig | None, key: Path | None
@@ -139,7 +77,7 @@ class Supervisor:
         self._frontend: Keeper | None = None
         self._client = BlockingRouterClient(addresses.dialable(config.listen), timeout=1, key=key)
 
-    def run(self, model: Path, workers: int, config: WorkerConfig) -> None:
+    def run(self, model: Path, workers: int | None, config: WorkerConfig) -> None:
         with ExitStack() as cleanup:
             cleanup.callback(self._remove_socket_files)
             cleanup.callback(self._stop_all)
@@ -150,9 +88,9 @@ class Supervisor:
             self._keepers.append(self._detokenizer)
             if self._frontend_config:
                 self._start_frontend(self._frontend_config)
-            # One at a time: each worker sizes its cache by the memory that the others have left.
+            # One at a time: each worker sees how much of the host's memory the others have left.
             for index, plan in enumerate(plan_workers(model, workers, config)):
-                self._start_worker(model, index, plan, others=workers - 1)
+                self._start_worker(model, index, plan)
             http = f" and {self._frontend_config.url}" if self._frontend_config else ""
             log.info("ready at %s%s", self._config.listen, http)
             self._watch()
@@ -167,17 +105,13 @@ class Supervisor:
         keys = ",".join(config.api_keys) or None
         self._frontend = self._keep("the frontend", "frontend", *flags, TOKENLOOM_API_KEY=keys)
 
-    def _start_worker(self, model: Path, index: int, plan: WorkerPlan, others: int) -> None:
+    def _start_worker(self, model: Path, index: int, config: WorkerConfig) -> None:
         connect = f"--connect={addresses.dialable(self._config.handshake)}"
-        arguments = ["worker", str(model), f"--engine-index={index}", connect]
+        arguments = ["worker", str(model), f"--engine-index={index}", connect, *as_flags(config)]
         arguments += [f"--key={self._key}"] if self._key else []
-
-        def start() -> Child:
-            running = sum(k.has_worked and k.child.process.poll() is None for k in self._workers)
-            flags = as_flags(plan.last if running == others else plan.in_turn)
-            return start_command(f"worker {index}", *arguments, *flags, TOKENLOOM_PROBE=None)
-
-        self._workers.append(Keeper(start))
+        start = partial(start_command, f"worker {index}", *arguments, TOKENLOOM_PROBE=None)
+        endpoints = [e for e in config.rpc_endpoints if e in (config.device_names or [e])]
+        self._workers.append(Keeper(start, needs=endpoints))
         self._keepers.append(self._workers[-1])
         while True:
             check_alive(keeper.child for keeper in self._keepers)

@@ -11,7 +11,8 @@ from benchmarks.accuracy import divergence, log_probabilities
 from benchmarks.random_model import SHAPES, write_random_model
 from tests.support.driver import real_engine
 from tests.support.processes import run_cli
-from tokenloom import supervisor
+from tests.support.rpc import on
+from tokenloom import worker_plans
 from tokenloom.cli.flags import DEFAULT_MODEL
 from tokenloom.models.llama.header import TensorInfo
 from tokenloom.models.resolve import resolve_model
@@ -66,10 +67,9 @@ def test_each_family_agrees_with_stock(models, family, settings):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_layers_that_a_gpu_leaves_behind_run_on_our_kernels(models, family):
-    if not find_gpus():
-        pytest.skip("it needs a GPU")
-    assert_agree(models[family], gpu_layers=2 if family != "small-hybrid" else 1)
+def test_layers_that_a_gpu_leaves_behind_run_on_our_kernels(models, family, request):
+    where = {} if find_gpus() else on(request.getfixturevalue("rpc_devices")[0])
+    assert_agree(models[family], **where, gpu_layers=2 if family != "small-hybrid" else 1)
 
 
 def test_real_text_is_as_close_to_the_f32_model_as_on_stock(f32_model):
@@ -96,10 +96,10 @@ def test_weights_are_held_once():
 
 
 def test_workers_share_a_mapping_if_their_copies_would_not_fit(tiny_model, monkeypatch, caplog):
-    monkeypatch.setattr(supervisor, "available_memory", lambda: 3 * tiny_model.stat().st_size)
+    monkeypatch.setattr(worker_plans, "available_memory", lambda: 3 * tiny_model.stat().st_size)
     for workers, kernels in [(1, "auto"), (2, "auto"), (3, "stock")]:
-        plans = supervisor.plan_workers(tiny_model, workers, WorkerConfig(gpu_layers=0))
-        assert {config.kernels for plan in plans for config in plan} == {kernels}
+        plans = worker_plans.plan_workers(tiny_model, workers, WorkerConfig(gpu_layers=0))
+        assert {config.kernels for config in plans} == {kernels}
     assert caplog.text.count("use fewer --workers") == 1
 
 

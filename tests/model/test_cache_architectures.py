@@ -14,6 +14,8 @@ CASES = {
     "compact": ("llama", {"kv_layout": "compact"}),
     "per-slot": ("llama", {"kv_layout": "per-slot"}),
     "sliding window": ("gemma3", {}),
+    "sliding window, compact": ("gemma3", {"kv_layout": "compact"}),
+    "latent": ("deepseek2", {"kv_layout": "pooled"}),
     "recurrent": ("mamba", {}),
     "hybrid": ("lfm2", {}),
 }
@@ -38,11 +40,12 @@ def case(request, tmp_path):
     def start(**more):
         return real_engine(path, **settings | more)
 
-    return start, check, request.param in ("pooled", "compact")
+    return start, check, request.param in ("pooled", "compact", "latent")
 
 
-def test_a_repeat_a_next_turn_and_edits(case):
+def test_a_repeat_a_next_turn_and_edits(case, request):
     start, check, can_cut = case
+    can_cut |= request.node.name.endswith("[sliding window]")  # until its old cells are reused
     driver, prompt = start(), text(0, 150)
     answer = driver.tokens(driver.answer(prompt, **SCORED))
     turns = [prompt, [*prompt, *answer, 7], *(prompt[:100] + text(n, 50) for n in (1, 2))]

@@ -2,11 +2,9 @@
 
 import pytest
 
-from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.backend import Batch
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.errors import NoKvCacheSlot, NTokensZero, Unknown
-from tokenloom.worker.llama import model as model_module
 from tokenloom.worker.llama import sizing
 from tokenloom.worker.llama.model import Model
 
@@ -66,17 +64,3 @@ def test_an_invalid_batch_raises_and_leaves_the_context_usable(context, bad):
 def test_wiping_an_unknown_slot_is_refused(context):
     with pytest.raises(ValueError, match="sequence id"):
         context.memory.remove(999)
-
-
-def test_the_default_cache_shrinks_to_fit_memory_and_a_chosen_one_does_not(tiny_model, monkeypatch):
-    monkeypatch.setattr(sizing, "available_memory", lambda: 4 << 20)
-    model = Model(tiny_model, WorkerConfig(gpu_layers=0))
-    assert sizing.open_context(model, WorkerConfig(threads=1)).shape.kv_tokens == 4096
-    with pytest.raises(StartupError, match=r"not enough memory.*--kv-tokens"):
-        sizing.open_context(model, WorkerConfig(kv_tokens=16_384))
-
-
-def test_weights_that_do_not_fit_are_refused(tiny_model, monkeypatch):
-    monkeypatch.setattr(model_module, "available_memory", lambda: 1000)
-    with pytest.raises(StartupError, match="not enough memory: the weights"):
-        Model(tiny_model, WorkerConfig(gpu_layers=0))

@@ -137,12 +137,12 @@ def test_a_proposer_that_fails_is_switched_off(
     driver = real_engine(target, draft_tokens=3, **settings)
     decode, calls, cause = Context.decode, [], Unknown(-3)
 
-    def failing(context, batch):
+    def failing(context, batch, *meanwhile):
         if context is not driver.context:
             calls.append(batch)
             if len(calls) == failing_call:
                 raise cause
-        return decode(context, batch)
+        return decode(context, batch, *meanwhile)
 
     monkeypatch.setattr(Context, "decode", failing)
     assert driver.tokens(driver.answer(orbit(20), **GREEDY)) == expected

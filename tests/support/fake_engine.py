@@ -44,7 +44,7 @@ class FakeBackend:
         self.fail_with = None
         self.batches = []
 
-    def decode(self, batch):
+    def decode(self, batch, meanwhile):
         if self.memory.used + len(batch.tokens) > self.memory.capacity:
             raise NoKvCacheSlot
         self.batches.append(batch)
@@ -56,6 +56,7 @@ class FakeBackend:
         if self.fail_with:  # after writing, as llama.cpp may
             error, self.fail_with = self.fail_with, None
             raise error
+        meanwhile()
         return np.array(rows, np.float32).reshape(-1, VOCABULARY)
 
 

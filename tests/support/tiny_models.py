@@ -182,6 +182,19 @@ _NEXT_TOKEN = {
     "nextn.eh_proj.weight": (WIDTH, 2 * WIDTH),
     **{f"nextn.{name}.weight": (WIDTH,) for name in ("enorm", "hnorm", "shared_head_norm")},
 }
+_LATENT_ATTENTION = {
+    "attn_norm.weight": (WIDTH,),
+    "attn_q.weight": (HEADS * 24, WIDTH),
+    "attn_kv_a_mqa.weight": (32 + 8, WIDTH),
+    "attn_kv_a_norm.weight": (32,),
+    "attn_k_b.weight": (HEADS, 32, 16),
+    "attn_v_b.weight": (HEADS, 16, 32),
+    "attn_output.weight": (WIDTH, HEADS * 16),
+}
+_LATENT_KEYS = {
+    **{"head_count_kv": 1, "q_lora_rank": 0, "kv_lora_rank": 32},
+    **{"key_length": 32 + 8, "value_length": 32, "key_length_mla": 24, "value_length_mla": 16},
+}
 _EAGLE_ATTENTION = {
     name: (shape[0], 2 * WIDTH) if name[5] in "qkv" else shape
     for name, shape in _attention_block(False).items()
@@ -198,6 +211,12 @@ ARCHITECTURES = {
     "lfm2": (  # hybrid
         [_SHORT_CONVOLUTION | _FEED_FORWARD, _attention_block(True) | _FEED_FORWARD],
         {"shortconv.l_cache": 3, "attention.head_count_kv": [0, KV_HEADS]},
+    ),
+    "deepseek2": (  # MLA
+        [_LATENT_ATTENTION | _FEED_FORWARD] * 2,
+        {f"attention.{key}": value for key, value in _LATENT_KEYS.items()}
+        | {"rope.dimension_count": 8, "leading_dense_block_count": 2}
+        | {"expert_feed_forward_length": HIDDEN, "expert_shared_count": 0},
     ),
     "mellum": (  # its last block is for MTP
         [_attention_block(True) | _EXPERTS, _attention_block(True) | _EXPERTS | _NEXT_TOKEN],

@@ -228,3 +228,12 @@ def test_frontends_share_the_slots_and_see_only_their_own_requests():
     assert other.step().rids == ["a"]
     rig.engine.detach(other.frontend)
     assert [len(rig.run().tokens(rid)) for rid in "abcdef"] == [8] * 6 and not rig.memory.used
+
+
+def test_on_a_gpu_the_hosts_work_waits_for_the_next_decode():
+    rig, seen = Rig(cache="cells"), []
+    rig.stepper.while_computing = lambda: seen.append(len(rig.report().stored))
+    rig.add("short", [1] * 20, max_new_tokens=1).add("long", [2] * 20, max_new_tokens=3).step()
+    assert rig.finish("short").type == "length" and not rig.report().stored
+    rig.run()
+    assert seen == [0, 1, 0] and len(rig.report().stored) == 1 and not rig.scheduler.kv_used

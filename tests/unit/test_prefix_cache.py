@@ -171,6 +171,7 @@ def test_no_mix_of_sharing_eviction_aborts_and_failures_changes_an_answer(seed):
         spare_ids=rng.choice([0, 2, 20]),
         proposer=rng.choice([None, NgramProposer()]),
     )
+    rig.stepper.while_computing = (lambda: None) if seed % 2 else None  # as on a GPU
     rig.scheduler.make_room = None  # never needed, if the count of free cells is exact
     texts, asked = [[]], {}
     for n in range(25):

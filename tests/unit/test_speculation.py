@@ -107,3 +107,17 @@ def test_unequal_drafts_stop_where_they_make_every_row_read_every_cell():
     assert planned(3, 4, uneven=uneven([20] * 3)) == planned(3, 4) != [0]
     assert planned(3, 4, uneven=uneven([4000] * 3)) == [0]
     assert planned(3, 4, 4, 4, uneven=uneven([4000] * 3)) == planned(3, 4, 4, 4) != [0] * 3
+
+
+@pytest.mark.parametrize(("surcharge", "least", "most"), [(0, 0.9, 1), (0.2, 0.001, 0.05)])
+def test_drafts_stop_where_their_steps_turn_out_dear_and_are_tried_again(surcharge, least, most):
+    speed = Speed(step=0.009, row=0.0002)
+    pace, planner, drafted = Pace(speed, 0.1, cells_per_row=1e9), Planner((0.7,)), []
+    offers = {Endless([]): Offer([0] * 4)}
+    for _ in range(3000):
+        rows = sum(planner.choose(offers, 1, 100, speed, 0, 0, pace.draft_seconds).values())
+        pace.record(
+            1 + rows, False, 0.009 + 0.0002 * (1 + rows) + surcharge * bool(rows), bool(rows)
+        )
+        drafted.append(bool(rows))
+    assert least <= sum(drafted[1000:]) / 2000 <= most

@@ -22,8 +22,9 @@ class KvCache:
         """Whether another sequence is about to compute tokens that this one could reuse."""
         return False
 
-    def attach(self, sequence: Sequence) -> None:
-        """Fill its empty slot with all that can be reused, and set `computed`."""
+    def attach(self, sequence: Sequence, free_slots: list[int]) -> None:
+        """Give it one of these slots, fill that with all that can be reused, and set `computed`."""
+        sequence.slot = min(free_slots)
 
     def reserve(self, cells: int) -> None:
         """Free this many cells for the next step."""
@@ -36,7 +37,7 @@ class KvCache:
         return self._memory.remove(sequence.slot, sequence.computed)
 
     def release(self, sequence: Sequence, intact: bool) -> None:
-        """Empty its slot. Unless `intact`, a failed step may have written beyond `computed`."""
+        """Free its slot. Unless `intact`, a failed step may have written beyond `computed`."""
         self._memory.remove(sequence.slot)
 
     def evict_idle(self) -> bool:

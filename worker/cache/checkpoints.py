@@ -1,4 +1,4 @@
-"""The prefix cache for state that cannot be cut: recurrent, hybrid and sliding-window models.
+"""The prefix cache for state that cannot be cut, such as a recurrent model's.
 
 A sequence's whole state is saved at the places where another is likely to carry on. Only a
 snapshot that is wholly a prefix of a request is of use to it.
@@ -13,17 +13,18 @@ from tokenloom.worker.cache.store import Snapshot, Store
 from tokenloom.worker.sequence import Sequence
 
 # A chat's next turn often spells the last few tokens of this one's prompt differently.
-_PROMPT_TAIL = 8
-_LEAST_GAIN = 32
+PROMPT_TAIL = 8
+LEAST_GAIN = 32
 
 
 class Checkpoints(ReusingCache):
     def __init__(self, memory: Memory, store: Store, ledger: Ledger, least_saved: int = 0) -> None:
         """No snapshot is taken of fewer than `least_saved` tokens."""
         super().__init__(memory, store, ledger)
-        self.least_gain = max(_LEAST_GAIN, least_saved)
+        self.least_gain = max(LEAST_GAIN, least_saved)
 
-    def attach(self, sequence: Sequence) -> None:
+    def attach(self, sequence: Sequence, free_slots: list[int]) -> None:
+        super().attach(sequence, free_slots)
         key = reusable_key(sequence)
         while snapshot := self._longest(sequence.salt, key):
             state = self._store.read(snapshot)
@@ -32,22 +33,28 @@ class Checkpoints(ReusingCache):
                 self._ledger.hits[snapshot.tier] += snapshot.end
                 break
             self._store.drop(snapshot)
-        # Where it parts from an earlier request, a third may well do so too.
-        parting = self._store.tree.match_length(sequence.salt, key)
-        last = sequence.computed
-        for position in (parting, len(sequence.tokens) - _PROMPT_TAIL):
-            if position >= last + self.least_gain:
-                sequence.checkpoints.append(last := position)
+        self._plan_checkpoints(sequence, self._store.tree.match_length(sequence.salt, key))
 
     def checkpoint(self, sequence: Sequence) -> None:
         key = pack(sequence.tokens[: sequence.computed])
-        if self._reusable(sequence.salt, key) < sequence.computed:
-            self._store.put(Label(sequence.salt, key, 0), self._memory.save(sequence.slot))
+        self._save_whole(Label(sequence.salt, key, 0), sequence.slot)
 
     def release(self, sequence: Sequence, intact: bool) -> None:
         if intact and sequence.computed >= self.least_gain:
             self.checkpoint(sequence)
         super().release(sequence, intact)
+
+    def _plan_checkpoints(self, sequence: Sequence, parting: int) -> None:
+        """Where it parts from an earlier request, a third may well do so too."""
+        last = sequence.computed
+        for position in (parting, len(sequence.tokens) - PROMPT_TAIL):
+            if position >= last + self.least_gain:
+                sequence.checkpoints.append(last := position)
+
+    def _save_whole(self, label: Label, slot: int) -> None:
+        saved = self._longest(label.salt, label.key)
+        if self._store.is_enabled and not (saved and saved.label == label):
+            self._store.put(label, self._memory.save(slot))
 
     def _reusable(self, salt: bytes, key: bytes) -> int:
         snapshot = self._longest(salt, key)
@@ -65,6 +72,6 @@ class Checkpoints(ReusingCache):
     def _longest(self, salt: bytes, key: bytes) -> Snapshot | None:
         for end, snapshots in reversed(self._store.tree.match(salt, key)):
             for snapshot in snapshots:
-                if snapshot.end == end:
+                if snapshot.end == end and not snapshot.label.start:
                     return snapshot
         return None

@@ -10,6 +10,7 @@ from tokenloom.worker.cache.ledger import Ledger
 from tokenloom.worker.cache.store import Store
 from tokenloom.worker.sequence import Sequence
 
+MOST_LOADED_PER_GAINED = 16  # beyond this, computing the tokens may be quicker
 _CLOSING_SECONDS = 2.0  # a supervisor waits three
 
 

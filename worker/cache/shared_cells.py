@@ -13,11 +13,9 @@ from tokenloom.prefix_tree import TOKEN_BYTES, Node, PrefixTree, pack
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.disk import Label
 from tokenloom.worker.cache.ledger import Ledger
-from tokenloom.worker.cache.reusing import ReusingCache, reusable_key
+from tokenloom.worker.cache.reusing import MOST_LOADED_PER_GAINED, ReusingCache, reusable_key
 from tokenloom.worker.cache.store import Snapshot, Store
 from tokenloom.worker.sequence import Sequence
-
-_MOST_LOADED_PER_GAINED = 16  # beyond this, computing the tokens may be quicker
 
 
 class _Published(NamedTuple):
@@ -71,7 +69,8 @@ class SharedCells(ReusingCache):
     def cells_needed(self, sequence: Sequence) -> int:
         return len(sequence.tokens) - self._publish_what_helps(sequence, reusable_key(sequence))
 
-    def attach(self, sequence: Sequence) -> None:
+    def attach(self, sequence: Sequence, free_slots: list[int]) -> None:
+        super().attach(sequence, free_slots)
         key = reusable_key(sequence)
         self._publish_what_helps(sequence, key)
         sequence.computed, owner = self._longest(sequence.salt, key)
@@ -232,7 +231,7 @@ class SharedCells(ReusingCache):
             else:
                 chain.append((next(iter(snapshots)), end))
         loaded = sum(snapshot.cells for snapshot, _ in chain)
-        return chain if chain and loaded <= (chain[-1][1] - start) * _MOST_LOADED_PER_GAINED else []
+        return chain if chain and loaded <= (chain[-1][1] - start) * MOST_LOADED_PER_GAINED else []
 
     def _restore(self, sequence: Sequence, snapshot: Snapshot, end: int) -> bool:
         tier, state = snapshot.tier, self._store.read(snapshot)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import llguidance
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.errors import InvalidRequest
@@ -21,24 +22,32 @@ class GrammarConstraint:
         self._stop_ids = stop_ids
         self._stops = np.fromiter(stop_ids, np.intp)
         self._ignored_ends = [token for token in end_ids if token not in stop_ids]
+        self._banned: NDArray[np.bool_] | None = None
 
     @property
     def is_complete(self) -> bool:
         return self._matcher.is_stopped() and self._matcher.is_accepting()
 
     def mask(self, logits: Logits) -> None:
+        np.putmask(logits, self.banned(), -np.inf)
+
+    def banned(self) -> NDArray[np.bool_]:
+        """The tokens that may not come next. Asking again before `record` costs nothing."""
+        if self._banned is not None:
+            return self._banned
         started = time.thread_time()
         matcher = self._matcher
-        banned = np.frombuffer(matcher.compute_logit_bias(), np.uint8) == 0
+        banned: NDArray[np.bool_] = np.frombuffer(matcher.compute_logit_bias(), np.uint8) == 0
         self._check(started)
         banned[self._stops] = not matcher.is_accepting()  # so that whatever stops is valid
         banned[self._ignored_ends] = True
         if banned.all():
             raise InvalidRequest("the grammar reached a state where no token is allowed")
-        np.putmask(logits, banned, -np.inf)
+        self._banned = banned
+        return banned
 
     def record(self, token: int) -> None:
-        started = time.thread_time()
+        self._banned, started = None, time.thread_time()
         self._matcher.consume_token(token)
         self._check(started)
 

@@ -30,6 +30,11 @@ _FLASH_ATTENTION = {
     "on": llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED,
     "off": llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED,
 }
+_ROPE_SCALING = {
+    "none": llama_cpp.LLAMA_ROPE_SCALING_TYPE_NONE,
+    "linear": llama_cpp.LLAMA_ROPE_SCALING_TYPE_LINEAR,
+    "yarn": llama_cpp.LLAMA_ROPE_SCALING_TYPE_YARN,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +50,7 @@ class ContextShape:
     shares_cells: bool  # then one id beyond the slots is the prefix cache's scratch
     rewind_tokens: int = 0  # by which recurrent state must be able to go back
     is_mtp_head: bool = False
-    token_bytes: int = 0  # of saved state, once measured
-    slot_bytes: int = 0  # of saved state, whatever the length
+    keeps_old_windows: bool = False  # of sliding-window layers, so that any tokens can be cut
 
     @property
     def batch_ids(self) -> int:
@@ -64,23 +68,23 @@ class Context:
         """A head may borrow tensors from its `target`."""
         self.model = model
         self.shape = shape
-        self._params = _params(shape)  # kept, because it keeps the callback alive
+        self._params = _params(shape, model.rope)  # kept, because it keeps the callback alive
         if observer:
             self._params.cb_eval = evaluation_callback(observer)
         if target:
             self._params.ctx_other = target.handle
-        self.handle: Any = llama_cpp.llama_init_from_model(model.handle, self._params)
+        # Our kernels know weights that have no memory only by their names.
+        with model.kernels.loading(model.in_our_layout if model.is_outline else set()):
+            self.handle: Any = llama_cpp.llama_init_from_model(model.handle, self._params)
         if not self.handle:
             raise StartupError(
                 f"cannot make a {shape.kv_type} KV cache of {shape.kv_tokens} tokens "
                 f"for {shape.slots} slots ({take_error()}); lower --kv-tokens, --max-seqs, "
                 "--batch-tokens or --gpu-layers, or change --kv-type"
             )
-        self.memory = LlamaMemory(self.handle, shape.batch_ids, shape.shares_cells)
-        self.vocabulary_size = len(model.tokenizer.pieces)
+        self.memory = LlamaMemory(self.handle, model, shape.batch_ids, shape.shares_cells)
+        self.vocabulary_size = model.vocabulary_size
         self.max_outputs = int(self._params.n_outputs_max)
-        # Called once a decode is under way. On a GPU, that is long before it has finished.
-        self.while_computing: Callable[[], object] | None = None
         self._max_rows = llama_cpp.llama_n_batch(self.handle)
         self._batch = _NativeBatch(self._max_rows)
         self._logits: Logits = np.empty((0, self.vocabulary_size), np.float32)
@@ -91,7 +95,7 @@ class Context:
         """How many of a step's tokens can be taken back."""
         return math.inf if self.model.rewinds_freely else int(llama_cpp.llama_n_rs_seq(self.handle))
 
-    def decode(self, batch: Batch) -> Logits:
+    def decode(self, batch: Batch, meanwhile: Callable[[], object] | None = None) -> Logits:
         rows, outputs = len(batch.tokens), len(batch.outputs)
         if not rows:
             raise NTokensZero
@@ -103,8 +107,8 @@ class Context:
             raise NoKvCacheSlot
         if code:
             raise Unknown(code, take_error())
-        if self.while_computing:
-            self.while_computing()
+        if meanwhile:
+            meanwhile()
         return self._view_logits(outputs)
 
     def close(self) -> None:
@@ -122,7 +126,7 @@ class Context:
         return self._logits[:rows]
 
 
-def _params(shape: ContextShape) -> Any:
+def _params(shape: ContextShape, rope: dict[str, str | float]) -> Any:
     params: Any = llama_cpp.llama_context_default_params()
     params.n_batch = params.n_ubatch = rows = max(shape.batch_tokens, shape.batch_ids)
     params.n_ctx = max(shape.kv_tokens, rows)
@@ -130,11 +134,16 @@ def _params(shape: ContextShape) -> Any:
     params.n_rs_seq = shape.rewind_tokens
     params.n_outputs_max = min(shape.slots + shape.scored_rows, rows)
     params.n_threads = params.n_threads_batch = shape.threads
-    params.kv_unified = shape.unified
+    params.kv_unified, params.swa_full = shape.unified, shape.keeps_old_windows
     params.type_k = params.type_v = _KV_TYPES[shape.kv_type]
     params.flash_attn_type = _FLASH_ATTENTION[shape.flash_attention]
     if shape.is_mtp_head:
         params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
+    for name, value in rope.items():
+        if name == "rope_scaling":
+            params.rope_scaling_type = _ROPE_SCALING[str(value)]
+        else:
+            setattr(params, name, value)
     return params
 
 

@@ -1,5 +1,6 @@
 """llama.cpp's on-device sampling, used only to pick each row's likeliest tokens."""
 
+from collections.abc import Container
 from typing import Any
 
 import llama_cpp
@@ -7,6 +8,8 @@ import numpy as np
 
 from tokenloom.worker.llama.context import Context
 from tokenloom.worker.sampling.sampler import MAX_CANDIDATES, Candidates, NoTokenAllowed
+
+_PATIENCE_STEPS = 32
 
 
 class TopTokensOnDevice:
@@ -16,25 +19,24 @@ class TopTokensOnDevice:
         self._handle = context.handle
         self._count = min(MAX_CANDIDATES, context.vocabulary_size)
         self._chains: dict[int, Any] = {}
+        self._wasteful_steps = 0
 
-    def use_for(self, slot: int, wanted: bool) -> bool:
-        """Each change rebuilds the graph, so a slot stays as it is until a request differs."""
-        if wanted and slot not in self._chains:
-            chain = llama_cpp.llama_sampler_chain_init(
-                llama_cpp.llama_sampler_chain_default_params()
-            )
-            llama_cpp.llama_sampler_chain_add(
-                chain, llama_cpp.llama_sampler_init_top_k(self._count)
-            )
-            if llama_cpp.llama_set_sampler(self._handle, slot, chain):
-                self._chains[slot] = chain
-            else:
-                llama_cpp.llama_sampler_free(chain)
-        elif not wanted and slot in self._chains:
-            nothing: Any = None
-            llama_cpp.llama_set_sampler(self._handle, slot, nothing)
-            llama_cpp.llama_sampler_free(self._chains.pop(slot))  # one cannot be attached twice
-        return slot in self._chains
+    def use_for(self, wishes: dict[int, bool]) -> Container[int]:
+        """Each change rebuilds the graph, but an idle slot's sampler still runs in every step.
+
+        So idle slots keep theirs until they have been the majority for a while.
+        """
+        for slot, is_wanted in wishes.items():
+            if is_wanted and slot not in self._chains:
+                self._attach(slot)
+            elif not is_wanted and slot in self._chains:
+                self._detach(slot)
+        idle = self._chains.keys() - wishes.keys()
+        self._wasteful_steps = self._wasteful_steps + 1 if len(idle) > len(wishes) else 0
+        if self._wasteful_steps >= _PATIENCE_STEPS:
+            for slot in idle:
+                self._detach(slot)
+        return self._chains
 
     def candidates(self, batch_row: int) -> Candidates:
         logits: Any = llama_cpp.llama_get_sampled_logits_ith(self._handle, batch_row)
@@ -44,3 +46,16 @@ class TopTokensOnDevice:
         # It is the whole row on a device that has no top-k.
         shape = (llama_cpp.llama_get_sampled_logits_count_ith(self._handle, batch_row),)
         return np.ctypeslib.as_array(ids, shape), np.ctypeslib.as_array(logits, shape)
+
+    def _attach(self, slot: int) -> None:
+        chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
+        llama_cpp.llama_sampler_chain_add(chain, llama_cpp.llama_sampler_init_top_k(self._count))
+        if llama_cpp.llama_set_sampler(self._handle, slot, chain):
+            self._chains[slot] = chain
+        else:
+            llama_cpp.llama_sampler_free(chain)
+
+    def _detach(self, slot: int) -> None:
+        nothing: Any = None
+        llama_cpp.llama_set_sampler(self._handle, slot, nothing)
+        llama_cpp.llama_sampler_free(self._chains.pop(slot))  # one cannot be attached twice

@@ -1,34 +1,66 @@
-"""What llama.cpp was built for, the GPUs that it finds, and how workers share them."""
+"""What llama.cpp was built for, and the GPUs that it finds here and behind RPC servers."""
 
-import json
-import sys
-from collections.abc import Sequence
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
-from pathlib import Path
+import os
+from concurrent.futures import Future
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint32, c_void_p
+from functools import cache
+from threading import Thread
 from typing import Any, NamedTuple
 
 import llama_cpp
 
-from tokenloom.models.llama.library import c_function
-from tokenloom.models.parts import model_size
+from tokenloom.models.llama.binding import REINSTALL
+from tokenloom.models.llama.library import c_function, take_error
+from tokenloom.protocol.errors import StartupError
+from tokenloom.worker.config import WorkerConfig
 
-GPU_SPARE_BYTES = 1536 << 20  # on each, for compute buffers
-_DISCRETE, _INTEGRATED = 1, 2
-_LEAST_CACHE = 0.25  # of the weights: with less room, a GPU to itself is no gain to a worker
+_CPU, _DISCRETE, _INTEGRATED = 0, 1, 2
+_RPC_PATIENCE_SECONDS = 20
 
 _count = c_function("ggml_backend_dev_count", c_size_t)
 _device = c_function("ggml_backend_dev_get", c_void_p, c_size_t)
+_device_by_type = c_function("ggml_backend_dev_by_type", c_void_p, c_int)
 _type = c_function("ggml_backend_dev_type", c_int, c_void_p)
-_name = c_function("ggml_backend_dev_description", c_char_p, c_void_p)
+_name = c_function("ggml_backend_dev_name", c_char_p, c_void_p)
+_description = c_function("ggml_backend_dev_description", c_char_p, c_void_p)
 _memory = c_function("ggml_backend_dev_memory", None, c_void_p, *[POINTER(c_size_t)] * 2)
+_backend_of = c_function("ggml_backend_dev_backend_reg", c_void_p, c_void_p)
 _backend_count = c_function("ggml_backend_reg_count", c_size_t)
 _backend = c_function("ggml_backend_reg_get", c_void_p, c_size_t)
 _backend_name = c_function("ggml_backend_reg_name", c_char_p, c_void_p)
+_backend_size = c_function("ggml_backend_reg_dev_count", c_size_t, c_void_p)
+_backend_device = c_function("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
+
+
+class DeviceMemory(NamedTuple):
+    free: int
+    total: int
 
 
 class Gpu(NamedTuple):
-    name: str
-    free_bytes: int
+    """A device that llama.cpp can put layers on."""
+
+    name: str  # as `--device` spells it: ggml's name, or an RPC server's HOST:PORT
+    description: str
+    backend: str
+    is_unified: bool = False  # its memory is the host's
+    handle: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.description}".strip()
+
+    @property
+    def is_remote(self) -> bool:
+        return self.backend == "RPC"
+
+    @property
+    def is_dedicated(self) -> bool:
+        """Whether its memory is there for us to fill. An RPC server may be lending plain RAM."""
+        return not (self.is_unified or self.is_remote)
+
+    def memory(self) -> DeviceMemory:
+        """Asks the device, which makes this process hold some of a CUDA card's memory."""
+        return device_memory(self.handle)
 
 
 def backends() -> list[str]:
@@ -39,51 +71,84 @@ def cpu_features() -> str:
     return str(llama_cpp.llama_print_system_info().decode().strip(" |"))
 
 
-def find_gpus() -> list[Gpu]:
-    """The GPUs that llama.cpp would use, in its order. Discrete ones displace integrated ones."""
-    devices = [_device(number) for number in range(_count())]
-    kind = _DISCRETE if _DISCRETE in map(_type, devices) else _INTEGRATED
+def cpu_device() -> int:
+    return int(_device_by_type(_CPU))
+
+
+def device_memory(handle: int) -> DeviceMemory:
+    free, total = c_size_t(), c_size_t()
+    _memory(handle, byref(free), byref(total))
+    return DeviceMemory(free.value, total.value)
+
+
+def find_gpus(config: WorkerConfig | None = None) -> list[Gpu]:
+    """The GPUs that `--rpc` and `--device` allow, in llama.cpp's order. No other is touched."""
+    config = config or WorkerConfig()
+    local = [_describe(d) for d in map(_device, range(_count())) if _is_gpu(d)]
+    if not config.device_names:
+        # Discrete GPUs displace integrated ones, and a second back end shows the same cards again.
+        best = [gpu for gpu in local if not gpu.is_unified] or local
+        remote = [gpu for endpoint in config.rpc_endpoints for gpu in _connect(endpoint)]
+        return remote + [gpu for gpu in best if gpu.backend == best[0].backend]
     gpus = []
-    for device in devices:
-        if _type(device) == kind:
-            free, total = c_size_t(), c_size_t()
-            _memory(device, byref(free), byref(total))
-            gpus.append(Gpu(_name(device).decode(), free.value))
+    for name in config.device_names:
+        if name in config.rpc_endpoints:
+            gpus += _connect(name)
+        elif found := [gpu for gpu in local if gpu.name.lower() == name.lower()]:
+            gpus += found
+        elif name.lower() != "none":
+            known = ", ".join([*config.rpc_endpoints, *(gpu.name for gpu in local), "none"])
+            raise StartupError(f"--device names {name!r}; choose from {known}")
     return gpus
 
 
-def share_gpus(free: Sequence[int], weights: int, workers: int) -> list[dict[str, Any]]:
-    """Settings for workers that start in turn, which give each as few GPUs as will hold it.
-
-    `free` is each GPU's memory. The list is empty if the GPUs cannot hold that many workers.
-    """
-    for count in range(min(len(free), workers), 0, -1):
-        settings: list[dict[str, Any]] = []
-        for index in range(workers):
-            group = range(index % count, len(free), count)
-            sharers = len(range(index % count, workers, count))
-            fixed = weights + GPU_SPARE_BYTES * len(group)
-            cache = sum(free[gpu] for gpu in group) / sharers - fixed
-            if cache <= (weights * _LEAST_CACHE if count > 1 else 0):
-                break
-            # What is free once it has loaded must also hold all of those that start later.
-            later = sharers - 1 - index // count
-            share = max(cache / (cache + later * (cache + fixed)), 0.001)
-            settings.append({"memory_share": share, **_confine(group, free)})
-        else:
-            return settings
-    return []
+def rpc_function(name: str, result: Any, *arguments: Any) -> Any:
+    """A function of llama.cpp's RPC back end, which a build may lack."""
+    if "RPC" not in backends():
+        raise StartupError(
+            "llama.cpp was built without its RPC back end; in a clone run `make setup`, and "
+            f'otherwise `CMAKE_ARGS="-DGGML_RPC=ON" {REINSTALL}`, with your GPU\'s option too'
+        )
+    return c_function(f"ggml_backend_rpc_{name}", result, *arguments)
 
 
-def _confine(group: range, free: Sequence[int]) -> dict[str, Any]:
-    if len(group) == len(free):
-        return {}
-    if len(group) == 1:
-        return {"split_mode": "none", "main_gpu": group[0]}
-    shares = (size >> 20 if gpu in group else 0 for gpu, size in enumerate(free))
-    return {"tensor_split": ",".join(map(str, shares))}
+def _is_gpu(device: int) -> bool:
+    return _type(device) in (_DISCRETE, _INTEGRATED)
 
 
-if __name__ == "__main__":  # for the supervisor, which must hold no GPU's memory itself
-    size = model_size(Path(sys.argv[1]))
-    print(json.dumps(share_gpus([gpu.free_bytes for gpu in find_gpus()], size, int(sys.argv[2]))))
+def _describe(device: int) -> Gpu:
+    backend = _backend_name(_backend_of(device)).decode()
+    is_unified = _type(device) == _INTEGRATED or backend == "MTL"  # Metal calls its GPUs discrete
+    return Gpu(_name(device).decode(), _description(device).decode(), backend, is_unified, device)
+
+
+@cache
+def _connect(endpoint: str) -> list[Gpu]:
+    """The devices of an RPC server. The connection stays open for the life of the process."""
+    open_backend = rpc_function("init", c_void_p, c_char_p, c_uint32)
+    add_server = rpc_function("add_server", c_void_p, c_char_p)
+    # With `--split-mode tensor`, a server would otherwise listen for its peers on every address.
+    os.environ.setdefault("GGML_RPC_NO_COMM", "1")
+    os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # ggml aborts on a lost server, and runs gdb
+    answer = Future[list[int]]()
+
+    def connect() -> None:
+        # A back end that is never freed holds the connection, which each call would make anew.
+        server = add_server(endpoint.encode()) if open_backend(endpoint.encode(), 0) else None
+        count = _backend_size(server) if server else 0
+        answer.set_result([_backend_device(server, number) for number in range(count)])
+
+    Thread(target=connect, daemon=True).start()  # ggml would wait for ever
+    try:
+        devices = answer.result(_RPC_PATIENCE_SECONDS)
+    except TimeoutError:
+        raise StartupError(
+            f"--rpc {endpoint} does not answer within {_RPC_PATIENCE_SECONDS} seconds; check the "
+            "address, and note that llama.cpp's own rpc-server takes one worker at a time"
+        ) from None
+    if not devices:
+        raise StartupError(
+            f"no RPC server of this release answers at {endpoint} ({take_error()}); start "
+            f"`tokenloom rpc-server --listen {endpoint}` there, or correct --rpc"
+        )
+    return [Gpu(endpoint, "", "RPC", handle=device) for device in devices]

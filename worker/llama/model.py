@@ -1,78 +1,105 @@
 """A model's weights, loaded onto the CPU or the GPUs."""
 
-import ctypes
+import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import llama_cpp
 
-from tokenloom.hardware import available_memory, format_size
-from tokenloom.models.llama.header import TensorInfo, list_tensors
-from tokenloom.models.llama.library import NO_DEVICES, load_model, metadata
+from tokenloom.hardware import available_memory
+from tokenloom.models.llama.header import TensorInfo, check_overrides, list_tensors
+from tokenloom.models.llama.library import load_model, metadata
 from tokenloom.models.llama.vocabulary import LlamaTokenizer
 from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.kernels.selection import use_kernels
-from tokenloom.worker.llama.devices import Gpu, find_gpus
+from tokenloom.worker.llama.placement import Placement, given_placement, place
+from tokenloom.worker.overrides import MetadataValue, metadata_overrides, tensor_overrides
 
 _COPY_BELOW_SHARE = 0.25
-_SPLIT_MODES = {
-    "none": llama_cpp.LLAMA_SPLIT_MODE_NONE,
-    "layer": llama_cpp.LLAMA_SPLIT_MODE_LAYER,
-    "row": llama_cpp.LLAMA_SPLIT_MODE_ROW,
-}
 # Their caches are compressed or indexed by block, though llama.cpp calls them plain attention.
 _UNCUTTABLE = ("deepseek4", "deepseek41", "minimax-m3")
+_INDEXED_HYBRIDS = ("glm5-next", "qwen4exp")  # only whole sequences may share their cells
+_OVERRIDE_TYPES = {int: (0, "i64"), float: (1, "f64"), bool: (2, "bool"), str: (3, "str")}
 
 
 class Model:
-    def __init__(self, path: Path, config: WorkerConfig | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        config: WorkerConfig | None = None,
+        placement: Placement | None = None,
+        is_outline: bool = False,
+    ) -> None:
+        """An outline has every tensor's size and place, but allocates none and cannot decode."""
         config = config or WorkerConfig()
-        gpu_layers = config.gpu_layers
         llama_cpp.llama_backend_init()
-        self.path = path
-        self._gpu_numbers = _choose_gpus(config)
+        self.path, self.is_outline = path, is_outline
+        self.rope, self.overrides = config.rope, metadata_overrides(config.override_kv)
         self.kernels = use_kernels(config.kernels)
         tensors = list_tensors(path)
-        ours = self.kernels.weights_to_take(tensors, output_on_cpu=not self._gpu_numbers)
+        self.placement = placement = placement or given_placement(config, tensors)
+        self.splits_tensors = bool(placement.gpus) and config.split_mode == "tensor"
+        self._overrides_to_cpu = any(
+            name.upper() == "CPU" and any(re.search(pattern, tensor.name) for tensor in tensors)
+            for pattern, name in tensor_overrides(config.override_tensor)
+        )
+        ours = self.kernels.weights_to_take(tensors, output_on_cpu=not placement.gpus)
         params: Any = llama_cpp.llama_model_default_params()
-        params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
-        params.load_mtp = config.speculate == "mtp"
-        if self._gpu_numbers:
-            params.split_mode, params.main_gpu = _SPLIT_MODES[config.split_mode], config.main_gpu
-            shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*config.gpu_shares)
-            params.tensor_split = shares
-            if ours and gpu_layers is not None:
-                # Otherwise the layers that stay behind are mapped, or in the GPU's pinned memory.
-                params.no_host, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
-        else:
+        self._referenced = place(params, placement, config)
+        params.load_mtp, params.no_alloc = config.speculate == "mtp", is_outline
+        if self.overrides:
+            check_overrides(path, self.overrides)
+            params.kv_overrides = _native_overrides(self.overrides)
+        moved = placement.gpu_layers is not None or placement.cpu_experts or self._overrides_to_cpu
+        if not placement.gpus:
             params.load_mode = _cpu_load_mode(tensors, ours)
-            params.devices = NO_DEVICES
+        elif ours and moved:
+            # Otherwise the weights that stay behind are mapped, or in the GPU's pinned memory.
+            params.no_host, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
+        if is_outline:
+            params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
+        self.in_our_layout = ours
         with self.kernels.loading(ours):
             self.handle = handle = load_model(path, params)
 
         self.architecture = metadata(handle, "general.architecture") or ""
         self.name = metadata(handle, "general.name") or path.stem
-        self.tokenizer = LlamaTokenizer(handle)
-        self.trained_context = llama_cpp.llama_model_n_ctx_train(handle)
+        vocabulary: Any = llama_cpp.llama_model_get_vocab(handle)
+        self.vocabulary_size = int(llama_cpp.llama_vocab_n_tokens(vocabulary))
         self.is_f32 = llama_cpp.llama_model_ftype(handle) == llama_cpp.LLAMA_FTYPE_ALL_F32
         self.is_recurrent = bool(
             llama_cpp.llama_model_is_recurrent(handle) or llama_cpp.llama_model_is_hybrid(handle)
         )
         self.rewinds_freely = not self.is_recurrent and self.architecture not in _UNCUTTABLE
-        self.can_share_cells = self.rewinds_freely and not llama_cpp.llama_model_n_swa(handle)
+        self.window = int(llama_cpp.llama_model_n_swa(handle))  # 0 without sliding-window layers
+        self.can_share_cells = self.rewinds_freely and not self.window
+        # Whether its state is cells of full attention, and a part of fixed size beside them.
+        self.has_partial_state = bool(
+            (self.window or llama_cpp.llama_model_is_hybrid(handle))
+            and self.architecture not in _UNCUTTABLE + _INDEXED_HYBRIDS
+        )
         self.width = llama_cpp.llama_model_n_embd(handle)
         self.parameters = llama_cpp.llama_model_n_params(handle)
         self.has_mtp_layers = llama_cpp.llama_model_n_layer_nextn(handle) > 0
-        self.size = llama_cpp.llama_model_size(handle)
         # llama.cpp counts the output head as a layer.
         self.layers = llama_cpp.llama_model_n_layer(handle) + 1
-        self.gpu_layers = min(gpu_layers or self.layers, self.layers) if self.gpus else 0
+        self.gpu_layers = min(placement.gpu_layers or self.layers, self.layers) * bool(
+            placement.gpus
+        )
+        self.uses_cpu = bool(
+            self.gpu_layers < self.layers or placement.cpu_experts or self._overrides_to_cpu
+        )
+
+    @cached_property
+    def tokenizer(self) -> LlamaTokenizer:
+        return LlamaTokenizer(self.handle)
 
     @property
-    def gpus(self) -> list[Gpu]:
-        found = find_gpus() if self._gpu_numbers else []
-        return [found[number] for number in self._gpu_numbers]
+    def trained_context(self) -> int:
+        """As YaRN lengthens it, once a context has been made."""
+        return int(llama_cpp.llama_model_n_ctx_train(self.handle))
 
     @property
     def target_layers(self) -> list[int]:
@@ -83,14 +110,17 @@ class Model:
     def setting(self, name: str) -> str | None:
         return metadata(self.handle, f"{self.architecture}.{name}")
 
-    @property
-    def placement(self) -> str:
+    def describe_placement(self) -> str:
         if not self.gpu_layers:
             return f"all {self.layers} layers on the CPU"
-        gpus = ", ".join(gpu.name for gpu in self.gpus)
-        if self.gpu_layers == self.layers:
-            return f"all {self.layers} layers on the GPU ({gpus})"
-        return f"{self.gpu_layers} of {self.layers} layers on the GPU ({gpus}), the rest on the CPU"
+        gpus = ", ".join(dict.fromkeys(map(str, self.placement.gpus)))
+        is_whole, experts = self.gpu_layers == self.layers, len(self.placement.cpu_experts)
+        count = "all" if is_whole else f"{self.gpu_layers} of"
+        on_cpu = [] if is_whole else ["the rest"]
+        on_cpu += [f"the experts of {experts} layers"] * bool(experts)
+        on_cpu += ["overridden tensors"] * self._overrides_to_cpu
+        elsewhere = f", {' and '.join(on_cpu)} on the CPU" if on_cpu else ""
+        return f"{count} {self.layers} layers on the GPU ({gpus}){elsewhere}"
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.handle)
@@ -107,19 +137,12 @@ class Model:
             )
 
 
-def _choose_gpus(config: WorkerConfig) -> list[int]:
-    count = 0 if config.gpu_layers == 0 else len(find_gpus())
-    if config.gpu_layers and not count:
-        raise StartupError(
-            f"--gpu-layers is {config.gpu_layers}, but llama.cpp finds no GPU; leave it out, or "
-            "rebuild with `make setup BACKEND=cuda` (or metal)"
-        )
-    shares = config.gpu_shares
-    if len(shares) > count or config.main_gpu >= max(count, 1):
-        raise StartupError(f"--tensor-split or --main-gpu names more GPUs than the {count} in use")
-    if count and config.split_mode == "none":
-        return [config.main_gpu]
-    return [number for number, share in enumerate(shares or [1] * count) if share]
+def _native_overrides(overrides: dict[str, MetadataValue]) -> Any:
+    entries = (llama_cpp.llama_model_kv_override * (len(overrides) + 1))()  # an empty key ends them
+    for entry, (key, value) in zip(entries, overrides.items(), strict=False):
+        (entry.tag, field), entry.key = _OVERRIDE_TYPES[type(value)], key.encode()
+        setattr(entry.value, f"val_{field}", value.encode() if isinstance(value, str) else value)
+    return entries
 
 
 def _cpu_load_mode(tensors: list[TensorInfo], ours: set[str]) -> int:
@@ -128,11 +151,6 @@ def _cpu_load_mode(tensors: list[TensorInfo], ours: set[str]) -> int:
     Weights in our layout are a copy already, and a mapping beside them would hold them twice.
     """
     size = sum(tensor.size for tensor in tensors)
-    if size > (available := available_memory()):
-        raise StartupError(
-            f"not enough memory: the weights take {format_size(size)} and "
-            f"{format_size(available)} is available; use a smaller model or quantisation"
-        )
     rest = sum(tensor.size for tensor in tensors if tensor.name not in ours)
-    is_cheap = rest < max(available * _COPY_BELOW_SHARE, size - rest)
+    is_cheap = rest < max(available_memory() * _COPY_BELOW_SHARE, size - rest)
     return llama_cpp.LLAMA_LOAD_MODE_NONE if is_cheap else llama_cpp.LLAMA_LOAD_MODE_AUTO

@@ -1,6 +1,6 @@
 """Running plugins around each decode. A worker without plugins never goes through here."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from itertools import groupby
 from typing import Any
@@ -73,7 +73,7 @@ class PluginHost:
         self._tap = tap
         self._one_sequence_at_a_time = tap is not None and reorders_rows
 
-    def decode(self, batch: Batch) -> Logits:
+    def decode(self, batch: Batch, meanwhile: Callable[[], object] | None = None) -> Logits:
         rows = rows_of(batch, range(len(batch.tokens)))
         self._run_hooks("before_decode", rows)
         if self._one_sequence_at_a_time:
@@ -82,6 +82,8 @@ class PluginHost:
             logits = self._decode_tapped(batch)
         # A tensor callback's failure has been raised by now, so it wins over a veto here.
         self._run_hooks("after_decode", rows)
+        if meanwhile:
+            meanwhile()
         return logits
 
     def _decode_tapped(self, batch: Batch) -> Logits:

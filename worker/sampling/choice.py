@@ -10,5 +10,5 @@ def open_sampler(context: Context, vocabulary_size: int) -> Sampler:
     if not model.kernels.extension:
         return Sampler(vocabulary_size)
     # After a decode on the CPU, ggml's threads are still spinning on the other cores.
-    threads = context.shape.threads if model.gpu_layers == model.layers else 1
+    threads = 1 if model.uses_cpu else context.shape.threads
     return NativeSampler(vocabulary_size, model.kernels.extension.library, threads)

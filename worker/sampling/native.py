@@ -5,7 +5,10 @@ import struct
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int64, c_void_p
 
-from tokenloom.worker.sampling.sampler import Draw, Sampler
+import numpy as np
+
+from tokenloom.protocol.requests import SamplingParams
+from tokenloom.worker.sampling.sampler import Draw, Drawing, Logits, PlannedDraw, Sampler
 
 _DRAW = struct.Struct("PQqqddd")  # `Draw` in kernels/native/sampling.h
 _SEED_MASK = 2**64 - 1
@@ -23,24 +26,29 @@ class NativeSampler(Sampler):
         self._tickets_address = self._tickets.ctypes.data
 
     def sample_batch(self, draws: Sequence[Draw]) -> list[int | None]:
-        packed = pack_draws(draws)
-        tokens = (c_int64 * len(draws))()
-        self._sample(packed, len(draws), self._size, self._tickets_address, self._threads, tokens)
-        return [token if token >= 0 else None for token in tokens]
+        return self._sample_packed(pack_draws(draws), len(draws))
+
+    def prepare(self, draws: Sequence[PlannedDraw]) -> Drawing:
+        packed = bytearray().join([_pack(*draw) for draw in draws])
+        rows = np.frombuffer(packed, np.int64)[:: _DRAW.size // 8]
+
+        def draw(logits: Logits) -> list[int | None]:
+            rows[:] = logits.ctypes.data + rows * logits.strides[0]
+            return self._sample_packed(bytes(packed), len(draws))
+
+        return draw
+
+    def _sample_packed(self, packed: bytes, count: int) -> list[int | None]:
+        tokens = (c_int64 * count)()
+        self._sample(packed, count, self._size, self._tickets_address, self._threads, tokens)
+        return [token if token >= 0 else None for token in tokens[:]]
 
 
 def pack_draws(draws: Sequence[Draw]) -> bytes:
-    return b"".join(
-        [
-            _DRAW.pack(
-                logits.ctypes.data,
-                seed & _SEED_MASK,
-                position,
-                1 if params.is_greedy else min(params.top_k, _MOST_TOP_K),
-                params.temperature,
-                params.top_p,
-                params.min_p,
-            )
-            for logits, params, seed, position in draws
-        ]
-    )
+    return b"".join([_pack(draw.logits.ctypes.data, *draw[1:]) for draw in draws])
+
+
+def _pack(address: int, params: SamplingParams, seed: int, position: int) -> bytes:
+    top_k = 1 if params.is_greedy else min(params.top_k, _MOST_TOP_K)
+    filters = params.temperature, params.top_p, params.min_p
+    return _DRAW.pack(address, seed & _SEED_MASK, position, top_k, *filters)

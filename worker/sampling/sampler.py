@@ -1,7 +1,7 @@
 """Temperature, then top-k, top-p and min-p, with no sort of the vocabulary."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,11 @@ class Draw(NamedTuple):
     position: int
 
 
+# A draw from a row of logits that are yet to come: the row, and then as in `Draw`.
+PlannedDraw = tuple[int, SamplingParams, int, int]
+Drawing = Callable[[Logits], list[int | None]]
+
+
 class Sampler:
     """The definition of sampling, in NumPy. It runs wherever our kernels do not."""
 
@@ -56,6 +61,10 @@ class Sampler:
     def sample_batch(self, draws: Sequence[Draw]) -> list[int | None]:
         """A token for each draw, or None where no token is allowed."""
         return [self._sample_row(*draw) for draw in draws]
+
+    def prepare(self, draws: Sequence[PlannedDraw]) -> Drawing:
+        """Does what can be done before the logits are there. The result does the rest."""
+        return lambda logits: self.sample_batch([Draw(logits[d[0]], *d[1:]) for d in draws])
 
     def sample_among(
         self, candidates: Candidates, params: SamplingParams, seed: int, position: int

@@ -44,33 +44,55 @@ def open_proposer(
     model, kind = target.model, proposer_kind(target.model, config)
     if kind == "off":
         return None, None
-    if not target.rewind_tokens:
+    context = open_draft_context(target, load_draft(model, config), config)
+    proposer: Proposer
+    if context is None:
+        proposer = NgramProposer()
+    elif kind == "draft":
+        size = min(target.vocabulary_size, context.vocabulary_size)
+        proposer = DraftModelProposer(context, size, measure_speed(context))
+    else:
+        head_seconds = speed.step * 2 / model.layers + speed.row  # a guess, until it has drafted
+        proposer = (MtpSession if kind == "mtp" else Eagle3Session)(target, context, head_seconds)
+    proposer.most_tokens = int(min(proposer.most_tokens, target.rewind_tokens))
+    return proposer, None if kind == "draft" else context
+
+
+def open_draft_context(
+    target: Context, draft: Model | None, config: WorkerConfig
+) -> Context | None:
+    """The context of a draft model or a head, if the proposer has one."""
+    model, kind = target.model, proposer_kind(target.model, config)
+    if kind != "off" and not target.rewind_tokens:
         raise StartupError(
             f"a {model.architecture} model cannot take back rejected tokens; use --speculate off"
         )
-    head = None
-    proposer: Proposer
-    head_seconds = speed.step * 2 / model.layers + speed.row  # a guess, until it has drafted
-    if kind == "ngram":
-        proposer = NgramProposer()
-    elif kind == "draft":
-        proposer = _draft_model(target, _load_draft(model, config))
-    elif kind == "mtp":
+    shape = replace(target.shape, rewind_tokens=0)
+    if kind == "mtp":
         if not model.has_mtp_layers:
             raise StartupError(f"{model.path} has no MTP layers; use --speculate ngram or draft")
-        head = Context(model, replace(target.shape, is_mtp_head=True, rewind_tokens=0))
-        proposer = MtpSession(target, head, head_seconds)
-    else:
-        eagle = _load_draft(model, config)
-        _check_eagle3(model, eagle)
-        head = Context(eagle, replace(target.shape, rewind_tokens=0), target=target)
-        proposer = Eagle3Session(target, head, head_seconds)
-    proposer.most_tokens = int(min(proposer.most_tokens, target.rewind_tokens))
-    return proposer, head
+        return Context(model, replace(shape, is_mtp_head=True))
+    if draft is None:
+        return None
+    if kind == "eagle3":
+        _check_eagle3(model, draft)
+        return Context(draft, shape, target=target)
+    _check_draft_model(draft)
+    return Context(draft, replace(shape, shares_cells=False, keeps_old_windows=True))
 
 
-def _load_draft(model: Model, config: WorkerConfig) -> Model:
-    draft = Model(resolve_model(config.draft or ""), config)
+def load_draft(model: Model, config: WorkerConfig) -> Model | None:
+    """The model that `--draft` names, on the same GPUs as `model`."""
+    if not config.draft or proposer_kind(model, config) == "off":
+        return None
+    placement = replace(model.placement, gpu_layers=config.gpu_layers, cpu_experts=frozenset())
+    draft = Model(resolve_model(config.draft), config.for_draft(), placement, model.is_outline)
+    if not model.is_outline:
+        _check_vocabulary(model, draft)
+    return draft
+
+
+def _check_vocabulary(model: Model, draft: Model) -> None:
     ours, theirs = model.tokenizer.pieces, draft.tokenizer.pieces
     differing = next(
         (n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None
@@ -82,18 +104,14 @@ def _load_draft(model: Model, config: WorkerConfig) -> Model:
             f"{how if differing is None else f'they differ at token {differing}'}; "
             "use a draft of the same family"
         )
-    return draft
 
 
-def _draft_model(target: Context, draft: Model) -> Proposer:
+def _check_draft_model(draft: Model) -> None:
     if draft.architecture == "eagle3":
         raise StartupError(f"{draft.path} is an EAGLE-3 head; add --speculate eagle3")
     draft.check_generates_text()
     if not draft.rewinds_freely:
         raise StartupError("a recurrent model cannot be a draft; use one with attention alone")
-    context = Context(draft, replace(target.shape, shares_cells=False, rewind_tokens=0))
-    size = min(target.vocabulary_size, context.vocabulary_size)
-    return DraftModelProposer(context, size, measure_speed(context))
 
 
 def _check_eagle3(model: Model, head: Model) -> None:
@@ -105,7 +123,7 @@ def _check_eagle3(model: Model, head: Model) -> None:
             "use --speculate ngram or draft"
         )
     fits = head.setting("target_hidden_size") == str(model.width)
-    fits &= len(head.tokenizer.pieces) == len(model.tokenizer.pieces)
+    fits &= head.vocabulary_size == model.vocabulary_size
     if not fits or not all(0 <= layer < model.layers for layer in head.target_layers):
         raise StartupError(
             f"{head.path} was made for a model of another shape; use this one's head"

@@ -20,15 +20,19 @@ class MirroredMemory:
         self._head.copy(source, owner, start, end)
         self._target.copy(source, owner, start, end)
 
-    def save(self, owner: int) -> State | None:
-        target, head = self._target.save(owner), self._head.save(owner)
+    def has_window_at(self, owner: int, position: int) -> bool:
+        return self._target.has_window_at(owner, position)
+
+    def save(self, owner: int, partial: bool = False) -> State | None:
+        target, head = self._target.save(owner, partial), self._head.save(owner, partial)
         if target is None:
             return None
         return b"".join([len(target).to_bytes(_LENGTH_BYTES, "little"), target, head or b""])
 
-    def load(self, owner: int, state: State, end: int) -> bool:
+    def load(self, owner: int, state: State, end: int, partial: bool = False) -> bool:
         split = _LENGTH_BYTES + int.from_bytes(state[:_LENGTH_BYTES], "little")
-        if not self._target.load(owner, memoryview(state)[_LENGTH_BYTES:split], end):
+        if not self._target.load(owner, memoryview(state)[_LENGTH_BYTES:split], end, partial):
+            self._head.remove(owner)
             return False
-        self._head.load(owner, memoryview(state)[split:], end)
+        self._head.load(owner, memoryview(state)[split:], end, partial)
         return True

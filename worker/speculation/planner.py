@@ -45,8 +45,12 @@ class Planner:
         speed: Speed,
         token_seconds: float,
         uneven_row_seconds: float = 0.0,
+        draft_seconds: float = 0.0,
     ) -> dict[Request, int]:
-        """Every row costs `uneven_row_seconds` more, unless all streams draft alike."""
+        """Every row costs `uneven_row_seconds` more, unless all streams draft alike.
+
+        A step with any draft costs `draft_seconds` more, if that is not allowed for already.
+        """
         candidates = []
         for request, offer in offers.items():
             start_up = offer.start_up_seconds / min(request.tokens_left, _HORIZON)
@@ -67,7 +71,10 @@ class Planner:
             tokens, seconds = tokens + gain, seconds + cost
             lengths[request] = lengths.get(request, 0) + 1
         if len(lengths) < streams or len(set(lengths.values())) > 1:
-            seconds += uneven_row_seconds * (streams + sum(lengths.values()))
+            draft_seconds = max(
+                draft_seconds, uneven_row_seconds * (streams + sum(lengths.values()))
+            )
+        seconds += draft_seconds
         return lengths if tokens / seconds > least_rate / _MARGIN else {}
 
     def record(self, request: Request, kinds: list[int], accepted: int) -> None:

@@ -37,7 +37,7 @@ class Speculator:
             if not self._offers:
                 return {}
             rows, uneven = scheduler.spare_rows(spans), pace.uneven_row_seconds(spans)
-            lengths = self._choose(proposer, len(spans), rows, uneven)
+            lengths = self._choose(proposer, len(spans), rows, uneven, pace.draft_seconds)
             if not lengths:
                 return {}
             scheduler.reserve_extra(spans, sum(lengths.values()))
@@ -72,7 +72,7 @@ class Speculator:
                 self._offers[request] = offer
 
     def _choose(
-        self, proposer: Proposer, streams: int, rows: int, uneven: float
+        self, proposer: Proposer, streams: int, rows: int, uneven: float, extra: float
     ) -> dict[Request, int]:
         if self._fixed_length:
             lengths = {}
@@ -82,7 +82,9 @@ class Speculator:
                     rows -= length
             return lengths
         speed, token_seconds = self._speed, proposer.token_seconds
-        lengths = self._planner.choose(self._offers, streams, rows, speed, token_seconds, uneven)
+        lengths = self._planner.choose(
+            self._offers, streams, rows, speed, token_seconds, uneven, extra
+        )
         if lengths or not token_seconds or not rows:
             return lengths
         self._probing_seconds += _PROBING_SHARE * (speed.step + streams * speed.row)

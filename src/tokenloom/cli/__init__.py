@@ -10,14 +10,21 @@ from importlib.metadata import version
 import cyclopts
 
 from tokenloom.children import exit_with_parent
-from tokenloom.cli import ask, batch, bench, doctor, launch, prepare, ray
+from tokenloom.cli import ask, batch, bench, doctor, launch, prepare, ray, rpc
 from tokenloom.commands import EXPLAINED_EXIT, ChildExplained
 from tokenloom.lifecycle import stop_on_signals
 from tokenloom.logs import set_up_logging
 from tokenloom.protocol.errors import TokenloomError
 
 _USAGE_EXIT = 2
-_SERVERS = (launch.serve, launch.router, launch.worker, launch.detokenizer, launch.frontend)
+_SERVERS = (
+    launch.serve,
+    launch.router,
+    launch.worker,
+    launch.detokenizer,
+    launch.frontend,
+    rpc.rpc_server,
+)
 _CLIENTS = (ask.generate, ask.chat, batch.batch)
 
 
@@ -48,7 +55,7 @@ def build_app() -> cyclopts.App:
 
 def main() -> None:
     command = sys.argv[1] if sys.argv[1:] else ""
-    stop_on_signals(is_server=command in (server.__name__ for server in _SERVERS))
+    stop_on_signals(is_server=command.replace("-", "_") in (server.__name__ for server in _SERVERS))
     exit_with_parent()
     app = build_app()
     command = command if command in app else ""

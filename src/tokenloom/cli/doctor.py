@@ -1,36 +1,29 @@
 """`tokenloom doctor`."""
 
 from importlib.metadata import version
-from typing import Annotated
-
-from cyclopts import Parameter, validators
 
 from tokenloom.cli.ask import printable
+from tokenloom.cli.flags import WorkerFlags
 from tokenloom.hardware import available_memory, format_size, usable_cores
 from tokenloom.protocol.errors import StartupError
+from tokenloom.worker.config import WorkerConfig
 
 
-def doctor(
-    model: str | None = None,
-    *,
-    kv_tokens: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
-) -> None:
+def doctor(model: str | None = None, *, config: WorkerFlags = None) -> None:
     """Check how llama.cpp was built, which kernels and GPUs are used, and whether MODEL fits.
 
     Parameters
     ----------
     model
-        A model to check. One that is not here yet is downloaded.
-    kv_tokens
-        The KV cache that has to fit beside it. Default: 4096.
+        A model to check, with the workers' flags. One that is not here yet is downloaded.
     """
     from tokenloom.doctor import Finding, check_fit, check_gpus, find_cards
-    from tokenloom.models.llama.footprint import measure_footprint
     from tokenloom.models.resolve import resolve_model
     from tokenloom.worker.kernels.selection import load_kernels
     from tokenloom.worker.llama.devices import backends, cpu_features, find_gpus
 
-    gpus, memory = find_gpus(), available_memory()
+    config = config or WorkerConfig()
+    gpus, memory = find_gpus(config), available_memory()
     kernels = load_kernels()
     binding = f"llama-cpp-python {version('llama-cpp-python')}"
     findings = [
@@ -41,11 +34,12 @@ def doctor(
         check_gpus(backends(), gpus, find_cards()),
     ]
     if model:
-        findings.append(check_fit(measure_footprint(resolve_model(model)), kv_tokens, gpus, memory))
+        findings.append(check_fit(resolve_model(model), config))
     else:
         findings.append(Finding("model", "name one to see whether it fits: tokenloom doctor MODEL"))
     for subject, text, fix in findings:
-        print(f"{subject:7} {printable(text)}")
+        for number, line in enumerate(text.splitlines()):
+            print(f"{'' if number else subject:7} {printable(line)}")
         for line in (fix or "").splitlines():
             print(f"  fix: {line}")
     if problems := [finding.subject for finding in findings if finding.fix]:

@@ -36,7 +36,7 @@ from tokenloom.worker.config import WorkerConfig
 def serve(
     model: Model = DEFAULT_MODEL,
     *,
-    workers: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=256))] = 1,
+    workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=256))] = None,
     http: bool = True,
     key: ClusterKey = None,
     frontend: FrontendFlags = None,
@@ -49,7 +49,7 @@ def serve(
     Parameters
     ----------
     workers
-        How many workers to start.
+        How many workers to start. Default: one, or as many as the GPUs hold on their own.
     http
         Start the HTTP frontend.
     """

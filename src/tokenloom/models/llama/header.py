@@ -2,11 +2,11 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenloom.models.llama.library import c_function, take_error
 from tokenloom.models.parts import model_parts
@@ -17,7 +17,7 @@ _REFETCH = "download it again"
 
 
 class _InitParams(ctypes.Structure):
-    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", c_void_p))
+    _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
 
 
 _open = c_function("gguf_init_from_file", c_void_p, c_char_p, _InitParams)
@@ -33,6 +33,15 @@ _tensor_offset = c_function("gguf_get_tensor_offset", c_size_t, c_void_p, c_int6
 _tensor_size = c_function("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
 _tensor_name = c_function("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
 _tensor_type = c_function("gguf_get_tensor_type", c_int, c_void_p, c_int64)
+_find_key = c_function("gguf_find_key", c_int64, c_void_p, c_char_p)
+_key_type = c_function("gguf_get_kv_type", c_int, c_void_p, c_int64)
+_VALUE_TYPES: dict[int, type] = {6: float, 7: bool, 8: str, 9: list, 12: float}  # the rest are int
+_SETTERS: dict[type, Any] = {
+    int: c_function("gguf_set_val_u32", None, c_void_p, c_char_p, c_uint32),
+    float: c_function("gguf_set_val_f32", None, c_void_p, c_char_p, c_float),
+    bool: c_function("gguf_set_val_bool", None, c_void_p, c_char_p, c_bool),
+    str: c_function("gguf_set_val_str", None, c_void_p, c_char_p, c_char_p),
+}
 
 
 class TensorInfo(NamedTuple):
@@ -65,13 +74,29 @@ def check_complete(path: Path) -> None:
         raise StartupError(f"{path} is truncated ({size:,} of {expected:,} bytes); {_REFETCH}")
 
 
-def without_tensors(path: Path) -> bytes:
+def check_overrides(path: Path, overrides: Mapping[str, object]) -> None:
+    """Refuses a value of another type than the file's, which llama.cpp would quietly ignore."""
+    with _header(path) as header:
+        for key, value in overrides.items():
+            index = _find_key(header, key.encode())
+            kind = _VALUE_TYPES.get(_key_type(header, index), int) if index >= 0 else type(value)
+            if kind is not type(value):
+                fix = "lists cannot be changed" if kind is list else f"use {kind.__name__}:"
+                raise StartupError(f"--override-kv gives {key} the wrong type; {fix}")
+
+
+def without_tensors(path: Path, overrides: Mapping[str, object] | None = None) -> bytes:
     """A GGUF file with only the model's metadata, which includes vocabulary and chat template."""
     with _header(path) as header:
         copy = _create()
         _copy_keys(copy, header)
     for key in _SPLIT_KEYS:
         _remove_key(copy, key)
+    for name, value in (overrides or {}).items():
+        if name.startswith("tokenizer."):
+            _SETTERS[type(value)](
+                copy, name.encode(), value.encode() if isinstance(value, str) else value
+            )
     buffer = ctypes.create_string_buffer(_header_size(copy))
     _write_header(copy, buffer)
     _free(copy)
