@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from msgspec import structs
@@ -19,7 +20,7 @@ from tokenloom.worker.cache.ledger import Ledger
 from tokenloom.worker.calibration import has_own_attention, measure_speed, warm_up
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.engine import Engine
-from tokenloom.worker.fitting import Fit, fit
+from tokenloom.worker.fitting import BARE, Fit, fit
 from tokenloom.worker.intake import Intake
 from tokenloom.worker.llama.buffers import describe_footprint
 from tokenloom.worker.llama.context import Context, ContextShape
@@ -52,7 +53,7 @@ class LoadedModel:
         return_freed_memory()
         self._model = model = Model(path, config, fitted.placement)
         self.names = WorkerFacts(model=model.name, name=config.name or "")
-        self.context = context = Context(model, fitted.shape, tap)
+        self.context = context = _open_context(model, fitted.shape, config, tap)
         self._shape = shape = context.shape
         self._max_model_len = _longest_request(model, shape, config)
         self.uses_cpu = model.uses_cpu
@@ -143,6 +144,21 @@ class LoadedModel:
         log.debug("%s", cpu_features())
         if 0 < model.trained_context < self._max_model_len:
             log.warning("the model was trained on only %d tokens of context", model.trained_context)
+
+
+def _open_context(
+    model: Model, shape: ContextShape, config: WorkerConfig, tap: TensorTap | None
+) -> Context:
+    """Halves a default cache that the device refuses: others may have taken memory meanwhile."""
+    least = config.kv_tokens or config.max_model_len or BARE.kv_tokens
+    while True:
+        try:
+            return Context(model, shape, tap)
+        except StartupError:
+            if shape.kv_tokens <= least:
+                raise
+            log.warning("the device refused %d KV tokens; trying half", shape.kv_tokens)
+            shape = replace(shape, kv_tokens=max(shape.kv_tokens // 2, least))
 
 
 def _longest_request(model: Model, shape: ContextShape, config: WorkerConfig) -> int:

@@ -25,6 +25,7 @@ from tokenloom.worker.speculation.choice import load_draft, open_draft_context, 
 
 _GRAIN = 256  # llama.cpp rounds a cache up to this
 _SLOTS_SHARE = 0.5  # of the state, for what slots take whatever their length
+_KEPT_SHARE = 0.85  # of a small cache's tokens, however many slots they could buy
 _QUICK_TRIAL_TOKENS = 1 << 16  # a trial takes time and memory for each token
 _GOLDEN_RATIO = 0.618
 
@@ -191,10 +192,12 @@ def _grow(trials: _Trials, placement: Placement, least: ContextShape) -> Context
     sizes = _sizes(least.kv_tokens, wanted.kv_tokens)
     longest = _most(sizes, lambda kv_tokens: fits(least.slots, kv_tokens))
 
+    shortest = max(least.kv_tokens, min(int(longest * _KEPT_SHARE), _ROOMY.kv_tokens))
+
     # Each slot of a hybrid or sliding-window model takes room from the tokens.
     def affords(slots: int) -> bool:
         most = state(least.slots, longest) * (1 + _SLOTS_SHARE)
-        is_cheap = state(slots, longest) <= most and fits(slots, least.kv_tokens)
+        is_cheap = state(slots, longest) <= most and fits(slots, shortest)
         return is_cheap or fits(slots, longest)
 
     slots = _most(range(least.slots, wanted.slots + 1), affords)

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.random_model import SHAPES, write_random_model
 from tests.conftest import DEVICE_MB
+from tests.support.driver import real_engine
 from tests.support.rpc import on
 from tests.support.tiny_models import write_gguf
 from tokenloom.protocol.errors import StartupError
@@ -203,3 +204,15 @@ def test_a_card_is_filled_and_unified_memory_is_not(fit_on, monkeypatch, kind, l
 def test_a_placement_that_cannot_be_names_the_choices(fit_on, settings, message):
     with pytest.raises(StartupError, match=message):
         fit_on("dense", 1000, **settings)
+
+
+def test_a_default_cache_that_the_device_refuses_is_halved(tiny_model, monkeypatch):
+    def refusing(model, shape, tap):
+        if shape.kv_tokens > 5000:
+            raise StartupError("out of memory")
+        return Context(model, shape, tap)
+
+    monkeypatch.setattr("tokenloom.worker.assembly.Context", refusing)
+    assert real_engine(tiny_model, kv_tokens=None, gpu_layers=0).context.shape.kv_tokens == 4096
+    with pytest.raises(StartupError, match="out of memory"):
+        real_engine(tiny_model, kv_tokens=8192)
