@@ -2,7 +2,10 @@
 
 import asyncio
 import random
+import tempfile
 from contextlib import AsyncExitStack, closing
+from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
 from msgspec import Struct
@@ -10,6 +13,7 @@ from msgspec import Struct
 from tokenloom.bench.contenders import Lineup, Role
 from tokenloom.bench.floor import Floor
 from tokenloom.bench.ours import ClusterOverHttp
+from tokenloom.bench.random_model import write_random_model
 from tokenloom.bench.rounds import Round, run_round
 from tokenloom.bench.servers import Server
 from tokenloom.bench.workloads import Chat, Encode, Turn, Workload
@@ -33,6 +37,7 @@ class Result(Struct):
     workload: str
     kind: str
     entries: list[Entry]
+    own_model: str | None = None  # if the workload ran on one
 
     def best(self, role: Role) -> Entry | None:
         entries = [entry for entry in self.entries if entry.role == role]
@@ -47,6 +52,10 @@ async def race(
     lineup: Lineup, workload: Workload, encode: Encode, rounds: int, seed: int
 ) -> Result:
     async with AsyncExitStack() as stack:
+        if workload.shape:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenloom-bench-"))
+            path = Path(folder, f"random-{workload.shape.architecture}.gguf")
+            lineup = replace(lineup, model=write_random_model(path, workload.shape))
         runners: list[tuple[Entry, Server | Floor]] = [
             (Entry(name, role), await stack.enter_async_context(start()))
             for name, role, start in lineup.contenders(workload)
@@ -55,6 +64,7 @@ async def race(
             floor = stack.enter_context(closing(Floor(lineup.settings(workload))))
             runners.append((Entry("bare llama_decode", "baseline"), floor))
         result = Result(workload.name, workload.kind, [entry for entry, _ in runners])
+        result.own_model = lineup.model.name if workload.shape else None
         warm_up = [[Turn([300 + n] * 4, 3)] for n in range(max(3, workload.at_once))]
         for _, runner in runners:
             await _run(runner, workload, warm_up)

@@ -30,7 +30,9 @@ def table_rows(result: Result) -> str:
             notes = notes or _compare_pauses(ours, entry)
         elif ours and entry is not ours and all(each.tokens for each in rounds):
             ratio = "{1:.2f} ({0:.2f} to {2:.2f})".format(*_ratios(ours, entry))
-        if ours and entry.name == STOCK_KERNELS:
+        if entry is ours and result.own_model:
+            notes = notes or f"on {result.own_model}"
+        elif ours and (entry.name == STOCK_KERNELS or result.own_model):
             memory = (
                 f"our worker's memory is {_worker_bytes(ours) / _worker_bytes(entry):.2f} of it"
             )

@@ -44,12 +44,13 @@ class _Run:
         self._places = asyncio.Semaphore(workload.at_once)
 
     async def chat(self, number: int, turns: Chat) -> None:
-        history: list[int] = []
+        prompt: list[int] = []
+        answer: list[int] = []
         async with self._places:
             for turn in turns:
-                history += turn.tokens
+                prompt = prompt[: len(prompt) - turn.dropped] + answer + turn.tokens
                 try:
-                    history += await self._ask(list(history), turn.new_tokens, seed=number)
+                    answer = await self._ask(prompt, turn.new_tokens, seed=number)
                 except TokenloomError as error:
                     self.result.failures.append(str(error))
                     return
@@ -57,7 +58,8 @@ class _Run:
     async def pause(self, stream: Turn, prompt: Turn) -> None:
         """The gaps are the stream's, and the first token is the prompt's."""
         arrival, last = None, time.perf_counter()
-        async with aclosing(self._server.stream(*stream, self._sampler, 0)) as pieces:
+        streaming = self._server.stream(stream.tokens, stream.new_tokens, self._sampler, 0)
+        async with aclosing(streaming) as pieces:
             async for piece in pieces:
                 now = time.perf_counter()
                 if arrival:

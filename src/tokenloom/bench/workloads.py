@@ -7,12 +7,18 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from tokenloom.bench import texts
+from tokenloom.bench.random_model import Shape
 
 SAMPLERS: dict[str, dict[str, float]] = {
     "default": {"temperature": 1.0},
     "greedy": {"temperature": 0},
     "top-k": {"temperature": 0.8, "top_k": 40, "top_p": 0.95},
     "top-p": {"temperature": 0.8, "top_p": 0.95},
+}
+# Gemma 3 270M's layers with half its window, and a small Qwen3.5: 141M and 158M parameters.
+CHAT_SHAPES = {
+    "chats-sliding": Shape(640, 2048, 18, 4, 1, 32_000, "gemma3", 256, window=256),
+    "chats-hybrid": Shape(768, 2048, 12, 4, 2, 32_000, "qwen35", 256, state_heads=12),
 }
 _TOKEN_IDS = range(300, 20_000)  # ordinary tokens in any vocabulary
 
@@ -24,6 +30,7 @@ class Turn(NamedTuple):
 
     tokens: list[int]
     new_tokens: int
+    dropped: int = 0  # from the end of the last prompt, as when a template spells it anew
 
 
 Chat = list[Turn]
@@ -40,6 +47,7 @@ class Workload:
     sampler: str = "greedy"
     kind: Literal["unshared", "shared", "prefill", "pause", "pressure", "speculation", "http"]
     rounds: int = 3
+    shape: Shape | None = None  # of a random model that it runs on, instead of the given one
 
 
 def catalogue(streams: tuple[int, ...]) -> list[Workload]:
@@ -65,6 +73,10 @@ def catalogue(streams: tuple[int, ...]) -> list[Workload]:
         ),
         chats(name="chats", make=partial(_chats, 16), at_once=16),
         chats(name="chats-two-workers", make=partial(_chats, 32), at_once=32, workers=2),
+        *(
+            chats(name=name, make=_long_chats, at_once=6, kv_tokens=4096, rounds=2, shape=shape)
+            for name, shape in CHAT_SHAPES.items()
+        ),
         Workload(name="pause", make=_pause, at_once=2, slots=4, kind="pause"),
         Workload(
             name="pressure", make=_pressure, at_once=16, slots=16, kv_tokens=1024, kind="pressure"
@@ -107,6 +119,20 @@ def _chats(count: int, rng: random.Random, _: Encode) -> list[Chat]:
             for opening in (rng.choice(systems), [], [])
         ]
         for _ in range(count)
+    ]
+
+
+def _long_chats(rng: random.Random, _: Encode) -> list[Chat]:
+    """Each opens with more than a window. Of the later turns, every other one has to go back.
+
+    It drops the two tokens before the last answer, as templates do with the start of reasoning.
+    """
+    return [
+        [
+            Turn(_noise(rng, 288), 24),
+            *(Turn(_noise(rng, rng.randint(24, 40)), 24, (chat + n) % 2 * 2) for n in range(3)),
+        ]
+        for chat in range(6)
     ]
 
 

@@ -39,7 +39,8 @@ def bench(
     Parameters
     ----------
     workloads
-        Names or patterns, such as prefix or 'greedy-*'. Default: all.
+        Names or patterns, such as prefix or 'greedy-*'. Default: all. The chats-sliding and
+        chats-hybrid workloads write their own random models, and leave running servers out.
     llama_server
         A llama-server binary to start as the peer.
     against_router
@@ -83,9 +84,15 @@ def bench(
 
     known = catalogue(streams)
     for pattern in workloads:
-        if not any(fnmatchcase(each.name, pattern) for each in known):
+        matches = [each for each in known if fnmatchcase(each.name, pattern)]
+        if not matches:
             names = ", ".join(each.name for each in known)
             raise StartupError(f"no workload matches {pattern!r}; there are {names}")
+        if (against_router or against_url) and all(each.shape for each in matches):
+            raise StartupError(
+                f"{pattern} starts servers on a model of its own; "
+                "leave out --against-router and --against-url"
+            )
     for path in filter(None, (json, plot)):
         if not os.access(path.parent, os.W_OK) or path.is_dir():
             raise StartupError(f"cannot write {path}; choose a file in a folder that exists")
@@ -113,7 +120,7 @@ def bench(
     print(*(f"{name}: {value}" for name, value in setup.items()), "", report.HEADER, sep="\n")
     os.environ.setdefault("TOKENLOOM_LOG_LEVEL", "warning")  # for the servers
     tokenizer, results = load_tokenizer(resolve_tokenizer(str(lineup.model))), []
-    for workload in known:
+    for workload in [each for each in known if lineup.starts_servers or not each.shape]:
         if any(fnmatchcase(workload.name, pattern) for pattern in workloads or "*"):
             count = rounds or workload.rounds
             running = race(
