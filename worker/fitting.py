@@ -72,10 +72,10 @@ def fit(path: Path, config: WorkerConfig) -> Fit:
         return Fit(placement, shape, footprint, description, model.uses_cpu, compromise)
 
 
-def fits_as_given(path: Path, config: WorkerConfig) -> bool:
-    """Whether the model and a useful cache fit with no more weights moved to the CPU."""
+def fits_on_gpus(path: Path, config: WorkerConfig) -> bool:
+    """Whether the whole model goes on the GPUs, beside a useful cache."""
     with closing(_Trials(path, config)) as trials:
-        return trials.holds(trials.given, USEFUL)
+        return not trials.outline(trials.given).uses_cpu and trials.holds(trials.given, USEFUL)
 
 
 class _Trials:

@@ -13,7 +13,7 @@ import msgspec
 
 from tokenloom.children import exit_with_parent
 from tokenloom.worker.config import WorkerConfig
-from tokenloom.worker.fitting import fits_as_given
+from tokenloom.worker.fitting import fits_on_gpus
 from tokenloom.worker.llama.devices import Gpu
 from tokenloom.worker.llama.placement import given_gpus
 
@@ -33,7 +33,7 @@ def share_gpus(path: Path, config: WorkerConfig, workers: int | None) -> list[di
         return [{"gpu_share": _share(gpus, workers or 1, config)}] * (workers or 1)
 
     def holds_model(group: Sequence[str]) -> bool:
-        return fits_as_given(path, replace(config, device=",".join(group), main_gpu=0))
+        return fits_on_gpus(path, replace(config, device=",".join(group), main_gpu=0))
 
     if workers is None:
         workers = count_workers(names, holds_model) if config.split_mode == "layer" else 1

@@ -136,9 +136,9 @@ def test_a_wide_batch_on_several_threads_gives_the_numpy_samplers_tokens():
 
 def test_a_step_samples_all_its_requests_in_one_call(tiny_model, monkeypatch):
     options = [{}, {"repetition_penalty": 1.3}, {"regex": "[a-z]{20}"}, {"top_k": 5}]
-    answers, calls, sample = [], [], NativeSampler.sample_batch
+    answers, calls, sample = [], [], NativeSampler.prepare
     monkeypatch.setattr(
-        NativeSampler, "sample_batch", lambda s, d: calls.append(len(d)) or sample(s, d)
+        NativeSampler, "prepare", lambda s, d: calls.append(len(d)) or sample(s, d)
     )
     for kernels in ("auto", "stock"):
         driver = real_engine(tiny_model, kernels=kernels, speculate="off")

@@ -14,6 +14,7 @@ from tokenloom.protocol.errors import StartupError
 from tokenloom.worker import budget
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.fitting import DoesNotFit, fit
+from tokenloom.worker.gpu_sharing import share_gpus
 from tokenloom.worker.llama import devices, placement
 from tokenloom.worker.llama.context import Context
 from tokenloom.worker.llama.model import Model
@@ -216,3 +217,12 @@ def test_a_default_cache_that_the_device_refuses_is_halved(tiny_model, monkeypat
     assert real_engine(tiny_model, kv_tokens=None, gpu_layers=0).context.shape.kv_tokens == 4096
     with pytest.raises(StartupError, match="out of memory"):
         real_engine(tiny_model, kv_tokens=8192)
+
+
+def test_workers_are_multiplied_only_if_nothing_is_left_on_the_cpu(models, rpc_devices):
+    def workers(**settings):
+        return len(
+            share_gpus(models["experts"], WorkerConfig(**on(*rpc_devices), **settings), None)
+        )
+
+    assert [workers(), workers(gpu_layers=99), workers(cpu_moe=True)] == [2, 2, 1]

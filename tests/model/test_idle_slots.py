@@ -110,3 +110,14 @@ def test_no_mix_of_turns_edits_evictions_and_aborts_changes_an_answer(path, seed
     assert sum(driver.engine.counters()["cached_tokens"].values())
     driver.engine.flush_caches()
     assert not any(map(driver.context.memory.length, range(settings["max_seqs"])))
+
+
+def test_a_heads_cells_go_back_and_are_shared_with_a_hybrid_targets(tmp_path, caplog):
+    target, head = (write_gguf(tmp_path / f"{name}.gguf", name) for name in ("lfm2", "eagle3"))
+    driver = real_engine(target, speculate="eagle3", draft=str(head), draft_tokens=3)
+    cold, prompt = real_engine(target, prefix_cache=False), text(0, 100)
+    for turn, cached in ((prompt, 0), (prompt[:-2] + text(1, 200), 92), (prompt[:-1], 92)):
+        rid = driver.answer(turn, seed=1)
+        assert driver.tokens(rid) == cold.tokens(cold.answer(turn, seed=1))
+        assert driver.cached(rid) == cached and driver.rows[rid][-1].spec_verify_ct
+    assert "going on without" not in caplog.text

@@ -76,6 +76,16 @@ def test_by_default_a_chat_is_cached_with_no_cell_crossing_the_network(
     assert set(saved) == ({True} if architecture == "lfm2" else set())
 
 
+def test_a_remote_device_is_asked_for_no_attention_that_it_may_lack(
+    tiny_model, rpc_devices, caplog
+):
+    caplog.set_level("DEBUG", "llama.cpp")
+    for where, is_disabled in ((on(rpc_devices[0]), True), ({"gpu_layers": 0}, False)):
+        caplog.clear()
+        real_engine(tiny_model, kv_type="f16", **where)
+        assert ("disabling kv_rows" in caplog.text) == is_disabled
+
+
 def test_sampling_on_the_device_gives_the_hosts_tokens(tiny_model, rpc_devices):
     requests = [{"temperature": 0}, {"top_k": 20, "top_p": 0.9}, {"top_p": 0.9}]
     requests += [{"top_k": 5, "presence_penalty": 2}, {"top_k": 64}, {"top_k": 65}]

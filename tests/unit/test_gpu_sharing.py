@@ -72,7 +72,7 @@ def test_finding_ones_own_gpu_asks_no_other_for_its_memory(machine):
 )
 def test_each_worker_gets_its_own_gpus(machine, monkeypatch, gpus, needed, workers, expected):
     machine(*[("CUDA", DISCRETE)] * gpus)
-    monkeypatch.setattr(gpu_sharing, "fits_as_given", lambda _, c: len(c.device_names) >= needed)
+    monkeypatch.setattr(gpu_sharing, "fits_on_gpus", lambda _, c: len(c.device_names) >= needed)
     plans = gpu_sharing.share_gpus(Path(), WorkerConfig(), workers)
     assert [plan["device"].replace("CUDA", "").replace(",", "") for plan in plans] == expected
     shares = [1 if expected.count(own) == 1 else 18 / 24 / 2 for own in expected]

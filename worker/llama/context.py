@@ -2,7 +2,9 @@
 
 import ctypes
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +21,7 @@ from tokenloom.worker.llama.model import Model
 from tokenloom.worker.sampling.sampler import Logits
 
 _INVALID_BATCH = -1
+_NO_LISTS = "LLAMA_KV_ROWS_DISABLE"
 _KV_TYPES = {
     "f32": llama_cpp.GGML_TYPE_F32,
     "f16": llama_cpp.GGML_TYPE_F16,
@@ -74,7 +77,8 @@ class Context:
         if target:
             self._params.ctx_other = target.handle
         # Our kernels know weights that have no memory only by their names.
-        with model.kernels.loading(model.in_our_layout if model.is_outline else set()):
+        names = model.in_our_layout if model.is_outline else set()
+        with model.kernels.loading(names), _attention_for(model):
             self.handle: Any = llama_cpp.llama_init_from_model(model.handle, self._params)
         if not self.handle:
             raise StartupError(
@@ -124,6 +128,22 @@ class Context:
         else:
             llama_cpp.llama_synchronize(self.handle)  # or the step would seem to take no time
         return self._logits[:rows]
+
+
+@contextmanager
+def _attention_for(model: Model) -> Iterator[None]:
+    """Keeps attention over lists of cells from remote devices.
+
+    An RPC device claims to have every operation, though Vulkan and ROCm lack that one.
+    """
+    is_needed = any(gpu.is_remote for gpu in model.placement.gpus) and _NO_LISTS not in os.environ
+    if is_needed:
+        os.environ[_NO_LISTS] = "1"
+    try:
+        yield
+    finally:
+        if is_needed:
+            del os.environ[_NO_LISTS]
 
 
 def _params(shape: ContextShape, rope: dict[str, str | float]) -> Any:
