@@ -16,6 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks import gpu_devices
+
 _LAST_LINES = 12  # of the log, shown after a failure
 
 
@@ -25,6 +27,8 @@ class Case(NamedTuple):
     arguments: Sequence[str | Path]  # of Python
     variables: Mapping[str, str] = {}
     shapes: Sequence[str] = ()  # the models that it reads
+    devices: int = 1
+    memory_mb: int | None = None  # of each RPC device
 
 
 def report(**figures: Any) -> None:
@@ -36,11 +40,13 @@ def report(**figures: Any) -> None:
 class Runner:
     """Runs cases, and keeps results.jsonl and log.txt in `out`."""
 
-    def __init__(self, out: Path, variables: Mapping[str, str], seconds: float) -> None:
+    def __init__(
+        self, out: Path, variables: Mapping[str, str], seconds: float, backend: str = "cpu"
+    ) -> None:
         out.mkdir(parents=True, exist_ok=True)
         self._results, self._log = out / "results.jsonl", out / "log.txt"
         self._results.touch()
-        self._variables = variables
+        self._variables, self._backend = variables, backend
         self._deadline = time.monotonic() + seconds
 
     @property
@@ -55,7 +61,9 @@ class Runner:
     def run(self, case: Case) -> bool:
         """Whether it passed. Whatever it started is gone afterwards."""
         started, seconds = time.monotonic(), min(case.seconds, self.seconds_left)
-        verdict = self._execute(case, seconds) if seconds > 0 else "not started: no time was left"
+        verdict = (
+            self._on_devices(case, seconds) if seconds > 0 else "not started: no time was left"
+        )
         self.save(case.name, {"verdict": verdict, "seconds": round(time.monotonic() - started, 1)})
         if verdict != "passed" and seconds > 0:
             for line in self._log.read_text(errors="replace").splitlines()[-_LAST_LINES:]:
@@ -68,12 +76,20 @@ class Runner:
         shown = (f"{k}={v}" for k, v in figures.items() if not isinstance(v, dict))
         print(f"{case}:", *shown, flush=True)
 
-    def _execute(self, case: Case, seconds: float) -> str:
+    def _on_devices(self, case: Case, seconds: float) -> str:
+        wanted = (self._backend, case.devices, case.memory_mb, self._variables)
+        try:
+            with gpu_devices.provide(*wanted) as found:
+                return self._execute(case, seconds, {**self._variables, **found, **case.variables})
+        except ChildProcessError as error:
+            return f"failed: {error}"
+
+    def _execute(self, case: Case, seconds: float, variables: Mapping[str, str]) -> str:
         with self._log.open("a", buffering=1) as log:
             print(f"==== {case.name}", file=log)
             process = subprocess.Popen(
                 [sys.executable, *case.arguments],
-                env={**self._variables, **case.variables},
+                env=variables,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,

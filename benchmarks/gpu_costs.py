@@ -10,18 +10,19 @@ from typing import Literal
 import cyclopts
 
 from benchmarks.gpu_cases import report
+from benchmarks.gpu_devices import endpoints, require_placed
 from benchmarks.gpu_serving import noise
 from tokenloom.hardware import decoding_threads
 from tokenloom.worker.backend import Batch
+from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.llama.context import Context, ContextShape
 from tokenloom.worker.llama.model import Model
-
-_SETTLING_STEPS, _STEPS = 2, 5
 
 
 def costs(path: Path, part: Literal["prompts", "rows"], *, tiny: bool = False) -> None:
     """Time a long prompt in batches of each size, or steps of many streams."""
-    model = Model(path)
+    model = Model(path, WorkerConfig(rpc=endpoints()))
+    require_placed(model.describe_placement())
     streams, length = (8, 128) if tiny else (128, 1024)
     shape = ContextShape(
         kv_tokens=8 * length,
@@ -51,7 +52,7 @@ def costs(path: Path, part: Literal["prompts", "rows"], *, tiny: bool = False) -
                     if not context.memory.load(slot, state, length):
                         raise RuntimeError("a saved sequence did not load")
                 filled = count
-                times = {name: _step_ms(context, rows, length) for name, rows in _mixes(count)}
+                times = {name: step_ms(context, rows, length) for name, rows in _mixes(count)}
                 layout = "unified" if unified else "per-slot"
                 report(layout=layout, streams=count, context=length, **times)
 
@@ -78,17 +79,20 @@ def _prefill(context: Context, length: int) -> float:
     return time.perf_counter() - started
 
 
-def _step_ms(context: Context, rows: list[int], length: int) -> float:
+def step_ms(
+    context: Context, rows: list[int], length: int, settling: int = 2, steps: int = 5
+) -> float:
+    """The median time of a step with so many `rows` in each slot, after `length` tokens."""
     batch, times = Batch(), []
     for slot, count in enumerate(rows):
         batch.add(slot, length, noise(slot, count), outputs=count if count <= 4 else 1)
-    for _ in range(_SETTLING_STEPS + _STEPS):
+    for _ in range(settling + steps):
         started = time.perf_counter()
         context.decode(batch)
         times.append(time.perf_counter() - started)
         for slot in range(len(rows)):
             context.memory.remove(slot, length)
-    return 1000 * median(times[_SETTLING_STEPS:])
+    return 1000 * median(times[settling:])
 
 
 if __name__ == "__main__":

@@ -11,25 +11,29 @@ from pathlib import Path
 import cyclopts
 
 from benchmarks.gpu_cases import report
+from benchmarks.gpu_devices import backend, endpoints, require_placed
 from benchmarks.gpu_serving import noise, serve
 from tokenloom import RouterClient
+from tokenloom.worker.config import WorkerConfig
+from tokenloom.worker.fitting import fits_as_given
 
 _PROMPT, _ANSWER = 48, 16
 _LONG_PROMPT = 4096
 
 
-async def check(model: Path, backend: str, *, workers: int = 1, free_gib: int = 0) -> None:
-    """Fail unless the layers are on the device, no two workers share one, and all is answered.
+async def check(model: Path, *, gpus: int = 1, card_mb: int = 0) -> None:
+    """Fail unless each GPU gets a worker with its layers there, and all is answered.
 
     Parameters
     ----------
-    free_gib
-        Take all of the card's memory but this, to stand for a smaller card.
+    card_mb
+        Stand for a card of this size. A model that cannot fit whole may then be partly on the CPU.
     """
-    if free_gib:
-        _take_memory(free_gib << 30)
+    if card_mb and backend() == "cuda":  # an RPC device has been started with that size
+        _take_memory(card_mb << 20)
+    must_be_whole = not card_mb or fits_as_given(model, WorkerConfig(rpc=endpoints()))
     started = time.perf_counter()
-    async with serve(model, workers) as (client, _):
+    async with serve(model, gpus) as (client, _):
         before = (await client.status()).workers
         for each in before:
             sizes = {"slots": each.max_seqs, "kv_tokens": each.kv_tokens}
@@ -38,10 +42,12 @@ async def check(model: Path, backend: str, *, workers: int = 1, free_gib: int = 
         await _fill_slots(client, sum(each.max_seqs for each in before))
         await _chat_beside_a_stream(client, min(_LONG_PROMPT, before[0].max_model_len // 2))
         after = await client.status()
-    place = "on the CPU" if backend == "cpu" else "on the GPU"
-    if not all(each.device.startswith("all") and place in each.device for each in before):
-        sys.exit(f"not all layers are {place}")
-    if backend != "cpu" and len({each.device for each in before}) < workers:
+    devices = {each.device for each in before}
+    if must_be_whole:
+        require_placed(*devices)
+    elif not all("on the GPU" in device for device in devices):
+        sys.exit("no layer is on the GPU")
+    if len(devices) < gpus:
         sys.exit("the workers are on the same GPUs")
     if after.migrations or {each.name for each in after.workers} != {each.name for each in before}:
         sys.exit("a worker died or stalled under the load")
@@ -62,6 +68,8 @@ async def _chat_beside_a_stream(client: RouterClient, length: int) -> None:
             answer, cached = await _ask(client, prompt)
             seconds = time.perf_counter() - started
             report(turn=turn, prompt=len(prompt), cached=cached, seconds=seconds)
+            if turn > 1 and cached < length // 2:
+                raise RuntimeError("the chat's next turn did not reuse its first")
             prompt += answer + noise(turn, _PROMPT)
 
     chatting, times = None, []

@@ -8,11 +8,13 @@ from pathlib import Path
 import cyclopts
 
 from benchmarks.gpu_cases import report
+from benchmarks.gpu_devices import require_placed
 from benchmarks.gpu_serving import POLL_SECONDS, is_whole, noise, serve
 from tokenloom import RouterClient, TokenloomError
 
 _REQUESTS, _ANSWER = 64, 128
 _UNDER_WAY = 16  # tokens
+_LEAST_KEPT = 0.9  # of its KV size, by a worker that is started again
 
 
 class _Load:
@@ -39,8 +41,9 @@ class _Load:
 
 
 async def kill(model: Path) -> None:
-    """Fail if a request is lost, or if none had to move. Then wait for the worker's return."""
-    async with serve(model, workers=2) as (client, supervisor):
+    """Fail if a request is lost, or none had to move, or the worker comes back smaller."""
+    async with serve(model, 2, "--workers=2") as (client, supervisor):
+        require_placed(*(each.device for each in (await client.status()).workers))
         load = _Load(client)
         answers = asyncio.gather(*map(load.is_lost, range(_REQUESTS)))
         await load.under_way.wait()
@@ -62,6 +65,9 @@ async def kill(model: Path) -> None:
             kv_tokens_before=victim.kv_tokens,
             kv_tokens_after=new.kv_tokens,
         )
+        require_placed(new.device)
+        if new.kv_tokens < _LEAST_KEPT * victim.kv_tokens:
+            sys.exit("the worker came back with a smaller cache")
 
 
 if __name__ == "__main__":

@@ -9,13 +9,14 @@ import lzma
 import os
 import re
 import shutil
+import subprocess
 import sys
 import sysconfig
 import tarfile
 import tempfile
 import tomllib
 import zipfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,7 +28,7 @@ _SITE, _SOURCE, _BINARIES = WORK / "site", WORK / "source", WORK / "bin"
 SERVER = _BINARIES / "llama-server"
 NO_TF32 = WORK / "no-tf32.so"
 
-_MOST_CARRIED = 62 << 20  # of 64 MiB, with the working tree
+_MOST_CARRIED = 63 << 20  # with the working tree, of 64 MiB
 _PART_BYTES, _XZ_BYTES = 16 << 20, 12 << 20
 _PARTS = "binaries.tar.xz.part"
 _CUDA_LIBRARY = "libggml-cuda.so"
@@ -36,10 +37,12 @@ _BINDING = "llama-cpp-python"
 _FOR_THE_CHECK = (
     *("aiohttp", "diskcache", "hypothesis", "openai"),
     *("pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"),
+    "setuptools",  # the kernels' tests import setup.py
 )
+_FOR_DOWNLOADS = ("hf-xet",)  # large, and of no use without a network
 _NOT_FOR_THE_BUILD = {".git", ".github", "benches", "docs", "examples", "media", "models", "tests"}
 _CUDA_FLAGS = (
-    *("-GNinja", "-DGGML_CUDA=ON", "-DCMAKE_CUDA_ARCHITECTURES=native", "-DGGML_CUDA_NCCL=OFF"),
+    *("-DGGML_CUDA=ON", "-DCMAKE_CUDA_ARCHITECTURES=native", "-DGGML_CUDA_NCCL=OFF"),
     "-DGGML_NATIVE=OFF",  # AVX2, so that the binaries run on the next machine too
     "-DGGML_CUDA_COMPRESSION_MODE=none",  # xz does far better over all the kernels together
 )
@@ -57,7 +60,7 @@ def pack(python: str, without: Collection[str], binaries: Path | None) -> None:
     source = fetch_source()
     shutil.rmtree(CARRY, ignore_errors=True)
     CARRY.mkdir(parents=True)
-    _download_wheels(python, without)
+    _download_wheels(python, {*without, *_FOR_DOWNLOADS})
     _archive(CARRY / "binding.tar.xz", source, ["llama_cpp", "PKG-INFO"])
     for library in _KERNELS.glob("*.so"):  # git ignores them, and they need no ggml to build
         shutil.copy(library, CARRY)
@@ -68,9 +71,9 @@ def pack(python: str, without: Collection[str], binaries: Path | None) -> None:
         _write_parts(binaries, CARRY)
     if not parts and not (binaries and (binaries / _CUDA_LIBRARY).exists()):
         _archive(CARRY / "source.tar.xz", source, ["vendor/llama.cpp"])
-    size = sum(path.stat().st_size for path in CARRY.iterdir())
-    print(f"{CARRY} holds {size / 2**20:.1f} MiB")
-    if size > _MOST_CARRIED:
+    size, tree = sum(path.stat().st_size for path in CARRY.iterdir()), _tree_bytes()
+    print(f"{CARRY} holds {size / 2**20:.1f} MiB, and the working tree {tree / 2**20:.1f}")
+    if size + tree > _MOST_CARRIED:
         sys.exit("that is too much; name packages that the machine has with --without")
 
 
@@ -100,11 +103,11 @@ def unpack() -> None:
     done.touch()
 
 
-def build(backend: str, out: Path) -> None:
+def build(backend: str, out: Path, flags: Sequence[str]) -> None:
     """Compile what was not carried, and leave CUDA binaries in `out` for the next `pack`."""
     NO_TF32.with_suffix(".cpp").write_text(_NO_TF32_SOURCE)
     run("c++", "-shared", "-fPIC", "-o", NO_TF32, NO_TF32.with_suffix(".cpp"))
-    if SERVER.exists() and (backend == "cpu" or (_BINARIES / _CUDA_LIBRARY).exists()):
+    if SERVER.exists() and (backend != "cuda" or (_BINARIES / _CUDA_LIBRARY).exists()):
         return
     if not _SOURCE.exists():
         with tempfile.TemporaryDirectory(dir=WORK) as partial:
@@ -113,7 +116,7 @@ def build(backend: str, out: Path) -> None:
             shutil.move(partial, _SOURCE)
     # Only ggml knows the back ends, so a CPU build of everything above it will do.
     target = "ggml" if SERVER.exists() else "llama-server"
-    flags = (*_CUDA_FLAGS, *_cuda_libraries()) if backend == "cuda" else ()
+    flags = ["-GNinja", *((*_CUDA_FLAGS, *_cuda_libraries()) if backend == "cuda" else ()), *flags]
     compile_server(_SOURCE, WORK / "cmake", len(os.sched_getaffinity(0)), *flags, target=target)
     _copy_stripped(WORK / "cmake" / "bin", _BINARIES)
     if backend == "cuda":
@@ -158,6 +161,13 @@ def _cuda_libraries() -> list[str]:
 def _cublas_wheel() -> list[Path]:
     """The newest cuBLAS among this Python's packages, if there is one."""
     return sorted(Path(sysconfig.get_path("purelib")).glob("nvidia/cu*/lib/libcublas.so.*"))[-1:]
+
+
+def _tree_bytes() -> int:
+    """The size of the files that git does not ignore."""
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    names = subprocess.check_output(command, cwd=ROOT, text=True).split("\0")
+    return sum(path.stat().st_size for name in names if (path := ROOT / name).is_file())
 
 
 def _project() -> dict:
@@ -223,4 +233,4 @@ def _write_parts(binaries: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    build(sys.argv[1], Path(sys.argv[2]))
+    build(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])

@@ -14,6 +14,7 @@ import cyclopts
 import psutil
 
 from benchmarks.gpu_cases import report
+from benchmarks.gpu_devices import backend, require_placed
 from benchmarks.gpu_serving import noise
 from tokenloom import RouterClient
 from tokenloom.bench.ours import ClusterOverHttp
@@ -30,9 +31,11 @@ _FLAGS = {
     "peer-per-slot": ["--no-kv-unified"],
     "peer-backend-sampling": ["--kv-unified", "--backend-sampling"],
 }
+# Given a name, llama-server does not start without that device. LLAMA_ARG_RPC holds the address.
+_PEER_DEVICES = {"cuda": "CUDA0", "rpc": "RPC0", "cpu": "none"}
 _MOST_SLOTS = 255  # our prefix cache takes one of llama.cpp's 256 sequence ids
 _PROMPT, _PREFIX, _PREFIX_STREAMS = 32, 1024, 32
-_ROUNDS, _ENOUGH_SECONDS = 3, 2.0  # no round begins once a workload has run for so long
+_ENOUGH_SECONDS = 2.0  # no round begins once a workload has run for so long
 
 
 async def race(
@@ -41,6 +44,7 @@ async def race(
     contender: str,
     *streams: int,
     batch_tokens: int = 512,
+    rounds: int = 3,
     prefix: bool = False,
 ) -> None:
     """Time each count of streams, and with `prefix` also requests that share their opening."""
@@ -56,7 +60,7 @@ async def race(
         warm_up = [[Turn(noise(("warm", n), 4), 3)] for n in range(min(slots, 16))]
         await run_round(server, _workload("unshared", slots, "default"), warm_up)
         for row in rows:
-            failures += await _time(server, client, _workload(*row))
+            failures += await _time(server, client, _workload(*row, rounds))
     if failures:
         sys.exit(f"{failures} requests failed")
 
@@ -69,16 +73,23 @@ async def _start(
     if contender.startswith("peer"):
         # Its slots keep a shared prefix themselves, so its host cache could only slow it down.
         flags = [*flags, "--cache-ram", "0", "--ubatch-size", str(batch_tokens)]
-        flags += ["--batch-size", str(max(batch_tokens, 2048))]
+        flags += [
+            "--batch-size",
+            str(max(batch_tokens, 2048)),
+            "--device",
+            _PEER_DEVICES[backend()],
+        ]
+        flags += ["--gpu-layers", "all"]
         async with LlamaServers.start(peer, settings, flags) as server:
             yield server, None
     else:
         flags = [*flags, f"--batch-tokens={batch_tokens}"]
         async with ClusterOverHttp.start(settings, flags) as server:
+            require_placed(*(each.device for each in (await server.client.status()).workers))
             yield server, server.client
 
 
-def _workload(kind: str, streams: int, sampler: str) -> Workload:
+def _workload(kind: str, streams: int, sampler: str, rounds: int = 1) -> Workload:
     def make(seed: object, _: object) -> list[Chat]:
         answer = 128 if streams == 1 else 64 if streams <= 16 else 32
         opening = noise(seed, _PREFIX) if kind == "shared" else []
@@ -86,7 +97,9 @@ def _workload(kind: str, streams: int, sampler: str) -> Workload:
         return [[Turn(opening + noise((seed, n), _PROMPT), answer)] for n in requests]
 
     name = f"{'prefix' if kind == 'shared' else sampler}-{streams}"
-    return Workload(name=name, make=make, at_once=streams, sampler=sampler, kind=kind)
+    return Workload(
+        name=name, make=make, at_once=streams, sampler=sampler, kind=kind, rounds=rounds
+    )
 
 
 async def _time(server: Server, client: RouterClient | None, workload: Workload) -> int:
@@ -95,7 +108,7 @@ async def _time(server: Server, client: RouterClient | None, workload: Workload)
     busy_before, drafts_before = list(map(_cpu_seconds, processes)), await _drafts(client)
     rounds: list[Round] = []
     started = time.perf_counter()
-    while len(rounds) < _ROUNDS and time.perf_counter() - started < _ENOUGH_SECONDS:
+    while len(rounds) < workload.rounds and time.perf_counter() - started < _ENOUGH_SECONDS:
         chats = workload.make((workload.name, len(rounds)), None)
         rounds.append(await run_round(server, workload, chats))
     seconds = time.perf_counter() - started

@@ -17,10 +17,12 @@ POLL_SECONDS = 0.1
 
 
 @asynccontextmanager
-async def serve(model: Path, workers: int) -> AsyncIterator[tuple[RouterClient, psutil.Process]]:
-    """A client of the cluster once it is ready, and its supervisor."""
+async def serve(
+    model: Path, workers: int, *flags: str
+) -> AsyncIterator[tuple[RouterClient, psutil.Process]]:
+    """A client of the cluster once it has so many `workers`, and its supervisor."""
     listen = free_address()
-    flags = (f"--listen={listen}", f"--handshake={free_address()}", f"--workers={workers}")
+    flags = (f"--listen={listen}", f"--handshake={free_address()}", *flags)
     child = start_command("tokenloom serve", "serve", str(model), "--no-http", *flags)
     try:
         async with RouterClient(listen) as client:

@@ -1,31 +1,47 @@
-"""A pytest plugin for `gpu_check`: a test fails if a model that it loads is on the wrong device."""
+"""A pytest plugin for `gpu_check`: models go on its device, and a test fails if one stays off."""
 
 from pathlib import Path
 
 import pytest
 
 from benchmarks.gpu_cases import report
+from benchmarks.gpu_devices import endpoints, is_placed
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.llama.model import Model
+from tokenloom.worker.llama.placement import Placement
+
+_PLACING = ("gpu_layers", "cpu_moe", "n_cpu_moe", "override_tensor", "device")
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--backend", choices=("cuda", "cpu"), default="cuda")
+def pytest_configure() -> None:
+    check_config, load = WorkerConfig.__post_init__, Model.__init__
 
+    def add_endpoints(config: WorkerConfig) -> None:
+        object.__setattr__(config, "rpc", config.rpc or endpoints())
+        check_config(config)
 
-def pytest_configure(config: pytest.Config) -> None:
-    load, on_gpu = Model.__init__, config.getoption("--backend") != "cpu"
+    def load_and_check(
+        model: Model,
+        path: Path,
+        config: WorkerConfig | None = None,
+        placement: Placement | None = None,
+        is_outline: bool = False,
+    ) -> None:
+        load(model, path, config, placement, is_outline)
+        # Fitting tries outlines in places that it then rejects.
+        if not (is_outline or _chooses_place(config) or is_placed(model.describe_placement())):
+            pytest.fail(f"{path.name} has {model.describe_placement()}")
 
-    def load_and_check(model: Model, path: Path, config: WorkerConfig | None = None) -> None:
-        load(model, path, config)
-        is_chosen = config is not None and config.gpu_layers is not None
-        if not is_chosen and model.gpu_layers != model.layers * on_gpu:
-            pytest.fail(f"{path.name} has {model.placement}")
-
-    Model.__init__ = load_and_check
+    WorkerConfig.__post_init__, Model.__init__ = add_endpoints, load_and_check
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     outcomes = ("passed", "failed", "error", "skipped")
     terminalreporter.write_line("")
     report(**{outcome: len(terminalreporter.stats.get(outcome, ())) for outcome in outcomes})
+
+
+def _chooses_place(config: WorkerConfig | None) -> bool:
+    return config is not None and any(
+        getattr(config, name) != getattr(WorkerConfig, name) for name in _PLACING
+    )
