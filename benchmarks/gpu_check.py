@@ -99,7 +99,8 @@ def list_cases(options: argparse.Namespace) -> Iterator[Case]:
 
 def _tests() -> Case:
     plugins = ("pytest_asyncio.plugin", "pytest_timeout", "xdist.plugin", "benchmarks.gpu_tests")
-    arguments = ["-m", "pytest", "-q", "--tb=short", *(f"-p{plugin}" for plugin in plugins)]
+    arguments = ["-m", "pytest", "-q", "--tb=short", "--durations=5"]
+    arguments += [f"-p{plugin}" for plugin in plugins]
     arguments += [f"-n{min(8, len(os.sched_getaffinity(0)) // 2)}"]
     arguments += [f"tests/model/test_{name}.py" for name in _TESTS]
     arguments += ["tests/kernels/test_in_ggml.py"]

@@ -15,7 +15,7 @@ from benchmarks.gpu_devices import backend, endpoints, require_placed
 from benchmarks.gpu_serving import noise, serve
 from tokenloom import RouterClient
 from tokenloom.worker.config import WorkerConfig
-from tokenloom.worker.fitting import fits_as_given
+from tokenloom.worker.fitting import fits_on_gpus
 
 _PROMPT, _ANSWER = 48, 16
 _LONG_PROMPT = 4096
@@ -31,7 +31,7 @@ async def check(model: Path, *, gpus: int = 1, card_mb: int = 0) -> None:
     """
     if card_mb and backend() == "cuda":  # an RPC device has been started with that size
         _take_memory(card_mb << 20)
-    must_be_whole = not card_mb or fits_as_given(model, WorkerConfig(rpc=endpoints()))
+    must_be_whole = not card_mb or fits_on_gpus(model, WorkerConfig(rpc=endpoints()))
     started = time.perf_counter()
     async with serve(model, gpus) as (client, _):
         before = (await client.status()).workers

@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib import import_module
 
 import pytest
 
@@ -24,6 +25,11 @@ def run(folder, *arguments, devices=1):
     passed = Runner(folder, os.environ, 120, "rpc").run(Case("it", 120, arguments, devices=devices))
     rows = list(map(json.loads, (folder / "results.jsonl").read_text().splitlines()))
     return passed, rows[:-1], (folder / "log.txt").read_text()
+
+
+@pytest.mark.parametrize("step", ["families", "race", "kill", "costs"])
+def test_the_slower_steps_still_import(step):
+    assert import_module(f"benchmarks.gpu_{step}").__doc__.startswith("A case of")
 
 
 def test_overhead_times_steps_on_the_device(model, tmp_path):
