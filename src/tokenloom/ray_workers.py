@@ -21,6 +21,11 @@ from tokenloom.protocol.errors import StartupError
 NAMESPACE = "tokenloom"
 _POLL_SECONDS = 0.2
 _RESTART_PAUSE_SECONDS = 2.0  # Ray would restart a failing actor as fast as it can
+_NO_GPUS = {
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "GGML_VK_VISIBLE_DEVICES": "",
+}
 
 
 class WorkerActor:
@@ -29,7 +34,9 @@ class WorkerActor:
     def __init__(self, arguments: list[str]) -> None:
         self._port = free_port()
         probe = f"--probe=127.0.0.1:{self._port}"
-        self._child = start_command("the worker", "worker", probe, *arguments)
+        # Ray hides the other GPUs from an actor that has some, but none from one that has none.
+        hidden = {} if ray.get_gpu_ids() else _NO_GPUS
+        self._child = start_command("the worker", "worker", probe, *arguments, **hidden)
         self._handle = ray.get_runtime_context().current_actor
         threading.Thread(target=self._watch, name="watch", daemon=True).start()
 

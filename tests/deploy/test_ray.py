@@ -61,6 +61,7 @@ def test_workers_are_placed_restarted_and_removed_and_no_request_is_lost(
     assert on_gpu in scale(2).stdout
     cluster.ready(workers=2)
     (on_cpu,) = names() - {on_gpu}
+    assert process(on_cpu).environ()["CUDA_VISIBLE_DEVICES"] == "-1"
 
     with under_load(ask, at_once=8) as answers:
         doomed = process(on_gpu)
@@ -76,6 +77,12 @@ def test_workers_are_placed_restarted_and_removed_and_no_request_is_lost(
     last = list(map(process, names()))
     assert scale(0).returncode == 0
     wait_until(lambda: all(map(is_gone, last)) and not names())
+
+    assert "whole, or a share" in scale(1, "--gpus=1.5").stderr
+    (on_half,) = map(process, scale(1, "--gpus=0.5").stdout.splitlines()[1:])
+    assert on_half.environ()["CUDA_VISIBLE_DEVICES"] == "0"
+    assert {"--gpu-share=0.5", "--memory-share=1.0"} <= set(on_half.cmdline())
+    assert scale(0).returncode == 0
 
 
 def test_no_cluster_is_one_line(tiny_model, cluster):

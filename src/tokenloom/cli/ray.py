@@ -34,7 +34,7 @@ def ray(
     workers
         How many there are to be. Those that run already stay as they are, and 0 removes all.
     gpus
-        GPUs for each worker. With 0 they run on the CPU.
+        GPUs for each worker, or its part of one, such as 0.5. With 0 it uses none of its node's.
     cpus
         Cores for each worker, and so its threads. Default: --threads, else 1.
     ray_address
@@ -48,17 +48,17 @@ def ray(
         raise StartupError('it needs the ray extra; in a clone, run `pip install ".[ray]"`')
     if workers and not connect:
         raise StartupError("give --connect, with a router's --handshake address")
-    if gpus > 1 and not gpus.is_integer():
-        raise StartupError(f"--gpus must be whole, or a share of one, not {gpus:g}")
+    if gpus % 1 and not 0.001 <= gpus < 1:
+        raise StartupError(f"--gpus must be whole, or a share of one from 0.001, not {gpus:g}")
     from tokenloom import ray_workers
 
     config = config or WorkerConfig()
     cpus = cpus or config.threads or 1
     config = replace(config, threads=config.threads or cpus)
-    if not gpus:
+    if not gpus and not config.rpc:
         config = replace(config, gpu_layers=0)
-    elif gpus < 1:  # Ray does not divide a GPU's memory
-        config = replace(config, memory_share=min(config.memory_share, gpus))
+    elif 0 < gpus < 1:  # Ray does not divide a GPU's memory
+        config = replace(config, gpu_share=min(config.gpu_share, gpus))
     arguments = [f"--connect={address}" for address in router_addresses(connect)]
     arguments += [*as_flags(config), *([f"--key={key.absolute()}"] if key else [])]
     source = str(Path(model).absolute()) if Path(model).exists() else model
