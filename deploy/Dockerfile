@@ -6,7 +6,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ git make
 COPY constraints.txt scripts/library-only.cmake /source/
 # A layer of its own, because it takes minutes and the code changes more often.
 RUN python3 -m venv /opt/tokenloom \
-    && CMAKE_ARGS="$CMAKE_ARGS -DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF \
+    && CMAKE_ARGS="-DGGML_RPC=ON -DGGML_RPC_RDMA=OFF $CMAKE_ARGS \
+        -DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF \
         -DCMAKE_PROJECT_llama.cpp_INCLUDE=/source/library-only.cmake" \
         /opt/tokenloom/bin/pip install --no-cache-dir -c /source/constraints.txt llama-cpp-python
 COPY . /source

@@ -6,6 +6,7 @@ import sys
 import httpx
 import openai
 import pytest
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy.local_pods import LocalPods
@@ -24,9 +25,35 @@ def test_it_lints_and_names_what_is_missing(values):
         ("keys.api=", "keygen"),
         ("models.third.gpus=1", "needs a source"),
         ("models.Third.source=x", "small letters"),
+        ("models.first.gpus=1.5", "whole, or a share"),
+        ("models.first.gpus=0.0001", "whole, or a share"),
+        ("models.first.gpus=-1", "whole, or a share"),
     ):
         result = attempt("helm", "template", CHART, "--values", values, f"--set={setting}")
         assert result.returncode and cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "limits", "share"),
+    [
+        ({"gpus": 0}, {}, None),
+        ({"gpus": 2}, {"nvidia.com/gpu": 2}, None),
+        ({"gpus": 0.25}, {"nvidia.com/gpu": 1}, "0.25"),
+        ({"gpus": "0.5", "gpuResource": "a.example/slice"}, {"a.example/slice": 1}, "0.5"),
+    ],
+)
+def test_a_worker_asks_for_whole_gpus_or_keeps_to_its_slice(values, settings, limits, share):
+    own = f"--set-json=models.first={json.dumps({'source': 'x', **settings})}"
+    rendered = run("helm", "template", "tokenloom", CHART, "--values", values, own)
+    (container,) = next(
+        each["spec"]["template"]["spec"]["containers"]
+        for each in filter(None, yaml.safe_load_all(rendered))
+        if (each["kind"], each["metadata"]["name"]) == ("Deployment", "tokenloom-worker-first")
+    )
+    assert container["resources"]["limits"] == {"cpu": "4", "memory": "8Gi", **limits}
+    assert container["image"].endswith("-cuda") == bool(limits)
+    variables = {each["name"]: each.get("value") for each in container["env"]}
+    assert variables.get("TOKENLOOM_GPU_SHARE") == share
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs all of 127.0.0.0/8")

@@ -22,7 +22,10 @@ models:
 
 worker:
   replicas: 2 # without autoscaling
-  gpus: 0 # for each worker; with any, it runs the CUDA image
+  # For each worker; with any, it runs the CUDA image. Where a card is time-sliced in four, 0.25
+  # asks for one slice and keeps to a quarter of the card's memory.
+  gpus: 0
+  gpuResource: nvidia.com/gpu # or such as nvidia.com/gpu.shared and nvidia.com/mig-3g.40gb
   flags: [] # such as --max-seqs=64
   chatTemplate: "" # Jinja, instead of the model's own
   # Threads and the KV cache are sized by the limits.

@@ -9,8 +9,13 @@
 {{- $labels := include "tokenloom.labels" (list $ "worker" $key) }}
 {{- $scaling := $model.autoscaling }}
 {{- $resources := $model.resources }}
-{{- if $model.gpus }}
-{{- $resources = mergeOverwrite $resources (dict "limits" (dict "nvidia.com/gpu" $model.gpus)) }}
+{{- $gpus := float64 $model.gpus }}
+{{- if not (regexMatch "^([0-9]+|0[.]0{0,2}[1-9][0-9]*)$" (toString ($model.gpus | default 0))) }}
+{{- fail (printf "models.%s: gpus must be whole, or a share of one from 0.001, not %v" $key $model.gpus) }}
+{{- end }}
+{{- if $gpus }}
+{{- $resource := $model.gpuResource | default "nvidia.com/gpu" }}
+{{- $resources = mergeOverwrite $resources (dict "limits" (dict $resource (ceil $gpus))) }}
 {{- end }}
 ---
 apiVersion: apps/v1
@@ -42,7 +47,7 @@ spec:
       tolerations: {{ toJson $model.tolerations }}
       containers:
         - name: worker
-          image: {{ include "tokenloom.image" $ }}{{ if $model.gpus }}-cuda{{ end }}
+          image: {{ include "tokenloom.image" $ }}{{ if $gpus }}-cuda{{ end }}
           args:
             - worker
             - {{ required (printf "models.%s needs a source" $key) $model.source | quote }}
@@ -59,6 +64,10 @@ spec:
             {{- include "tokenloom.env" "cluster.key" | nindent 12 }}
             - { name: HF_HOME, value: /models/huggingface }
             - { name: TOKENLOOM_CACHE_DIR, value: /models/tokenloom }
+            {{- if ne $gpus (ceil $gpus) }}
+            # A time slice comes with all of the card's memory.
+            - { name: TOKENLOOM_GPU_SHARE, value: {{ quote $gpus }} }
+            {{- end }}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: { name: {{ include "tokenloom.secret" $ }}, key: hf-token, optional: true }
