@@ -106,15 +106,14 @@ class LoadedModel:
             kv_cache_max_concurrency=shape.kv_tokens / self._max_model_len,
         )
         if init and init.tokenloom:
+            wants_vocabulary, overrides = init.tokenloom.needs_vocabulary, self._model.overrides
             ready.tokenloom = structs.replace(
                 self.names,
                 chat_template=self._template,
                 device=self._model.describe_placement(),
                 kernels=self._model.kernels.name,
                 vocabulary_hash=vocabulary_hash(self._model.tokenizer.pieces),
-                vocabulary=without_tensors(self._path, self._model.overrides)
-                if init.tokenloom.needs_vocabulary
-                else b"",
+                vocabulary=without_tensors(self._path, overrides) if wants_vocabulary else b"",
             )
         return ready
 

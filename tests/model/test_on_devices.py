@@ -39,6 +39,7 @@ def converse(driver):
         ("llama", 2, {"split_mode": "none", "main_gpu": 1}, "all 3 layers on the GPU ({1})"),
         ("llama", 2, {"split_mode": "tensor"}, "all 3 layers on the GPU ({0}, {1})"),
         ("gemma3", 1, {"gpu_layers": 4}, "4 of 7 layers on the GPU ({0}), the rest on the CPU"),
+        ("mellum", 1, {"gpu_layers": 2}, "1 of 2 layers on the GPU ({0}), the rest on the CPU"),
         ("mellum", 1, {"cpu_moe": True}, "all 2 layers on the GPU ({0}), the experts of"),
     ],
 )

@@ -82,12 +82,13 @@ class Model:
         )
         self.width = llama_cpp.llama_model_n_embd(handle)
         self.parameters = llama_cpp.llama_model_n_params(handle)
-        self.has_mtp_layers = llama_cpp.llama_model_n_layer_nextn(handle) > 0
+        mtp_layers = llama_cpp.llama_model_n_layer_nextn(handle)
+        self.has_mtp_layers = mtp_layers > 0
         # llama.cpp counts the output head as a layer.
         self.layers = llama_cpp.llama_model_n_layer(handle) + 1
-        self.gpu_layers = min(placement.gpu_layers or self.layers, self.layers) * bool(
-            placement.gpus
-        )
+        # It counts MTP layers among those on the GPU, whether it loads them or not.
+        asked = placement.gpu_layers and max(1, placement.gpu_layers - mtp_layers)
+        self.gpu_layers = min(asked or self.layers, self.layers) if placement.gpus else 0
         self.uses_cpu = bool(
             self.gpu_layers < self.layers or placement.cpu_experts or self._overrides_to_cpu
         )
