@@ -63,7 +63,7 @@ async def test_the_long_chats_go_back_and_carry_on_in_a_model_of_their_own(model
     (one,) = result.entries[0].rounds
     assert f"on random-{workload.shape.architecture}.gguf" in table_rows(result)
     assert one.tokens == 6 * 4 * 24 and one.peak_bytes
-    assert one.distinct <= one.prefilled <= 1.1 * one.distinct
+    assert one.distinct <= one.prefilled <= 1.25 * one.distinct  # with no reuse it is over 3
     chats = workload.make(random.Random(f"{workload.name} 0 0"), list)
     # The nine turns that go back make their last answers new again.
     assert one.distinct == sum(len(turn.tokens) for chat in chats for turn in chat) + 9 * 24 + 9

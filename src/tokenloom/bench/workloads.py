@@ -15,7 +15,7 @@ SAMPLERS: dict[str, dict[str, float]] = {
     "top-k": {"temperature": 0.8, "top_k": 40, "top_p": 0.95},
     "top-p": {"temperature": 0.8, "top_p": 0.95},
 }
-# Gemma 3 270M's layers with half its window, and a small Qwen3.5: 141M and 158M parameters.
+# Gemma 3 270M's layers with half its window, and a small Qwen3.5: 141M and 154M parameters.
 CHAT_SHAPES = {
     "chats-sliding": Shape(640, 2048, 18, 4, 1, 32_000, "gemma3", 256, window=256),
     "chats-hybrid": Shape(768, 2048, 12, 4, 2, 32_000, "qwen35", 256, state_heads=12),
