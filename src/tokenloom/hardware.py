@@ -62,7 +62,7 @@ def _held_bytes(group: Path) -> int:
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and of its ancestors, whose limits all apply."""
-    own = {}  # by controller; version 2 has one tree for all, and names none
+    own: dict[str, Path] = {}  # by controller; version 2 has one tree for all, and names none
     for line in _text(_PROCESS / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         own |= dict.fromkeys(controllers.split(","), Path(path))
