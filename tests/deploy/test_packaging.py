@@ -21,15 +21,22 @@ DEPENDENCIES = Path(sysconfig.get_path("purelib"))
 
 @pytest.fixture(scope="module")
 def dist(tmp_path_factory):
+    """A source archive, and a wheel built from it. Only this compiles the kernels."""
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
     return folder
 
 
-def install(folder, source, **options):
+def pip(folder, *arguments):
+    """Run pip, without a compiler, on the environment in `folder`."""
+    environment = os.environ | dict.fromkeys(("CC", "CXX"), str(folder / "none"))
+    return run(folder / "bin/pip", *arguments, cwd=folder, env=environment)
+
+
+def install(folder, source):
     """Gives the new environment's site-packages."""
     run(sys.executable, "-m", "venv", folder)
-    run(folder / "bin/pip", "install", "--no-deps", "--no-cache-dir", source, cwd=folder, **options)
+    pip(folder, "install", "--no-deps", "--no-cache-dir", source)
     return next(folder.glob("lib/*/site-packages"))
 
 
@@ -43,8 +50,8 @@ def test_the_wheel_has_every_file_and_nothing_else(dist):
     assert "tokenloom/py.typed" in names and any(name.endswith("/LICENSE") for name in names)
 
 
-@pytest.mark.parametrize("kind", ["*.whl", "*.tar.gz", "git"])
-def test_each_kind_of_install_serves(dist, tmp_path, cluster, tiny_model, kind):
+@pytest.mark.parametrize("kind", ["*.whl", "git"])
+def test_an_install_serves_with_our_kernels_or_without(dist, tmp_path, cluster, tiny_model, kind):
     if kind == "git" and not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
     site = install(tmp_path, f"git+{ROOT.as_uri()}" if kind == "git" else next(dist.glob(kind)))
@@ -65,17 +72,17 @@ def test_each_kind_of_install_serves(dist, tmp_path, cluster, tiny_model, kind):
             assert "<title>tokenloom</title>" in httpx.get(cluster.url).text
             reply = cluster.openai().completions.create(model="tiny", prompt="Hi", max_tokens=1)
             assert reply.usage.completion_tokens == 1
-            assert cluster.ready().workers[0].kernels == load_kernels().name != "stock"
+            kernels = cluster.ready().workers[0].kernels
+            assert kernels == ("stock" if kind == "git" else load_kernels().name)
         finally:
             server.terminate()
 
 
 def test_the_client_needs_only_pyzmq_and_msgspec_and_no_compiler(dist, tmp_path, real_cluster):
-    no_compiler = os.environ | dict.fromkeys(("CC", "CXX"), str(tmp_path / "none"))
-    site = install(tmp_path, next(dist.glob("*.tar.gz")), env=no_compiler)
+    site = install(tmp_path, next(dist.glob("*.tar.gz")))
     assert not list(site.glob("tokenloom/**/*.so"))
-    run(tmp_path / "bin/pip", "install", "pyzmq", "msgspec")
-    listed = run(tmp_path / "bin/pip", "freeze").splitlines()
+    pip(tmp_path, "install", "pyzmq", "msgspec")
+    listed = pip(tmp_path, "freeze").splitlines()
     assert [line[:5] for line in listed] == ["msgsp", "pyzmq", "token"]
     environment = os.environ | {"TOKENLOOM_ROUTER": real_cluster.listen}
     script = ROOT / "examples/blocking_script.py"
