@@ -81,6 +81,7 @@ class Model:
             and self.architecture not in _UNCUTTABLE + _INDEXED_HYBRIDS
         )
         self.width = llama_cpp.llama_model_n_embd(handle)
+        self.size = llama_cpp.llama_model_size(handle)
         self.parameters = llama_cpp.llama_model_n_params(handle)
         mtp_layers = llama_cpp.llama_model_n_layer_nextn(handle)
         self.has_mtp_layers = mtp_layers > 0
