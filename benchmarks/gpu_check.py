@@ -105,7 +105,8 @@ def _tests() -> Case:
     arguments += [f"tests/model/test_{name}.py" for name in _TESTS]
     arguments += ["tests/kernels/test_in_ggml.py"]
     # These download a model, or need no GPU and take long.
-    arguments += ["-k", "not (another_vocabulary or real_text or held_once or doctor)"]
+    left_out = ("another_vocabulary", "real_text", "held_once", "doctor", "kernels_benchmark")
+    arguments += ["-k", f"not ({' or '.join(left_out)})"]
     # The tests compare to 1e-3, which TensorFloat-32 cannot hold.
     variables = {"NVIDIA_TF32_OVERRIDE": "0", "LD_PRELOAD": str(gpu_kit.NO_TF32)}
     return Case("tests", 150, arguments, variables | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})

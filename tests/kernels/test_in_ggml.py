@@ -137,9 +137,7 @@ def test_a_wide_batch_on_several_threads_gives_the_numpy_samplers_tokens():
 def test_a_step_samples_all_its_requests_in_one_call(tiny_model, monkeypatch):
     options = [{}, {"repetition_penalty": 1.3}, {"regex": "[a-z]{20}"}, {"top_k": 5}]
     answers, calls, sample = [], [], NativeSampler.prepare
-    monkeypatch.setattr(
-        NativeSampler, "prepare", lambda s, d: calls.append(len(d)) or sample(s, d)
-    )
+    monkeypatch.setattr(NativeSampler, "prepare", lambda s, d: calls.append(len(d)) or sample(s, d))
     for kernels in ("auto", "stock"):
         driver = real_engine(tiny_model, kernels=kernels, speculate="off")
         driver.answer([1], **options[2])  # so that its grammar is compiled
@@ -192,3 +190,9 @@ def test_the_log_status_and_doctor_say_which_kernels_run(
     assert f" {name} " in shown.stdout
     if flag == "auto":
         assert (told or f"our own, for {name}") in run_cli("doctor").stdout
+
+
+def test_the_kernels_benchmark_compares_ours_with_stock(models):
+    command = [sys.executable, "-m", "benchmarks.kernels", models["small"], "rows-2", "--rounds=1"]
+    name, *figures = subprocess.check_output(command, text=True).splitlines()[-1][1:-1].split("|")
+    assert name.strip() == "rows-2" and len(figures) == 6 and min(map(float, figures[:4])) > 0
