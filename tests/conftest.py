@@ -28,6 +28,9 @@ for name in [name for name in os.environ if name.startswith("TOKENLOOM_")]:
 # On a busy machine, ggml's threads would spend their turns waiting for each other.
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
+# Hundreds of processes start here, and each takes three times as long if it compiles its imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 # They can plug in only before this process loads a model, and some tests load one on stock.
 load_kernels()
 

@@ -26,8 +26,9 @@ class _Backend:
     def __init__(self, memory):
         self._memory = memory
 
-    def decode(self, batch):
+    def decode(self, batch, meanwhile):
         digests = list(map(self._memory.append, batch.slots, batch.positions, batch.tokens))
+        meanwhile()
         return _LOGITS[[digests[row] % len(_LOGITS) for row in batch.outputs]]
 
 
