@@ -89,9 +89,7 @@ def aborted_requests_keep_their_cells(patch):
 
     def planted(engine, request, reason):
         with patch.context() as inner:
-            inner.setattr(
-                Scheduler, "_release", lambda self, sequence, _: self.running.remove(sequence)
-            )
+            inner.setattr(Scheduler, "_release", lambda *_: None)
             abort(engine, request, reason)
 
     patch.setattr(Engine, "_abort", planted)
