@@ -49,7 +49,7 @@ def open_cache(
     if config.kv_host_mb is not None:
         host_bytes = config.kv_host_mb << 20
     # llama.cpp fetches remote cells with a round trip for each stretch of each tensor, and streams
-    # interleave their cells. So that costs more than computing them again.
+    # interleave their cells. All streams would wait for that, unlike for computing them again.
     cells_stay = _is_remote(context) and config.kv_layout == "auto" and not config.kv_disk
     if cells_stay and (context.model.window or not context.model.is_recurrent):
         host_bytes = 0
