@@ -1,0 +1,131 @@
+"""A release's processes and today's in one cluster, as in the middle of an upgrade.
+
+There is a router of each version. Each has a detokenizer and a frontend of the other version, and
+a worker of each version serves them both.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import openai
+import pytest
+
+from tests.released import FOLDER, RELEASES
+from tests.released.source import export
+from tests.support.processes import Cluster
+from tests.support.tools import CITIES, HISTORY, TOOLS, WEATHER
+
+SEEDED = {"seed": 3, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def mixed(request, tmp_path_factory, tiny_model):
+    source = tmp_path_factory.mktemp("release")
+    try:
+        versions = {"old": export(request.param, source), "new": {}}
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip(f"the git history that has the release {request.param} is absent")
+    with ExitStack() as cleanup:
+        routers = {version: cleanup.enter_context(Cluster()) for version in versions}
+        for (version, cluster), other in zip(routers.items(), reversed(versions), strict=True):
+            addresses = ("--listen", cluster.listen, "--handshake", cluster.handshake)
+            cluster.start("router", *addresses, "--no-detokenizer", variables=versions[version])
+            for command in (["detokenizer"], ["frontend", "--port", cluster.port]):
+                cluster.start(*command, "--router", cluster.listen, variables=versions[other])
+
+        def start_worker(version):
+            connect = ",".join(cluster.handshake for cluster in routers.values())
+            arguments = ("worker", tiny_model, "--threads=1", "--connect", connect)
+            workers[version] = routers["new"].start(*arguments, variables=versions[version])
+
+        workers = {}
+        for version in versions:
+            start_worker(version)
+        for cluster in routers.values():
+            cluster.ready(workers=2)
+            cluster.wait_for_http()
+        yield SimpleNamespace(
+            source=source,
+            versions=versions,
+            routers=routers,
+            workers=workers,
+            start_worker=start_worker,
+        )
+
+
+def version_of(mixed, worker):
+    return next(v for v, process in mixed.workers.items() if worker.endswith(f"-{process.pid}"))
+
+
+def test_a_released_program_gets_the_same_from_either_client_and_either_router(mixed):
+    results = []
+    for client, variables in mixed.versions.items():
+        for cluster in mixed.routers.values():
+            command = [sys.executable, FOLDER / "program.py", cluster.listen]
+            printed = json.loads(subprocess.check_output(command, env=os.environ | variables))
+            assert printed["source"].startswith(str(mixed.source)) == (client == "old")
+            results.append(printed["got"])
+    assert results[1:] == results[:1] * 3
+    assert results[0]["schema"][0][0][0] == '"yes"' and results[0]["too long"][0] is True
+
+
+@pytest.mark.parametrize("router", ["old", "new"])
+def test_both_workers_serve_a_router_and_agree(mixed, router):
+    def ask(number):
+        options = {"max_new_tokens": 50, "cache_salt": str(number), **SEEDED}
+        return mixed.routers[router].client.generate("Once", **options)
+
+    with ThreadPoolExecutor(80) as threads:  # more than one worker's slots
+        answers = list(threads.map(ask, range(80)))
+    assert {version_of(mixed, done.origin.worker) for done in answers} == {"old", "new"}
+    assert len({done.text for done in answers}) == 1
+
+
+def test_a_frontend_gives_the_same_replies_from_a_router_of_the_other_version(mixed):
+    def replies(cluster):
+        with cluster.openai() as api:
+            asked = {"model": "tiny", "seed": 1, "max_tokens": 200}
+            forced = {"tools": TOOLS, "tool_choice": WEATHER}
+            called = api.chat.completions.create(messages=HISTORY, **forced, **asked)
+            plain = api.chat.completions.create(messages=HISTORY, stream=True, **asked)
+            echoed = api.completions.create(prompt="Hi", echo=True, logprobs=1, **asked)
+            with pytest.raises(openai.BadRequestError) as refused:
+                api.completions.create(prompt="Hi", **asked | {"max_tokens": 100_000})
+            (call,) = called.choices[0].message.tool_calls
+            return (
+                json.loads(call.function.arguments)["city"],
+                (refused.value.code, refused.value.message),
+                "".join(event.choices[0].delta.content or "" for event in plain),
+                (echoed.choices[0].text, echoed.choices[0].logprobs.text_offset),
+                called.usage.total_tokens,
+            )
+
+    old, new = map(replies, mixed.routers.values())
+    assert old == new and old[0] in CITIES and old[1][0] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("victim", ["old", "new"])
+def test_answers_move_to_the_worker_of_the_other_version(mixed, victim):
+    options = {"max_new_tokens": 1000, "frequency_penalty": 0.1, "top_k": 2, **SEEDED}
+    expected = mixed.routers["new"].client.generate("Once", **options).token_ids
+    (other,) = mixed.workers.keys() - {victim}
+    mixed.workers[other].kill()
+    for cluster in mixed.routers.values():
+        cluster.ready(workers=1)
+    streams = [cluster.client.stream("Once", **options) for cluster in mixed.routers.values()]
+    with ThreadPoolExecutor() as threads:
+        firsts = list(threads.map(next, streams))
+    mixed.workers[victim].kill()
+    mixed.start_worker(other)
+    for first, stream in zip(firsts, streams, strict=True):
+        chunks = [first, *stream]
+        assert [token for chunk in chunks for token in chunk.token_ids] == expected
+        assert [version_of(mixed, c.origin.worker) for c in chunks if c.origin] == [victim, other]
+    mixed.start_worker(victim)
+    for cluster in mixed.routers.values():
+        cluster.ready(workers=2)
