@@ -16,7 +16,7 @@ from statistics import median
 import numpy as np
 
 from setup import FLAGS, NATIVE, kernel_flags
-from tokenloom.hardware import usable_cores
+from tokenloom.runtime.hardware import usable_cores
 from tokenloom.worker.kernels.libraries import INSTRUCTION_SETS, runnable_sets
 
 _BYTES = 2 << 30  # far more than any cache

@@ -24,8 +24,8 @@ import psutil
 from tokenloom import RouterClient, TokenloomError
 from tokenloom.cli.flags import DEFAULT_MODEL
 from tokenloom.models.resolve import resolve_model
-from tokenloom.protocol.addresses import free_address, free_port
-from tokenloom.protocol.keys import generate_keys
+from tokenloom.protocol.transport.addresses import free_address, free_port
+from tokenloom.protocol.transport.keys import generate_keys
 
 _WORKERS, _STREAMS = 2, 6
 _CALM_SECONDS = 1.0  # after the cluster is whole again

@@ -102,7 +102,7 @@ def _tests() -> Case:
     arguments = ["-m", "pytest", "-q", "--tb=short", "--durations=5"]
     arguments += [f"-p{plugin}" for plugin in plugins]
     arguments += [f"-n{min(8, len(os.sched_getaffinity(0)) // 2)}"]
-    arguments += [f"tests/model/test_{name}.py" for name in _TESTS]
+    arguments += [f"tests/worker/test_{name}.py" for name in _TESTS]
     arguments += ["tests/kernels/test_in_ggml.py"]
     # These download a model, or need no GPU and take long.
     left_out = ("another_vocabulary", "real_text", "held_once", "doctor", "kernels_benchmark")

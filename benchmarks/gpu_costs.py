@@ -12,7 +12,7 @@ import cyclopts
 from benchmarks.gpu_cases import report
 from benchmarks.gpu_devices import endpoints, require_placed
 from benchmarks.gpu_serving import noise
-from tokenloom.hardware import decoding_threads
+from tokenloom.runtime.hardware import decoding_threads
 from tokenloom.worker.backend import Batch
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.llama.context import Context, ContextShape

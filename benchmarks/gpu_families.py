@@ -15,7 +15,7 @@ from benchmarks.gpu_devices import backend, endpoints, require_placed
 from benchmarks.gpu_serving import noise, serve
 from tokenloom import RouterClient
 from tokenloom.worker.config import WorkerConfig
-from tokenloom.worker.fitting import fits_on_gpus
+from tokenloom.worker.startup.fitting import fits_on_gpus
 
 _PROMPT, _ANSWER = 48, 16
 _LONG_PROMPT = 4096

@@ -15,11 +15,11 @@ import cyclopts
 from benchmarks.gpu_cases import report
 from benchmarks.gpu_devices import endpoints, require_placed
 from benchmarks.gpu_serving import noise
-from tokenloom.protocol.requests import SamplingParams, TokenizedGenerateReqInput
-from tokenloom.worker.assembly import LoadedModel
+from tokenloom.protocol.engine.requests import SamplingParams, TokenizedGenerateReqInput
 from tokenloom.worker.backend import Batch
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.sampling.sampler import Logits
+from tokenloom.worker.startup.loaded_model import LoadedModel
 
 _SAMPLERS = {"default": {}, "top-k": {"temperature": 0.8, "top_k": 40, "top_p": 0.95}}
 _PROMPT = 16

@@ -22,7 +22,7 @@ from tokenloom.bench.peer import LlamaServers
 from tokenloom.bench.rounds import Round, run_round
 from tokenloom.bench.servers import Server, Settings
 from tokenloom.bench.workloads import Chat, Turn, Workload
-from tokenloom.hardware import decoding_threads
+from tokenloom.runtime.hardware import decoding_threads
 
 _FLAGS = {
     "tokenloom": [],

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 from tokenloom import RouterClient, RouterUnavailable
-from tokenloom.commands import start_command
-from tokenloom.protocol.addresses import free_address
+from tokenloom.launch.commands import start_command
 from tokenloom.protocol.errors import StartupError
+from tokenloom.protocol.transport.addresses import free_address
 
 POLL_SECONDS = 0.1
 

@@ -6,10 +6,10 @@ import pytest
 
 from benchmarks.gpu_cases import report
 from benchmarks.gpu_devices import endpoints, is_placed
-from tokenloom.worker.cache import choice
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.llama.model import Model
 from tokenloom.worker.llama.placement import Placement
+from tokenloom.worker.startup import caches
 
 _PLACING = ("gpu_layers", "cpu_moe", "n_cpu_moe", "override_tensor", "device")
 
@@ -35,7 +35,7 @@ def pytest_configure() -> None:
 
     WorkerConfig.__post_init__, Model.__init__ = add_endpoints, load_and_check
     # An RPC device stands for a card here, so its state is saved to the host as a card's is.
-    pytest.MonkeyPatch().setattr(choice, "_is_remote", lambda _: False)
+    pytest.MonkeyPatch().setattr(caches, "_is_remote", lambda _: False)
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:

@@ -53,7 +53,7 @@ def run(*command: str | Path) -> None:
 
 def main() -> None:
     # Not at the top: gpu_check uses the functions above before anything is installed.
-    from tokenloom.hardware import usable_cores
+    from tokenloom.runtime.hardware import usable_cores
     from tokenloom.worker.llama.devices import backends
 
     options = [_GPU_OPTIONS[name] for name in backends() if name in _GPU_OPTIONS] or ["CPU"]

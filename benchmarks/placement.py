@@ -6,13 +6,13 @@ from collections import deque
 
 import numpy as np
 
-from tokenloom.prefix_tree import pack
 from tokenloom.protocol.client_wire import Generate, TokenPrompt
-from tokenloom.protocol.handshake import ReadyResponse
-from tokenloom.protocol.reports import Speed, Stored, Totals, WorkerReport, salt_of
-from tokenloom.protocol.requests import SamplingParams
-from tokenloom.router.pool import Pool
+from tokenloom.protocol.engine.handshake import ReadyResponse
+from tokenloom.protocol.engine.reports import Speed, Stored, Totals, WorkerReport, salt_of
+from tokenloom.protocol.engine.requests import SamplingParams
+from tokenloom.router.core.pool import Pool
 from tokenloom.router.records import Call, Client, Prompt, Request, Worker, WorkerKey
+from tokenloom.runtime.prefix_tree import pack
 
 _WORKERS, _CHATS_EACH, _OPEN, _TRIALS = 1000, 8, 4000, 8000
 _SYSTEM, _CACHED, _PROMPT = 1000, 3900, 4000  # tokens

@@ -14,14 +14,14 @@ import zmq
 
 from tokenloom import BlockingRouterClient, RouterUnavailable
 from tokenloom.cli.flags import DEFAULT_MODEL
-from tokenloom.commands import start_command
-from tokenloom.protocol.addresses import free_address
+from tokenloom.launch.commands import start_command
 from tokenloom.protocol.client_wire import Generate, ToClient, TokenPrompt
 from tokenloom.protocol.codec import Decoder, decode_request, encode
-from tokenloom.protocol.handshake import ReadyResponse
-from tokenloom.protocol.outputs import BatchTokenIDOutSlim
-from tokenloom.protocol.requests import SamplingParams
-from tokenloom.worker.link import Link
+from tokenloom.protocol.engine.handshake import ReadyResponse
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
+from tokenloom.protocol.engine.requests import SamplingParams
+from tokenloom.protocol.transport.addresses import free_address
+from tokenloom.worker.connection.link import Link
 
 _STREAMS_PER_ENGINE = 100
 _TOKENS = 1_000_000

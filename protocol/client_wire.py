@@ -5,9 +5,9 @@ from typing import Any
 from msgspec import Struct
 
 from tokenloom.protocol import errors
+from tokenloom.protocol.engine.outputs import FinishDetails
+from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.protocol.model_info import ModelInfo
-from tokenloom.protocol.outputs import FinishDetails
-from tokenloom.protocol.requests import SamplingParams
 from tokenloom.protocol.status import ClusterStatus
 
 

@@ -5,17 +5,17 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from tokenloom.protocol.control import (
+from tokenloom.protocol.engine.control import (
     Control,
     ControlCall,
     ControlReply,
     TaggedControl,
     UnknownControl,
 )
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
+from tokenloom.protocol.engine.reports import WorkerReport
+from tokenloom.protocol.engine.requests import TokenizedGenerateReqInput
 from tokenloom.protocol.errors import MalformedFrame, one_line
-from tokenloom.protocol.outputs import BatchTokenIDOutSlim
-from tokenloom.protocol.reports import WorkerReport
-from tokenloom.protocol.requests import TokenizedGenerateReqInput
 
 _Message = TypeVar("_Message")
 

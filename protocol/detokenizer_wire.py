@@ -1,7 +1,7 @@
 """Between the router and a detokenizer, which also gets the workers' frames unchanged."""
 
 from tokenloom.protocol.client_wire import Message, Origin
-from tokenloom.protocol.outputs import BatchTokenIDOutSlim
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 
 
 class DetokenizerHello(Message):

@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 from tokenloom.protocol import limits, request_ids
 from tokenloom.protocol.client_wire import Generate
+from tokenloom.protocol.engine.reports import SALT_PARAMETER
+from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.protocol.errors import InvalidRequest
-from tokenloom.protocol.reports import SALT_PARAMETER
-from tokenloom.protocol.requests import SamplingParams
 
 _MAX_ID_DIGITS = 10
 _MOST_TOKEN_BYTES = 5  # in msgpack

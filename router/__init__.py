@@ -1,1 +1,1 @@
-"""The router, its client and the detokenizer."""
+"""The router process, its tokenizer and detokenizer processes, and its client."""

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from tokenloom.protocol import limits
-from tokenloom.protocol.addresses import check_address, is_local
 from tokenloom.protocol.errors import StartupError
-from tokenloom.protocol.keys import Key
+from tokenloom.protocol.transport.addresses import check_address, is_local
+from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.records import Policy
 
 

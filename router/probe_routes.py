@@ -1,8 +1,8 @@
 """A router's --probe. Each answer takes a round trip through its socket and its loop."""
 
 from tokenloom import BlockingRouterClient, ClusterStatus, RouterUnavailable
-from tokenloom.probe import Answer, Routes, verdict
-from tokenloom.router import metrics
+from tokenloom.runtime import metrics
+from tokenloom.runtime.probe import Answer, Routes, verdict
 
 
 def probe_routes(client: BlockingRouterClient, owns_detokenizer: bool) -> Routes:

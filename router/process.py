@@ -9,21 +9,21 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
-from tokenloom.lifecycle import collect_garbage_rarely
 from tokenloom.models.tokenizer import TokenizerSource
-from tokenloom.protocol import sockets
 from tokenloom.protocol.client_wire import ChatPrompt, TextPrompt
 from tokenloom.protocol.detokenizer_wire import Vocabulary
+from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import MalformedFrame, StartupError
-from tokenloom.protocol.keys import Key
-from tokenloom.protocol.requests import MessageType
-from tokenloom.router.access import Gatekeeper
+from tokenloom.protocol.transport import sockets
+from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.config import RouterConfig
-from tokenloom.router.engine_sockets import EngineSockets
-from tokenloom.router.front_socket import FrontSocket
-from tokenloom.router.prompts.tokenizers import Loaded, Tokenizers
+from tokenloom.router.core.state import RouterState
 from tokenloom.router.records import WorkerKey
-from tokenloom.router.state import RouterState
+from tokenloom.router.sockets.authentication import Gatekeeper
+from tokenloom.router.sockets.clients import FrontSocket
+from tokenloom.router.sockets.workers import EngineSockets
+from tokenloom.router.tokenizer.tokenizers import Loaded, Tokenizers
+from tokenloom.runtime.lifecycle import collect_garbage_rarely
 
 log = logging.getLogger(__name__)
 

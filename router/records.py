@@ -6,18 +6,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from tokenloom.prefix_tree import pack
 from tokenloom.protocol.client_wire import Generate, Origin
-from tokenloom.protocol.handshake import ReadyResponse
-from tokenloom.protocol.outputs import BatchTokenIDOutSlim
-from tokenloom.protocol.reports import Speed, Totals, salt_of
+from tokenloom.protocol.engine.handshake import ReadyResponse
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
+from tokenloom.protocol.engine.reports import Speed, Totals, salt_of
+from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.protocol.request_ids import attempt_id
-from tokenloom.protocol.requests import SamplingParams
 from tokenloom.protocol.status import WorkerStatus
 from tokenloom.protocol.validation import tokens_needed
+from tokenloom.runtime.prefix_tree import pack
 
 if TYPE_CHECKING:
-    from tokenloom.router.pool import Pool
+    from tokenloom.router.core.pool import Pool
 
 Policy = Literal["cache-aware", "least-load", "round-robin"]
 

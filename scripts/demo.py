@@ -6,8 +6,8 @@ import time
 from contextlib import suppress
 
 from tokenloom import BlockingRouterClient, RouterUnavailable
-from tokenloom.children import Child
-from tokenloom.protocol.addresses import free_address
+from tokenloom.protocol.transport.addresses import free_address
+from tokenloom.runtime.children import Child
 
 QUESTION = "Why is the sky blue?"
 

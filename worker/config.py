@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from tokenloom.protocol.addresses import is_host_and_port
 from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.limits import MAX_NAME_LENGTH
+from tokenloom.protocol.transport.addresses import is_host_and_port
 from tokenloom.worker.overrides import metadata_overrides, tensor_overrides
 
 MAX_SEQS = 256  # llama.cpp's own limit

@@ -9,17 +9,17 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenloom.lifecycle import Stop, collect_garbage_rarely
-from tokenloom.protocol import sockets
 from tokenloom.protocol.dropped import DroppedFrames
+from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import MalformedFrame
-from tokenloom.protocol.keys import Key
-from tokenloom.protocol.requests import MessageType
-from tokenloom.worker.assembly import LoadedModel
+from tokenloom.protocol.transport import sockets
+from tokenloom.protocol.transport.keys import Key
+from tokenloom.runtime.lifecycle import Stop, collect_garbage_rarely
 from tokenloom.worker.config import WorkerConfig
-from tokenloom.worker.joiner import Joiner
-from tokenloom.worker.link import Link, LinkLost
-from tokenloom.worker.session import Session
+from tokenloom.worker.connection.connector import Joiner
+from tokenloom.worker.connection.handler import Session
+from tokenloom.worker.connection.link import Link, LinkLost
+from tokenloom.worker.startup.loaded_model import LoadedModel
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tokenloom.protocol.reports import salt_of
+from tokenloom.protocol.engine.reports import salt_of
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

@@ -16,10 +16,10 @@ from tokenloom.protocol.client_wire import (
 )
 from tokenloom.protocol.codec import encode
 from tokenloom.protocol.errors import RequestFailed, TokenloomError
-from tokenloom.protocol.keys import KEY_VARIABLE, load_key
 from tokenloom.protocol.limits import MAX_MODELS, ROUTER_ADDRESS
 from tokenloom.protocol.model_info import ModelInfo
 from tokenloom.protocol.status import ClusterStatus
+from tokenloom.protocol.transport.keys import KEY_VARIABLE, load_key
 from tokenloom.router.client.calls import Inbox, Question, Reply
 from tokenloom.router.client.completion import Completion, join_chunks
 from tokenloom.router.client.connection import Connection

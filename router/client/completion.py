@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tokenloom.protocol.client_wire import Chunk, Origin
-from tokenloom.protocol.outputs import FinishDetails
+from tokenloom.protocol.engine.outputs import FinishDetails
 
 
 @dataclass(kw_only=True)

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import zmq
 
-from tokenloom.protocol import limits, sockets
+from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import ToClient
 from tokenloom.protocol.codec import Decoder
 from tokenloom.protocol.dropped import DroppedFrames
 from tokenloom.protocol.errors import MalformedFrame, RouterUnavailable, TokenloomError
-from tokenloom.protocol.keys import Key
+from tokenloom.protocol.transport import sockets
+from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.client.calls import Calls
 
 _CHECKS_PER_TIMEOUT = 4

@@ -18,9 +18,9 @@ from tokenloom.protocol.client_wire import (
     TokenPrompt,
 )
 from tokenloom.protocol.codec import encode
+from tokenloom.protocol.engine.reports import SALT_PARAMETER
+from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.protocol.errors import InvalidRequest
-from tokenloom.protocol.reports import SALT_PARAMETER
-from tokenloom.protocol.requests import SamplingParams
 from tokenloom.protocol.validation import check_call, check_size
 
 PromptInput = str | Sequence[int] | Sequence[Mapping[str, Any]]

@@ -5,14 +5,15 @@ import time
 
 import zmq
 
-from tokenloom.lifecycle import collect_garbage_rarely
-from tokenloom.protocol import limits, sockets
+from tokenloom.protocol import limits
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.detokenizer_wire import DetokenizerHello, OpenStream, ToDetokenizer
 from tokenloom.protocol.dropped import DroppedFrames
 from tokenloom.protocol.errors import InvalidRequest, MalformedFrame
-from tokenloom.protocol.keys import Key
+from tokenloom.protocol.transport import sockets
+from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.detokenizer.state import DetokenizerState
+from tokenloom.runtime.lifecycle import collect_garbage_rarely
 
 log = logging.getLogger(__name__)
 

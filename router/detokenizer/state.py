@@ -9,7 +9,7 @@ from tokenloom.protocol.detokenizer_wire import (
     ToDetokenizer,
     Vocabulary,
 )
-from tokenloom.protocol.outputs import BatchTokenIDOutSlim
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 from tokenloom.router.detokenizer.streams import Streams
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from tokenloom.protocol.client_wire import Chunk, Chunks, Failure, Origin
 from tokenloom.protocol.codec import encode
 from tokenloom.protocol.detokenizer_wire import Decoded, OpenStream, Vocabulary
-from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails, RequestOutput
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails, RequestOutput
 from tokenloom.protocol.request_ids import log_request
 from tokenloom.router.detokenizer.decoders import (
     SequenceDecoder,

@@ -1,6 +1,7 @@
 """A serving cluster for GGUF language models. These names are its Python interface."""
 
 from tokenloom.protocol.client_wire import Chunk, Origin
+from tokenloom.protocol.engine.outputs import FinishDetails
 from tokenloom.protocol.errors import (
     DeadlineExceeded,
     InvalidRequest,
@@ -11,7 +12,6 @@ from tokenloom.protocol.errors import (
     UnknownModel,
 )
 from tokenloom.protocol.model_info import ModelInfo
-from tokenloom.protocol.outputs import FinishDetails
 from tokenloom.protocol.status import ClusterStatus, ModelStatus, WorkerStatus
 from tokenloom.router.client.asynchronous import RouterClient, Tokenized
 from tokenloom.router.client.blocking import BlockingRouterClient

@@ -1,5 +1,5 @@
 """The HTTP frontend as an ASGI app, to run under any server or mount in another app."""
 
-from tokenloom.router.http.app import create_app
+from tokenloom.frontend.http.app import create_app
 
 __all__ = ["create_app"]

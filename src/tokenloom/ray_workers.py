@@ -1,4 +1,7 @@
-"""Workers as Ray actors. Ray places and restarts them; their tokens never pass through it."""
+"""Workers as Ray actors. Ray places and restarts them; their tokens never pass through it.
+
+Ray restarts an actor by this module's name, also after an upgrade, so the module must stay here.
+"""
 
 import logging
 import os
@@ -12,11 +15,11 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from tokenloom.commands import start_command
-from tokenloom.lifecycle import worker_name
-from tokenloom.probe import is_healthy
-from tokenloom.protocol.addresses import free_port, is_host_and_port
+from tokenloom.launch.commands import start_command
 from tokenloom.protocol.errors import StartupError
+from tokenloom.protocol.transport.addresses import free_port, is_host_and_port
+from tokenloom.runtime.lifecycle import worker_name
+from tokenloom.runtime.probe import is_healthy
 
 NAMESPACE = "tokenloom"
 _POLL_SECONDS = 0.2

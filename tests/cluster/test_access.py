@@ -9,12 +9,12 @@ from msgspec.msgpack import decode, encode
 
 from tests.support.processes import Cluster, run_cli, wait_until
 from tokenloom import BlockingRouterClient, InvalidRequest, RouterUnavailable
-from tokenloom.protocol import sockets
 from tokenloom.protocol.client_wire import Cancel, Generate, GetStatus, Ping, TokenPrompt
 from tokenloom.protocol.detokenizer_wire import DetokenizerHello
+from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.protocol.errors import StartupError
-from tokenloom.protocol.keys import generate_keys, load_key
-from tokenloom.protocol.requests import SamplingParams
+from tokenloom.protocol.transport import sockets
+from tokenloom.protocol.transport.keys import generate_keys, load_key
 
 SHORT = {"max_new_tokens": 4, "ignore_eos": True}
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.processes import Cluster, free_address, is_gone, run_cli, wait_until
 from tests.support.tiny_models import write_gguf
-from tokenloom.protocol.addresses import free_port
+from tokenloom.protocol.transport.addresses import free_port
 
 
 def test_generate_chat_and_status(real_cluster, reference):

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.processes import run_cli
 from tokenloom.cli.flags import DEFAULT_MODEL
-from tokenloom.doctor import Card, check_gpus
+from tokenloom.launch.doctor import Card, check_gpus
 from tokenloom.worker.llama.devices import Gpu, backends, cpu_device
 
 L4 = Gpu("CUDA0", "L4", "CUDA", handle=cpu_device())

@@ -15,9 +15,9 @@ from tests.support.mutations import mutated
 from tests.support.plain_wire import PlainEngine, PlainFrontend
 from tokenloom import BlockingRouterClient, TokenloomError
 from tokenloom.protocol import client_wire, detokenizer_wire
-from tokenloom.protocol.handshake import ReadyResponse, WorkerFacts
-from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
-from tokenloom.protocol.requests import SamplingParams
+from tokenloom.protocol.engine.handshake import ReadyResponse, WorkerFacts
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
+from tokenloom.protocol.engine.requests import SamplingParams
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "2000"))
 SHORT = {"max_new_tokens": 4, "temperature": 0, "ignore_eos": True}

@@ -11,7 +11,7 @@ from tests.support.processes import run_cli, wait_until
 from tests.support.rpc import start_rpc_server
 from tokenloom import RouterClient
 from tokenloom.cli.flags import DEFAULT_MODEL
-from tokenloom.protocol.addresses import free_port
+from tokenloom.protocol.transport.addresses import free_port
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 

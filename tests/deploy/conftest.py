@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tests.support.tiny_models import CHATML
-from tokenloom.protocol.addresses import free_port
-from tokenloom.protocol.keys import generate_keys
+from tokenloom.protocol.transport.addresses import free_port
+from tokenloom.protocol.transport.keys import generate_keys
 
 
 @pytest.fixture

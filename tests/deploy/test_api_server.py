@@ -8,7 +8,7 @@ import pytest
 
 from tests.deploy.programs import CHART, attempt, find, run
 from tests.support.processes import wait_until
-from tokenloom.protocol.addresses import free_port
+from tokenloom.protocol.transport.addresses import free_port
 
 # It takes any ServiceMonitor: the operator's own schema is not ours to ship.
 ANYTHING = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}

@@ -13,7 +13,7 @@ from tests.deploy.local_pods import LocalPods
 from tests.deploy.programs import CHART, attempt, find, run
 from tests.support.load import under_load
 from tests.support.processes import wait_until
-from tokenloom.protocol.addresses import free_port
+from tokenloom.protocol.transport.addresses import free_port
 
 PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
 

@@ -56,7 +56,7 @@ def test_an_install_serves_with_our_kernels_or_without(dist, tmp_path, cluster, 
         pytest.skip("this is not a git checkout")
     site = install(tmp_path, f"git+{ROOT.as_uri()}" if kind == "git" else next(dist.glob(kind)))
     (site / "borrowed.pth").write_text(str(DEPENDENCIES))
-    where = "import tokenloom.router.http.app as app; print(app.__file__)"
+    where = "import tokenloom.frontend.http.app as app; print(app.__file__)"
     assert run(tmp_path / "bin/python", "-c", where, cwd=tmp_path).startswith(str(site))
     addresses = (f"--listen={cluster.listen}", f"--handshake={cluster.handshake}")
     command = [

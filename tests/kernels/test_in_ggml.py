@@ -12,13 +12,12 @@ from benchmarks.random_model import SHAPES, write_random_model
 from tests.support.driver import real_engine
 from tests.support.processes import run_cli
 from tests.support.rpc import on
-from tokenloom import worker_plans
 from tokenloom.cli.flags import DEFAULT_MODEL
+from tokenloom.launch import worker_plans
 from tokenloom.models.llama.header import TensorInfo
 from tokenloom.models.resolve import resolve_model
-from tokenloom.protocol.requests import SamplingParams
+from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.worker.backend import Batch
-from tokenloom.worker.calibration import has_own_attention
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.kernels import self_check
 from tokenloom.worker.kernels.libraries import KernelsUnavailable
@@ -26,6 +25,7 @@ from tokenloom.worker.kernels.selection import load_kernels
 from tokenloom.worker.llama.devices import find_gpus
 from tokenloom.worker.sampling.native import NativeSampler
 from tokenloom.worker.sampling.sampler import Draw, Sampler
+from tokenloom.worker.startup.calibration import has_own_attention
 
 FAMILIES = ("small", "small-sliding", "small-hybrid", "small-experts")
 

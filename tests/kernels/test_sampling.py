@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.unit.test_sampling import MODES
-from tokenloom.protocol.requests import SamplingParams
+from tests.worker.test_sampling import MODES
+from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.worker.sampling.noise import make_tickets
 from tokenloom.worker.sampling.sampler import Draw, Sampler
 

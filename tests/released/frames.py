@@ -20,9 +20,9 @@ def wire_types():
     for name in WIRE_MODULES:
         module = importlib.import_module(f"tokenloom.protocol.{name}")
         for kind in vars(module).values():
-            if isinstance(kind, msgspec.StructMeta | enum.EnumMeta):
-                if kind.__module__ == module.__name__ and kind.__name__[0] != "_":
-                    found[f"{name}.{kind.__name__}"] = kind
+            is_type = isinstance(kind, msgspec.StructMeta | enum.EnumMeta)
+            if is_type and kind.__module__ == module.__name__ and kind.__name__[0] != "_":
+                found[f"{name}.{kind.__name__}"] = kind
     return found
 
 

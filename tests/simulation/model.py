@@ -6,16 +6,16 @@ import numpy as np
 
 from tests.support.fake_engine import TOKENIZER, VOCABULARY
 from tests.support.fake_memory import FakeMemory
-from tokenloom.protocol.reports import Speed
-from tokenloom.worker.cache.ledger import Ledger
+from tokenloom.protocol.engine.reports import Speed
+from tokenloom.worker.cache.events import Ledger
 from tokenloom.worker.cache.shared_cells import SharedCells
 from tokenloom.worker.cache.store import Store
-from tokenloom.worker.engine import Engine
-from tokenloom.worker.intake import Intake
-from tokenloom.worker.pace import Pace
+from tokenloom.worker.engine.engine import Engine
+from tokenloom.worker.engine.request_factory import Intake
+from tokenloom.worker.engine.step import Stepper
 from tokenloom.worker.sampling.sampler import Sampler
-from tokenloom.worker.scheduler import Scheduler
-from tokenloom.worker.step import Stepper
+from tokenloom.worker.scheduling.cost_model import Pace
+from tokenloom.worker.scheduling.scheduler import Scheduler
 
 SLOTS, KV_TOKENS = 8, 120
 _LOGITS = np.random.RandomState(0).randn(997, VOCABULARY).astype(np.float32)

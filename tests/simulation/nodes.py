@@ -16,13 +16,13 @@ from tokenloom.protocol.detokenizer_wire import (
     ToDetokenizer,
     Vocabulary,
 )
-from tokenloom.protocol.handshake import ReadyResponse, WorkerFacts
-from tokenloom.protocol.reports import WorkerReport
+from tokenloom.protocol.engine.handshake import ReadyResponse, WorkerFacts
+from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.router.client.calls import Calls
+from tokenloom.router.core.state import RouterState
 from tokenloom.router.detokenizer.state import DetokenizerState
 from tokenloom.router.records import WorkerKey
-from tokenloom.router.state import RouterState
-from tokenloom.worker.session import Session
+from tokenloom.worker.connection.handler import Session
 
 _VOCABULARY = Vocabulary(TOKENIZER.pieces, TOKENIZER.control_ids, TOKENIZER.end_ids, False)
 _HASH = vocabulary_hash(TOKENIZER.pieces)

@@ -6,12 +6,12 @@ from collections import Counter
 import pytest
 
 from tests.simulation.world import World
-from tokenloom.router import translate
 from tokenloom.router.client.calls import Calls
+from tokenloom.router.core import messages
+from tokenloom.router.core.detokenizer_pool import Relay
 from tokenloom.router.records import Request
-from tokenloom.router.relay import Relay
-from tokenloom.worker.engine import Engine
-from tokenloom.worker.scheduler import Scheduler
+from tokenloom.worker.engine.engine import Engine
+from tokenloom.worker.scheduling.scheduler import Scheduler
 
 
 @pytest.fixture(autouse=True)
@@ -50,12 +50,12 @@ def same_id_for_each_attempt(patch):
 
 
 def continuation_without_the_prompts_length(patch):
-    patch.setattr(translate, "_carry_on", lambda *_: None)
+    patch.setattr(messages, "_carry_on", lambda *_: None)
 
 
 def decoders_not_rebuilt(patch):
-    opening = translate.for_detokenizer
-    patch.setattr(translate, "for_detokenizer", lambda request, _: opening(request, []))
+    opening = messages.for_detokenizer
+    patch.setattr(messages, "for_detokenizer", lambda request, _: opening(request, []))
 
 
 def frames_in_flight_forgotten(patch):

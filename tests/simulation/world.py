@@ -9,8 +9,8 @@ from tests.simulation.nodes import Client, Detokenizer, Router, Worker
 from tests.support.fake_engine import TOKENIZER
 from tokenloom.protocol.client_wire import Chunk, Generate, TextPrompt, TokenPrompt
 from tokenloom.protocol.codec import encode
+from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.protocol.errors import DeadlineExceeded
-from tokenloom.protocol.requests import SamplingParams
 
 _OPENINGS = ["", "you are a helpful model ", "answer briefly "]
 _SETTLING_SECONDS, _HANG_SECONDS = 30, 300

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from tokenloom.protocol.requests import SamplingParams, TokenizedGenerateReqInput
-from tokenloom.worker.assembly import LoadedModel
+from tokenloom.protocol.engine.requests import SamplingParams, TokenizedGenerateReqInput
 from tokenloom.worker.config import WorkerConfig
+from tokenloom.worker.startup.loaded_model import LoadedModel
 
 
 def generate_message(rid, prompt=(1, 2, 3), fields=None, **sampling):

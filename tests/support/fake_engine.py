@@ -5,20 +5,20 @@ import numpy as np
 from tests.support.driver import Driver
 from tests.support.fake_memory import FakeMemory
 from tokenloom.models.tokenizer import Tokenizer
-from tokenloom.protocol.reports import Speed
+from tokenloom.protocol.engine.reports import Speed
 from tokenloom.worker.cache.base import KvCache
 from tokenloom.worker.cache.checkpoints import Checkpoints
-from tokenloom.worker.cache.ledger import Ledger
+from tokenloom.worker.cache.events import Ledger
 from tokenloom.worker.cache.shared_cells import SharedCells
 from tokenloom.worker.cache.store import Store
-from tokenloom.worker.engine import Engine
+from tokenloom.worker.engine.engine import Engine
+from tokenloom.worker.engine.request_factory import Intake
+from tokenloom.worker.engine.step import Stepper
 from tokenloom.worker.errors import NoKvCacheSlot
-from tokenloom.worker.intake import Intake
-from tokenloom.worker.pace import Pace
 from tokenloom.worker.sampling.sampler import Sampler
-from tokenloom.worker.scheduler import Scheduler
+from tokenloom.worker.scheduling.cost_model import Pace
+from tokenloom.worker.scheduling.scheduler import Scheduler
 from tokenloom.worker.speculation.speculator import Speculator
-from tokenloom.worker.step import Stepper
 
 VOCABULARY = 50
 

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from tokenloom.worker import process
-from tokenloom.worker.assembly import LoadedModel
 from tokenloom.worker.plugins import Plugin, Veto
+from tokenloom.worker.startup.loaded_model import LoadedModel
 
 VETO_BEFORE, VETO_AFTER, BREAK, BREAK_AND_VETO = 1, 2, 3, 4
 

@@ -11,9 +11,9 @@ import openai
 import psutil
 
 from tokenloom import BlockingRouterClient, RouterUnavailable
-from tokenloom.children import Child
-from tokenloom.probe import is_healthy
-from tokenloom.protocol.addresses import free_address, free_port
+from tokenloom.protocol.transport.addresses import free_address, free_port
+from tokenloom.runtime.children import Child
+from tokenloom.runtime.probe import is_healthy
 
 
 def wait_until(condition, seconds=60):

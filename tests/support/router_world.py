@@ -17,13 +17,13 @@ from tokenloom.protocol.detokenizer_wire import (
     ToDetokenizer,
     Vocabulary,
 )
-from tokenloom.protocol.handshake import ReadyResponse, WorkerFacts
-from tokenloom.protocol.outputs import BatchTokenIDOutSlim, FinishDetails
-from tokenloom.protocol.reports import Speed, Totals, WorkerReport
-from tokenloom.protocol.requests import MessageType, SamplingParams
+from tokenloom.protocol.engine.handshake import ReadyResponse, WorkerFacts
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
+from tokenloom.protocol.engine.reports import Speed, Totals, WorkerReport
+from tokenloom.protocol.engine.requests import MessageType, SamplingParams
+from tokenloom.router.core.state import RouterState
 from tokenloom.router.detokenizer.state import DetokenizerState
 from tokenloom.router.records import WorkerKey
-from tokenloom.router.state import RouterState
 
 VOCABULARY = Vocabulary(
     [b"<s>", b"</s>", b" Good", b" morning", b"["], [0, 1], [1], adds_space=True

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from tests.support.processes import wait_until
-from tokenloom.protocol.addresses import free_port
+from tokenloom.protocol.transport.addresses import free_port
 from tokenloom.worker.llama.devices import backends
 
 

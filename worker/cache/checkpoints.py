@@ -4,10 +4,10 @@ A sequence's whole state is saved at the places where another is likely to carry
 snapshot that is wholly a prefix of a request is of use to it.
 """
 
-from tokenloom.prefix_tree import pack
+from tokenloom.runtime.prefix_tree import pack
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.disk import Label
-from tokenloom.worker.cache.ledger import Ledger
+from tokenloom.worker.cache.events import Ledger
 from tokenloom.worker.cache.reusing import ReusingCache, reusable_key
 from tokenloom.worker.cache.store import Snapshot, Store
 from tokenloom.worker.sequence import Sequence

@@ -12,8 +12,8 @@ from typing import BinaryIO, NamedTuple
 
 import filelock
 
-from tokenloom.prefix_tree import TOKEN_BYTES
 from tokenloom.protocol.errors import StartupError
+from tokenloom.runtime.prefix_tree import TOKEN_BYTES
 from tokenloom.worker.backend import State
 
 log = logging.getLogger(__name__)

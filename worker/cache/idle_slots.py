@@ -12,11 +12,11 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tokenloom.prefix_tree import Node, PrefixTree, pack
+from tokenloom.runtime.prefix_tree import Node, PrefixTree, pack
 from tokenloom.worker.backend import Memory, State
 from tokenloom.worker.cache.checkpoints import LEAST_GAIN, PROMPT_TAIL, Checkpoints
 from tokenloom.worker.cache.disk import Label
-from tokenloom.worker.cache.ledger import Ledger
+from tokenloom.worker.cache.events import Ledger
 from tokenloom.worker.cache.reusing import MOST_LOADED_PER_GAINED, reusable_key
 from tokenloom.worker.cache.store import Snapshot, Store
 from tokenloom.worker.sequence import Sequence

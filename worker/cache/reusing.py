@@ -3,10 +3,10 @@
 import time
 from collections.abc import Collection
 
-from tokenloom.prefix_tree import common_length, pack
+from tokenloom.runtime.prefix_tree import common_length, pack
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.base import KvCache
-from tokenloom.worker.cache.ledger import Ledger
+from tokenloom.worker.cache.events import Ledger
 from tokenloom.worker.cache.store import Store
 from tokenloom.worker.sequence import Sequence
 

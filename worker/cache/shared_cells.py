@@ -9,10 +9,10 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from tokenloom.prefix_tree import TOKEN_BYTES, Node, PrefixTree, pack
+from tokenloom.runtime.prefix_tree import TOKEN_BYTES, Node, PrefixTree, pack
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.disk import Label
-from tokenloom.worker.cache.ledger import Ledger
+from tokenloom.worker.cache.events import Ledger
 from tokenloom.worker.cache.reusing import MOST_LOADED_PER_GAINED, ReusingCache, reusable_key
 from tokenloom.worker.cache.store import Snapshot, Store
 from tokenloom.worker.sequence import Sequence

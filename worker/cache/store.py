@@ -5,11 +5,11 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokenloom.prefix_tree import TOKEN_BYTES, Node, PrefixTree
 from tokenloom.protocol import limits
+from tokenloom.runtime.prefix_tree import TOKEN_BYTES, Node, PrefixTree
 from tokenloom.worker.backend import State
 from tokenloom.worker.cache.disk import Disk, Label
-from tokenloom.worker.cache.ledger import Ledger
+from tokenloom.worker.cache.events import Ledger
 
 
 @dataclass(eq=False, slots=True)

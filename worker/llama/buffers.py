@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from ctypes import POINTER, c_bool, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-from tokenloom.hardware import format_size
 from tokenloom.models.llama.library import c_function
+from tokenloom.runtime.hardware import format_size
 from tokenloom.worker.llama.context import Context
 from tokenloom.worker.llama.devices import Gpu, cpu_device
 

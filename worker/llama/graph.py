@@ -8,8 +8,8 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.lifecycle import Stop
 from tokenloom.models.llama.library import c_function
+from tokenloom.runtime.lifecycle import Stop
 
 _DTYPES = {0: np.float32, 1: np.float16, 26: np.int32, 27: np.int64}  # by ggml_type
 

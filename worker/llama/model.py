@@ -7,11 +7,11 @@ from typing import Any
 
 import llama_cpp
 
-from tokenloom.hardware import available_memory
 from tokenloom.models.llama.header import TensorInfo, check_overrides, list_tensors
 from tokenloom.models.llama.library import load_model, metadata
 from tokenloom.models.llama.vocabulary import LlamaTokenizer
 from tokenloom.protocol.errors import StartupError
+from tokenloom.runtime.hardware import available_memory
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.kernels.selection import use_kernels
 from tokenloom.worker.llama.placement import Placement, given_placement, place

@@ -1,6 +1,6 @@
 """The shape of a context, from the settings and from defaults that suit the device."""
 
-from tokenloom.hardware import decoding_threads
+from tokenloom.runtime.hardware import decoding_threads
 from tokenloom.worker.config import MAX_TOKENS, WorkerConfig
 from tokenloom.worker.llama.context import Context, ContextShape
 from tokenloom.worker.llama.graph import Observer

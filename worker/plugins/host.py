@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.lifecycle import Stop
 from tokenloom.protocol.errors import StartupError
+from tokenloom.runtime.lifecycle import Stop
 from tokenloom.worker.backend import Backend, Batch
 from tokenloom.worker.errors import NoKvCacheSlot, TensorCallback, Unknown, VetoedByDecodeHook
 from tokenloom.worker.plugins.api import Plugin, Rows, Tensor, Veto

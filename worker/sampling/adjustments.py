@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from tokenloom.protocol.requests import SamplingParams
+from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.worker.sampling.sampler import Logits
 
 

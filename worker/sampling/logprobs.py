@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.protocol.outputs import BatchTokenIDOutSlim
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 from tokenloom.worker.sampling.sampler import Logits, top_ids
 
 

@@ -7,7 +7,7 @@ from ctypes import c_char_p, c_int64, c_void_p
 
 import numpy as np
 
-from tokenloom.protocol.requests import SamplingParams
+from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.worker.sampling.sampler import Draw, Drawing, Logits, PlannedDraw, Sampler
 
 _DRAW = struct.Struct("PQqqddd")  # `Draw` in kernels/native/sampling.h

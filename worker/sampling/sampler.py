@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.protocol.errors import RequestFailed
-from tokenloom.protocol.requests import SamplingParams
 from tokenloom.worker.sampling import noise
 
 Logits = NDArray[np.float32]

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from tokenloom.prefix_tree import common_length, pack
-from tokenloom.protocol.reports import Speed
+from tokenloom.protocol.engine.reports import Speed
+from tokenloom.runtime.prefix_tree import common_length, pack
 from tokenloom.worker.backend import Batch
 from tokenloom.worker.llama.context import Context
-from tokenloom.worker.request import Request
+from tokenloom.worker.scheduling.request import Request
 from tokenloom.worker.speculation.drafting import ContextProposer
 from tokenloom.worker.speculation.proposer import Drafts, Offer
 

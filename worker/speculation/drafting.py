@@ -4,8 +4,8 @@ import time
 
 from tokenloom.worker.backend import Batch
 from tokenloom.worker.llama.context import Context
-from tokenloom.worker.request import Request
-from tokenloom.worker.sampling.choice import open_sampler
+from tokenloom.worker.llama.sampler import open_sampler
+from tokenloom.worker.scheduling.request import Request
 from tokenloom.worker.speculation.proposer import Drafts, Proposer
 
 _MEMORY = 0.8

@@ -3,8 +3,8 @@
 from bisect import bisect_right
 from weakref import WeakKeyDictionary
 
-from tokenloom.prefix_tree import TOKEN_BYTES, pack
-from tokenloom.worker.request import Request
+from tokenloom.runtime.prefix_tree import TOKEN_BYTES, pack
+from tokenloom.worker.scheduling.request import Request
 from tokenloom.worker.speculation.proposer import Drafts, Offer, Proposer
 
 _MATCHES = (2, 3, 5, 8, 16)  # the lengths that are looked for; the longer, the likelier

@@ -2,8 +2,8 @@
 
 from weakref import WeakKeyDictionary
 
-from tokenloom.protocol.reports import Speed
-from tokenloom.worker.request import Request
+from tokenloom.protocol.engine.reports import Speed
+from tokenloom.worker.scheduling.request import Request
 from tokenloom.worker.speculation.proposer import Offer
 
 _MARGIN = 1.15  # over not drafting at all, because both sides are estimates

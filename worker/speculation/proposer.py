@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from tokenloom.worker.request import Request
-from tokenloom.worker.scheduler import Span
+from tokenloom.worker.scheduling.request import Request
+from tokenloom.worker.scheduling.scheduler import Span
 
 Drafts = dict[Request, list[int]]
 

@@ -13,8 +13,8 @@ from tokenloom.worker.backend import Batch, Hidden
 from tokenloom.worker.errors import DecodeError, Eagle3SessionError, MtpSessionError, SessionError
 from tokenloom.worker.llama.context import Context
 from tokenloom.worker.llama.hidden import HiddenStates
-from tokenloom.worker.request import Request
-from tokenloom.worker.scheduler import Span
+from tokenloom.worker.scheduling.request import Request
+from tokenloom.worker.scheduling.scheduler import Span
 from tokenloom.worker.speculation.drafting import ContextProposer
 from tokenloom.worker.speculation.proposer import Drafts, Offer
 

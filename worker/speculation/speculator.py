@@ -2,11 +2,11 @@
 
 import logging
 
+from tokenloom.protocol.engine.reports import Speed
 from tokenloom.protocol.errors import TokenloomError
-from tokenloom.protocol.reports import Speed
-from tokenloom.worker.pace import Pace
-from tokenloom.worker.request import Request
-from tokenloom.worker.scheduler import Scheduler, Span
+from tokenloom.worker.scheduling.cost_model import Pace
+from tokenloom.worker.scheduling.request import Request
+from tokenloom.worker.scheduling.scheduler import Scheduler, Span
 from tokenloom.worker.speculation.planner import Planner
 from tokenloom.worker.speculation.proposer import Drafts, Offer, Proposer
 

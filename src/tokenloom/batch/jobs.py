@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from tokenloom.frontend.openai.bodies import Json, parse_json
+from tokenloom.frontend.openai.routes import CHAT, COMPLETIONS, EXCHANGES
 from tokenloom.protocol import limits
 from tokenloom.protocol.errors import InvalidRequest, StartupError
-from tokenloom.router.openai.bodies import Json, parse_json
-from tokenloom.router.openai.routes import CHAT, COMPLETIONS, EXCHANGES
 
 Layout = Literal["auto", "jsonl", "text"]
 

@@ -14,8 +14,8 @@ import msgspec
 from msgspec import Struct
 
 from tokenloom.batch.jobs import Job
+from tokenloom.frontend.openai.bodies import Json
 from tokenloom.protocol.errors import StartupError
-from tokenloom.router.openai.bodies import Json
 
 FORMAT_VERSION = 1
 _RECORD_START = b'{"id":"batch_req_'

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 
 from tokenloom import Overloaded, RequestFailed, RouterClient, RouterUnavailable, TokenloomError
 from tokenloom.batch.jobs import Job
+from tokenloom.frontend.openai.bodies import Json
+from tokenloom.frontend.openai.errors import describe_error
+from tokenloom.frontend.openai.exchange import new_request_id
+from tokenloom.frontend.openai.routes import EXCHANGES
 from tokenloom.protocol.errors import InvalidRequest
-from tokenloom.router.openai.bodies import Json
-from tokenloom.router.openai.errors import describe_error
-from tokenloom.router.openai.exchange import new_request_id
-from tokenloom.router.openai.routes import EXCHANGES
 
 Report = Callable[[Job, int, str, Json], None]  # with the status, the request's id and the body
 

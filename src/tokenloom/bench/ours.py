@@ -10,11 +10,11 @@ import psutil
 
 from tokenloom.bench.servers import POLL_SECONDS, Piece, Settings, open_session, read_events
 from tokenloom.bench.workloads import SAMPLERS
-from tokenloom.commands import start_command
-from tokenloom.probe import is_healthy
-from tokenloom.protocol.addresses import free_address, free_port
+from tokenloom.launch.commands import start_command
 from tokenloom.protocol.errors import RouterUnavailable, StartupError
+from tokenloom.protocol.transport.addresses import free_address, free_port
 from tokenloom.router.client.asynchronous import RouterClient
+from tokenloom.runtime.probe import is_healthy
 
 _HOST = "127.0.0.1"
 

@@ -13,8 +13,8 @@ import psutil
 
 from tokenloom.bench.servers import POLL_SECONDS, Piece, Settings, open_session, read_events
 from tokenloom.bench.workloads import SAMPLERS
-from tokenloom.protocol.addresses import free_port
 from tokenloom.protocol.errors import StartupError
+from tokenloom.protocol.transport.addresses import free_port
 
 
 class LlamaServers:

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from tokenloom.bench.servers import Server
 from tokenloom.bench.workloads import Chat, Turn, Workload
-from tokenloom.prefix_tree import PrefixTree, pack
 from tokenloom.protocol.errors import TokenloomError
+from tokenloom.runtime.prefix_tree import PrefixTree, pack
 
 _MEMORY_POLL_SECONDS = 0.5
 _TOKENS_BEFORE_THE_PROMPT = 8

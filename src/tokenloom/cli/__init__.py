@@ -9,12 +9,12 @@ from importlib.metadata import version
 
 import cyclopts
 
-from tokenloom.children import exit_with_parent
 from tokenloom.cli import ask, batch, bench, doctor, launch, prepare, ray, rpc
-from tokenloom.commands import EXPLAINED_EXIT, ChildExplained
-from tokenloom.lifecycle import stop_on_signals
-from tokenloom.logs import set_up_logging
+from tokenloom.launch.commands import EXPLAINED_EXIT, ChildExplained
 from tokenloom.protocol.errors import TokenloomError
+from tokenloom.runtime.children import exit_with_parent
+from tokenloom.runtime.lifecycle import stop_on_signals
+from tokenloom.runtime.logs import set_up_logging
 
 _USAGE_EXIT = 2
 _SERVERS = (

@@ -10,8 +10,8 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from tokenloom.cli.flags import DEFAULT_MODEL, Model
-from tokenloom.hardware import usable_cores
 from tokenloom.protocol.errors import StartupError
+from tokenloom.runtime.hardware import usable_cores
 
 Positive = Parameter(validator=validators.Number(gte=1))
 Verbatim = Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)]

@@ -4,8 +4,8 @@ from importlib.metadata import version
 
 from tokenloom.cli.ask import printable
 from tokenloom.cli.flags import WorkerFlags
-from tokenloom.hardware import available_memory, format_size, usable_cores
 from tokenloom.protocol.errors import StartupError
+from tokenloom.runtime.hardware import available_memory, format_size, usable_cores
 from tokenloom.worker.config import WorkerConfig
 
 
@@ -17,7 +17,7 @@ def doctor(model: str | None = None, *, config: WorkerFlags = None) -> None:
     model
         A model to check, with the workers' flags. One that is not here yet is downloaded.
     """
-    from tokenloom.doctor import Finding, check_fit, check_gpus, find_cards
+    from tokenloom.launch.doctor import Finding, check_fit, check_gpus, find_cards
     from tokenloom.models.resolve import resolve_model
     from tokenloom.worker.kernels.selection import load_kernels
     from tokenloom.worker.llama.devices import backends, cpu_features, find_gpus

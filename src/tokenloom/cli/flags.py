@@ -5,10 +5,10 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from tokenloom.logs import LogConfig
-from tokenloom.protocol.addresses import DNS_SCHEME, check_address
+from tokenloom.frontend.http.config import FrontendConfig
+from tokenloom.protocol.transport.addresses import DNS_SCHEME, check_address
 from tokenloom.router.config import RouterConfig
-from tokenloom.router.http.config import FrontendConfig
+from tokenloom.runtime.logs import LogConfig
 from tokenloom.worker.config import WorkerConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from tokenloom import BlockingRouterClient, supervisor
+from tokenloom import BlockingRouterClient
 from tokenloom.cli.flags import (
     DEFAULT_MODEL,
     ClusterKey,
@@ -22,14 +22,15 @@ from tokenloom.cli.flags import (
     WorkerFlags,
     router_addresses,
 )
-from tokenloom.commands import pull
-from tokenloom.logs import set_up_logging
-from tokenloom.protocol.addresses import check_address, dialable, listen_on
+from tokenloom.frontend.http.config import FrontendConfig
+from tokenloom.launch import supervisor
+from tokenloom.launch.commands import pull
 from tokenloom.protocol.errors import StartupError
-from tokenloom.protocol.keys import load_cluster_key
 from tokenloom.protocol.limits import HANDSHAKE_ADDRESS, ROUTER_ADDRESS
+from tokenloom.protocol.transport.addresses import check_address, dialable, listen_on
+from tokenloom.protocol.transport.keys import load_cluster_key
 from tokenloom.router.config import RouterConfig
-from tokenloom.router.http.config import FrontendConfig
+from tokenloom.runtime.logs import set_up_logging
 from tokenloom.worker.config import WorkerConfig
 
 
@@ -109,8 +110,8 @@ def router(
             if detokenizer:
                 cleanup.enter_context(supervisor.own_detokenizer(config.listen, key))
             if probe:
-                from tokenloom.probe import serve_probe
                 from tokenloom.router.probe_routes import probe_routes
+                from tokenloom.runtime.probe import serve_probe
 
                 client = BlockingRouterClient(dialable(config.listen), timeout=1, key=key)
                 serve_probe(probe, probe_routes(client, detokenizer))
@@ -133,7 +134,7 @@ def frontend(
     insecure
         Listen beyond this machine without an API key.
     """
-    from tokenloom.router.http.process import run_frontend
+    from tokenloom.frontend.http.process import run_frontend
 
     set_up_logging("frontend", logs)
     config = config or FrontendConfig()
@@ -173,7 +174,7 @@ def worker(
 
     loaded = Worker(resolve_model(model), config or WorkerConfig(), engine_index, loaded_key)
     if probe:
-        from tokenloom.probe import serve_probe, verdict
+        from tokenloom.runtime.probe import serve_probe, verdict
 
         routes = {
             "/health": lambda: verdict(loaded.is_alive, "it is stuck in a step"),

@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from tokenloom.cli.flags import DEFAULT_MODEL, Model
-from tokenloom.protocol.keys import generate_keys
+from tokenloom.protocol.transport.keys import generate_keys
 
 
 def keygen(

@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from tokenloom.cli.flags import Model, WorkerFlags, router_addresses
-from tokenloom.commands import as_flags
+from tokenloom.launch.commands import as_flags
 from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.config import WorkerConfig
 

@@ -6,10 +6,10 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from tokenloom.cli.flags import LogFlags, Switch
-from tokenloom.hardware import decoding_threads
-from tokenloom.logs import set_up_logging
-from tokenloom.protocol.addresses import is_host_and_port, is_local, listen_on
 from tokenloom.protocol.errors import StartupError
+from tokenloom.protocol.transport.addresses import is_host_and_port, is_local, listen_on
+from tokenloom.runtime.hardware import decoding_threads
+from tokenloom.runtime.logs import set_up_logging
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def rpc_server(
             f"{listen} is open beyond this machine, and the RPC protocol has no authentication; "
             "listen on 127.0.0.1 behind a tunnel, or add --insecure on a network that you trust"
         )
-    from tokenloom.rpc_server import run_rpc_server
+    from tokenloom.launch.rpc_server import run_rpc_server
     from tokenloom.worker.llama.rpc_device import choose_device
 
     chosen, (host, _, port) = choose_device(device), listen.rpartition(":")

@@ -1,0 +1,1 @@
+"""The HTTP process. It reaches the cluster only through `RouterClient`."""

@@ -1,0 +1,1 @@
+"""The HTTP server: routes, access checks, event streams and the web page."""

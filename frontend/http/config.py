@@ -1,0 +1,46 @@
+"""A frontend's settings."""
+
+import math
+from dataclasses import dataclass
+
+from tokenloom.protocol.errors import StartupError
+from tokenloom.protocol.transport.addresses import is_host_and_port, is_local
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontendConfig:
+    host: str = "127.0.0.1"
+    """The address that serves HTTP."""
+    port: int = 8000
+    """The port that serves HTTP."""
+    api_key: tuple[str, ...] = ()
+    """A key that HTTP clients must send. May be repeated, or list several with commas."""
+    allow_origin: tuple[str, ...] = ()
+    """A web site whose pages may call the API, such as https://app.example. May be repeated."""
+    drain_seconds: float = 30.0
+    """How long open HTTP requests get to finish, once `frontend` is told to stop."""
+
+    @property
+    def api_keys(self) -> list[str]:
+        return [key.strip() for each in self.api_key for key in each.split(",") if key.strip()]
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.address}"
+
+    def check(self, insecure: bool) -> None:
+        if not is_host_and_port(self.address):
+            raise StartupError(f"give a --host, and a --port from 1 to 65535, not {self.address}")
+        if not 0 <= self.drain_seconds < math.inf:
+            raise StartupError(f"--drain-seconds must be at least 0, not {self.drain_seconds}")
+        if self.api_key and not self.api_keys:
+            raise StartupError("--api-key is empty; give a key, or leave the flag out")
+        if not (self.api_keys or insecure or is_local(f"tcp://{self.address}")):
+            raise StartupError(
+                f"anybody who can reach {self.url} could use the models; give --api-key, or say "
+                "--insecure"
+            )

@@ -1,0 +1,70 @@
+"""What every route does around its handler: access, errors, and the record of it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from prometheus_client import Counter
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tokenloom import TokenloomError
+from tokenloom.frontend.http import tracing
+from tokenloom.frontend.http.incoming import Gate, read_json, request_id_for
+from tokenloom.frontend.http.outgoing import Reply, json_response
+from tokenloom.frontend.openai.errors import ApiError
+from tokenloom.frontend.openai.exchange import Exchange
+from tokenloom.protocol.errors import ABANDONED_STATUS
+from tokenloom.protocol.request_ids import log_event
+
+log = logging.getLogger(__name__)
+
+
+Handler = Callable[[Request, Any], Awaitable[Response | Exchange]]  # also given a POST's body
+
+
+class Endpoint:
+    def __init__(self, route: str, handler: Handler, gate: Gate | None, replies: Counter) -> None:
+        self._route, self._handler, self._gate, self._replies = route, handler, gate, replies
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, started = Request(scope, receive), time.time()
+        request.state.id = request_id = request_id_for(request)
+        reply, outcome = Reply(scope, receive, send, request_id), None
+
+        async def answer(body: Any) -> None:
+            nonlocal outcome
+            outcome = await self._handler(request, body)
+            if isinstance(outcome, Response):
+                await reply.send(outcome)
+            elif outcome.is_streamed:
+                await reply.stream(outcome.events())
+            else:
+                await reply.send(json_response(await outcome.whole()))
+
+        try:
+            if self._gate:
+                self._gate.check(request)
+            body = await read_json(request) if request.method == "POST" else None
+            await reply.unless_abandoned(answer(body))
+        except (ClientDisconnect, OSError):
+            reply.status = ABANDONED_STATUS
+        except asyncio.CancelledError:  # the server is stopping, and its patience has run out
+            await reply.fail(ApiError(503, "unavailable", "the server stopped; send it again"))
+            raise
+        except TokenloomError as error:
+            await reply.fail(error)
+        except Exception:
+            log.exception("request %s failed", request_id)
+            await reply.fail(ApiError(500, "internal_error", "see the frontend's log"))
+        self._replies.labels(self._route, reply.status).inc()
+        if request.method == "POST":
+            seconds = round(time.time() - started, 3)
+            log_event(
+                "answered", request_id, route=self._route, status=reply.status, seconds=seconds
+            )
+        if isinstance(outcome, Exchange):
+            tracing.record(self._route, request.headers, started, reply.status, outcome)

@@ -1,0 +1,54 @@
+"""The frontend process. It runs uvicorn: Granian streams no faster, and takes more memory."""
+
+import logging
+import math
+import resource
+from contextlib import suppress
+from pathlib import Path
+
+import uvicorn
+
+from tokenloom import RouterClient
+from tokenloom.frontend.http import tracing
+from tokenloom.frontend.http.app import create_app
+from tokenloom.frontend.http.config import FrontendConfig
+from tokenloom.protocol import limits
+from tokenloom.protocol.transport.addresses import listen_on
+from tokenloom.runtime.lifecycle import collect_garbage_rarely
+
+log = logging.getLogger(__name__)
+
+_KEEP_ALIVE_SECONDS = 75  # longer than proxies keep an idle connection, so that they close first
+
+
+def run_frontend(router: str, key: Path | None, config: FrontendConfig) -> None:
+    client = RouterClient(router, key=key)
+    app = create_app(client, api_keys=config.api_keys, allow_origins=config.allow_origin)
+    listener = listen_on(config.host, config.port, "--port")
+    _allow_many_connections()
+    settings = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        server_header=False,
+        limit_concurrency=limits.MAX_HTTP_CONNECTIONS,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=math.ceil(config.drain_seconds),
+    )
+    send_last_spans = tracing.start_exporting()
+    log.info("HTTP at %s", config.url)
+    collect_garbage_rarely()
+    try:
+        uvicorn.Server(settings).run([listener])
+    finally:
+        send_last_spans()
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = max(soft, 2 * limits.MAX_HTTP_CONNECTIONS)
+    with suppress(ValueError, OSError):
+        most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))

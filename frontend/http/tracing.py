@@ -1,0 +1,93 @@
+"""OpenTelemetry spans, made once a request has ended, from the times that it noted."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+
+from tokenloom.frontend.openai.exchange import Exchange
+from tokenloom.protocol.errors import StartupError
+
+try:
+    from opentelemetry import context, propagate, trace
+except ImportError:
+    _IS_INSTALLED = False
+else:
+    _IS_INSTALLED = True
+
+_ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+
+
+def start_exporting() -> Callable[[], object]:
+    """If the usual variables name a collector. Gives what sends the last spans."""
+    if not any(map(os.environ.get, _ENDPOINT_VARIABLES)):
+        return lambda: None
+    try:
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    except ImportError:
+        raise StartupError(
+            'exporting spans needs the otel extra; in a clone, run `pip install ".[otel]"`'
+        ) from None
+    os.environ.setdefault("OTEL_SERVICE_NAME", "tokenloom")
+    provider = TracerProvider()
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    trace.set_tracer_provider(provider)
+    return provider.shutdown
+
+
+def record(
+    route: str, headers: Mapping[str, str], started: float, status: int, exchange: Exchange
+) -> None:
+    if not _IS_INSTALLED:
+        return
+    tracer, ended = trace.get_tracer("tokenloom"), time.time()
+    # An app that we are mounted in may have begun a span for this request already.
+    has_parent = trace.get_current_span().get_span_context().is_valid
+    parent = context.get_current() if has_parent else propagate.extract(headers)
+    span = tracer.start_span(
+        f"POST {route}", parent, trace.SpanKind.SERVER, start_time=_ns(started)
+    )
+    if not span.is_recording():
+        return
+    usage, origin = exchange.usage(), exchange.origin
+    span.set_attributes(
+        {
+            "http.route": route,
+            "http.response.status_code": status,
+            "gen_ai.usage.input_tokens": usage["prompt_tokens"],
+            "gen_ai.usage.output_tokens": usage["completion_tokens"],
+            "tokenloom.cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
+            "tokenloom.request_id": exchange.request_id,
+        }
+    )
+    if origin:
+        span.set_attributes(
+            {"gen_ai.response.model": origin.model, "tokenloom.worker": origin.worker}
+        )
+    if status >= 500:
+        span.set_status(trace.StatusCode.ERROR)
+    for (name, start), (_, end) in pairwise([*_phases(started, exchange), ("", ended)]):
+        inside = trace.set_span_in_context(span)
+        tracer.start_span(name, inside, start_time=_ns(start)).end(_ns(end))
+    span.end(_ns(ended))
+
+
+def _phases(started: float, exchange: Exchange) -> list[tuple[str, float]]:
+    """Each with its start. An unstreamed answer does not show where its prefill ended."""
+    phases, queued, first = [("tokenize", started)], exchange.tokenized_at, exchange.first_part_at
+    if queued and first and exchange.origin:
+        placed = min(queued + exchange.origin.queued_seconds, first)
+        working = [("prefill", placed), ("decode", first)]
+        phases += [
+            ("queue", queued),
+            *(working if exchange.is_streamed else [("generate", placed)]),
+        ]
+    elif queued:
+        phases.append(("queue", queued))
+    return phases
+
+
+def _ns(seconds: float) -> int:
+    return int(seconds * 1e9)

@@ -1,0 +1,1 @@
+"""The TokenSpeed engine wire, whose layout is upstream's, and our extensions to it."""

@@ -1,0 +1,1 @@
+"""ZeroMQ sockets, their addresses and their keys."""

@@ -1,0 +1,1 @@
+"""The router's state and decisions, with no I/O."""

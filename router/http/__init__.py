@@ -1,1 +1,0 @@
-"""The HTTP frontend. It reaches the cluster only through `RouterClient`."""

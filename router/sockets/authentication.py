@@ -1,0 +1,25 @@
+"""Who may connect: libzmq asks here about each key (the ZAP protocol)."""
+
+import zmq
+from zmq.utils import z85
+
+from tokenloom.protocol.transport import sockets
+from tokenloom.protocol.transport.keys import Key
+
+
+class Gatekeeper:
+    """It must exist before any socket binds, or libzmq lets every key in."""
+
+    def __init__(self, key: Key) -> None:
+        self._allowed = {
+            sockets.MEMBERS: {key.public.encode()},
+            sockets.EVERYONE: {each.encode() for each in (key.public, *key.clients)},
+        }
+        self.socket = sockets.open_socket(zmq.REP)
+        self.socket.bind("inproc://zeromq.zap.01")
+
+    def answer(self) -> None:
+        version, request_id, domain, _, _, mechanism, *credentials = self.socket.recv_multipart()
+        public = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
+        verdict = [b"200", b"OK"] if public in self._allowed.get(domain, ()) else [b"400", b"No"]
+        self.socket.send_multipart([version, request_id, *verdict, public, b""])

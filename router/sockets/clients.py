@@ -1,0 +1,101 @@
+"""The socket that clients and detokenizers dial.
+
+A peer chooses its own ZeroMQ identity, so the router's state knows it by a number instead, which
+lasts for one connection. Taking over somebody's identity then gives none of their calls.
+"""
+
+import itertools
+from contextlib import suppress
+from typing import NamedTuple
+
+import zmq
+from msgspec import Struct
+
+from tokenloom.protocol import limits
+from tokenloom.protocol.client_wire import Failure, FromClient
+from tokenloom.protocol.codec import Decoder, encode
+from tokenloom.protocol.detokenizer_wire import FromDetokenizer
+from tokenloom.protocol.errors import InvalidRequest, MalformedFrame
+from tokenloom.protocol.transport import sockets
+from tokenloom.protocol.transport.keys import Key
+from tokenloom.router.core.state import RouterState
+from tokenloom.router.sockets.workers import Watch
+
+
+class _GenerateHead(Struct, array_like=True, tag="Generate"):
+    call_id: int
+
+
+class _Peer(NamedTuple):
+    number: bytes
+    identity: bytes
+    connection: int
+    public_key: object
+
+
+_decode_peer = Decoder[FromClient | FromDetokenizer](FromClient | FromDetokenizer)
+_decode_head = Decoder[_GenerateHead](_GenerateHead)
+
+
+class FrontSocket:
+    def __init__(self, address: str, key: Key | None, state: RouterState, watch: Watch) -> None:
+        self._address = address
+        self._key = key
+        self._state = state
+        self._numbers = itertools.count()
+        self._by_number: dict[bytes, _Peer] = {}
+        self._by_identity: dict[bytes, _Peer] = {}
+        self._by_connection: dict[int, _Peer] = {}
+        self._socket = sockets.open_socket(zmq.ROUTER)
+        sockets.expect_heartbeats(self._socket, limits.SILENT_PEER_SECONDS)
+        self._monitor = sockets.Monitor(self._socket)
+        sockets.bind(self._socket, address, key, sockets.EVERYONE)
+        watch(self._monitor.socket, self._on_disconnect)
+        watch(self._socket, self._on_message)
+
+    def send(self, number: bytes, payload: bytes) -> bool:
+        peer = self._by_number.get(number)
+        return peer is not None and sockets.try_send(self._socket, peer.identity, payload)
+
+    def drop(self, number: bytes) -> None:
+        """If it speaks again it is a stranger, and learns that its calls must be resumed."""
+        if peer := self._by_number.pop(number, None):
+            del self._by_identity[peer.identity]
+            if self._by_connection.get(peer.connection) is peer:
+                del self._by_connection[peer.connection]
+        self._state.peer_lost(number)
+
+    def close(self) -> None:
+        self._monitor.close()
+        sockets.close(self._socket, self._address)
+
+    def _on_message(self) -> None:
+        identity, frame, *_ = sockets.receive(self._socket)
+        peer, payload = self._identify(identity.bytes, frame), frame.bytes
+        try:
+            message = _decode_peer(payload)
+        except MalformedFrame as error:
+            with suppress(MalformedFrame):  # if it is a call at all, its sender is waiting
+                refusal = InvalidRequest(f"the request does not decode: {error}")
+                self.send(peer.number, encode(Failure.of(_decode_head(payload).call_id, refusal)))
+            raise
+        is_member = self._key is None or peer.public_key == self._key.public
+        self._state.peer_message(peer.number, message, len(payload), is_member)
+
+    def _identify(self, identity: bytes, frame: zmq.Frame) -> _Peer:
+        origin = sockets.connection_of(frame), self._key and frame.get("User-Id")
+        peer = self._by_identity.get(identity)
+        if peer and (peer.connection, peer.public_key) == origin:
+            return peer
+        self._on_disconnect()  # first, because a closed connection's number is reused
+        if peer:
+            self.drop(peer.number)
+        peer = _Peer(b"%x" % next(self._numbers), identity, *origin)
+        self._by_number[peer.number] = self._by_identity[identity] = peer
+        self._by_connection[peer.connection] = peer
+        return peer
+
+    def _on_disconnect(self) -> None:
+        for _, connection in self._monitor.events():
+            if peer := self._by_connection.get(connection):
+                self.drop(peer.number)

@@ -1,0 +1,182 @@
+"""The router's side of the engine wire: the handshake, and the sockets that engines are sent to.
+
+A ROUTER socket holds one peer for each identity, and engines choose their own. So there are
+lanes, each an input and an output socket, and an engine gets the first lane on which its
+identity is free. Engines with distinct indexes all share the first.
+"""
+
+import logging
+import socket as system_socket
+from collections.abc import Callable
+from contextlib import suppress
+
+import zmq
+
+from tokenloom.protocol import limits
+from tokenloom.protocol.codec import Decoder, decode_output, encode
+from tokenloom.protocol.engine.handshake import (
+    Addresses,
+    EngineStatus,
+    HandshakeInit,
+    ReadyResponse,
+    RouterFacts,
+    engine_identity,
+)
+from tokenloom.protocol.engine.outputs import ENGINE_CORE_DEAD, BatchTokenIDOutSlim
+from tokenloom.protocol.engine.reports import WorkerReport
+from tokenloom.protocol.engine.requests import MessageType
+from tokenloom.protocol.errors import MalformedFrame, StartupError
+from tokenloom.protocol.transport import addresses, sockets
+from tokenloom.protocol.transport.keys import Key
+from tokenloom.router.core.state import RouterState
+from tokenloom.router.records import WorkerKey
+
+log = logging.getLogger(__name__)
+
+_MAX_INVITATIONS = 4096
+_MAX_CAPACITY = 2**31
+
+_decode_status = Decoder[EngineStatus](EngineStatus)
+_decode_ready = Decoder[ReadyResponse](ReadyResponse)
+
+Watch = Callable[[sockets.Socket, Callable[[], None]], None]
+
+
+def lane_addresses(handshake: str, lane: int) -> tuple[str, str]:
+    if addresses.ipc_path(handshake):
+        return f"{handshake}.in{lane}", f"{handshake}.out{lane}"
+    any_port = f"tcp://{addresses.tcp_host(handshake)}:*"
+    return any_port, any_port
+
+
+class _Lane:
+    def __init__(self, handshake: str, key: Key | None, number: int) -> None:
+        self.number = number
+        self.input = sockets.open_socket(zmq.ROUTER)
+        self.output = sockets.open_socket(zmq.PULL)
+        for socket in (self.input, self.output):
+            sockets.expect_heartbeats(socket, limits.FROZEN_SECONDS)
+        self.monitor = sockets.Monitor(self.input)
+        self.workers: dict[int, WorkerKey] = {}  # by connection
+        wanted_input, wanted_output = lane_addresses(handshake, number)
+        self.input_address = sockets.bind(self.input, wanted_input, key)
+        self.output_address = sockets.bind(self.output, wanted_output, key)
+
+    def close(self) -> None:
+        self.monitor.close()
+        sockets.close(self.input, self.input_address)
+        sockets.close(self.output, self.output_address)
+
+
+class EngineSockets:
+    def __init__(self, address: str, key: Key | None, state: RouterState, watch: Watch) -> None:
+        self._key = key
+        self._address = address
+        self._state = state
+        self._watch = watch
+        self._lanes: list[_Lane] = []
+        self._invited: dict[WorkerKey, None] = {}  # sent to a lane, not yet arrived; oldest first
+        self._handshake = sockets.open_socket(zmq.ROUTER)
+        self._handshake.router_handover = True  # an engine may keep this socket open for good
+        sockets.expect_heartbeats(self._handshake, limits.FROZEN_SECONDS)
+        sockets.bind(self._handshake, address, key)
+        watch(self._handshake, self._on_handshake)
+        try:
+            self._add_lane()
+        except StartupError:
+            self.close()
+            raise
+
+    def send(self, worker: WorkerKey, kind: MessageType, payload: bytes) -> bool:
+        return sockets.try_send(self._lanes[worker.lane].input, worker.identity, kind, payload)
+
+    def close(self) -> None:
+        sockets.close(self._handshake, self._address)
+        for lane in self._lanes:
+            lane.close()
+
+    def _add_lane(self) -> None:
+        lane = _Lane(self._address, self._key, len(self._lanes))
+        self._lanes.append(lane)
+        # Output comes first, so that a worker's last frames are read before its departure.
+        self._watch(lane.output, lambda: self._on_output(lane))
+        self._watch(lane.input, lambda: self._on_input(lane))
+        self._watch(lane.monitor.socket, lambda: self._on_disconnect(lane))
+
+    def _on_handshake(self) -> None:
+        identity, payload, *_ = sockets.receive(self._handshake)
+        hello = _decode_status(payload.bytes)
+        if hello.status != "HELLO":
+            return
+        try:
+            lane = self._invite(identity.bytes)
+        except StartupError as error:
+            log.warning("cannot take another worker: %s", error)
+            return
+        given = Addresses(
+            [_reachable(lane.input_address, payload)], [_reachable(lane.output_address, payload)]
+        )
+        facts = RouterFacts(needs_vocabulary=self._state.catalog.needs_vocabulary(hello.tokenloom))
+        reply = HandshakeInit(given, tokenloom=facts)
+        sockets.try_send(self._handshake, identity.bytes, encode(reply))
+
+    def _invite(self, identity: bytes) -> _Lane:
+        keys = [WorkerKey(lane, identity) for lane in range(limits.MAX_WORKERS_PER_INDEX)]
+        connected = {key for lane in self._lanes for key in lane.workers.values()}
+        free = [key for key in keys if key not in connected]
+        if not free:
+            raise StartupError(f"{len(keys)} have its index already; give it another")
+        # With every lane promised, some of those engines are never going to arrive.
+        key = next((key for key in free if key not in self._invited), free[0])
+        if key.lane == len(self._lanes):
+            self._add_lane()
+        self._invited[key] = None
+        if len(self._invited) > _MAX_INVITATIONS:
+            del self._invited[next(iter(self._invited))]
+        return self._lanes[key.lane]
+
+    def _on_input(self, lane: _Lane) -> None:
+        identity, payload, *_ = sockets.receive(lane.input)
+        self._on_disconnect(lane)  # first, because a closed connection's number is reused
+        ready = _decode_ready(payload.bytes)
+        sizes = (ready.max_model_len, ready.num_gpu_blocks, ready.prefix_granularity)
+        if not all(0 <= size < _MAX_CAPACITY for size in sizes):
+            raise MalformedFrame("a ready response has an impossible capacity")
+        key = WorkerKey(lane.number, identity.bytes)
+        self._invited.pop(key, None)
+        lane.workers[sockets.connection_of(payload)] = key
+        self._state.worker_joined(key, ready)
+
+    def _on_disconnect(self, lane: _Lane) -> None:
+        for _, connection in lane.monitor.events():
+            if key := lane.workers.pop(connection, None):
+                self._state.worker_lost(key)
+
+    def _on_output(self, lane: _Lane) -> None:
+        payload = lane.output.recv()
+        if payload == ENGINE_CORE_DEAD:
+            if len(lane.workers) == 1:  # otherwise it is whichever closes its socket next
+                self._state.worker_lost(next(iter(lane.workers.values())))
+            return
+        message = decode_output(payload)
+        if isinstance(message, BatchTokenIDOutSlim | WorkerReport):
+            key = WorkerKey(lane.number, engine_identity(message.engine_index % 2**16))
+            if isinstance(message, WorkerReport):
+                self._state.worker_report(key, message)
+            else:
+                self._state.worker_frame(key, message, payload)
+
+
+def _reachable(address: str, hello: zmq.Frame) -> str:
+    """Replace a wildcard host with the one at which this engine has just reached us."""
+    if addresses.is_wildcard(address):
+        family = system_socket.AF_INET6
+        with (
+            suppress(OSError),
+            system_socket.fromfd(
+                sockets.connection_of(hello), family, system_socket.SOCK_STREAM
+            ) as s,
+        ):
+            host = s.getsockname()[0].removeprefix("::ffff:")
+            return f"tcp://{f'[{host}]' if ':' in host else host}:{address.rpartition(':')[2]}"
+    return address

@@ -1,0 +1,1 @@
+"""Starting a cluster's processes on a machine, and keeping them running."""

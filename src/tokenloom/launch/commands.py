@@ -1,0 +1,52 @@
+"""Running our own commands as children."""
+
+import os
+import subprocess
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+from tokenloom.frontend.http.config import FrontendConfig
+from tokenloom.protocol.errors import StartupError
+from tokenloom.router.config import RouterConfig
+from tokenloom.runtime.children import Child
+from tokenloom.worker.config import WorkerConfig
+
+EXPLAINED_EXIT = 1  # the status of a process that has printed why it stops
+
+
+class ChildExplained(Exception):
+    """A child stopped and has already said why."""
+
+
+def start_command(name: str, *arguments: str, **variables: str | None) -> Child:
+    return Child(name, "tokenloom", arguments, variables)
+
+
+def as_flags(config: RouterConfig | WorkerConfig | FrontendConfig) -> list[str]:
+    return [
+        f"--{name.replace('_', '-')}={value}"
+        for name, values in asdict(config).items()
+        for value in (values if isinstance(values, tuple) else [values])
+        if value is not None
+    ]
+
+
+def check_alive(children: Iterable[Child]) -> None:
+    for child in children:
+        if child.process.poll() == EXPLAINED_EXIT:
+            raise ChildExplained
+        if child.process.returncode is not None:
+            raise StartupError(child.describe_exit())
+
+
+def pull(model: str) -> Path:
+    """In a child, so that the libraries for it do not stay in this process's memory."""
+    child = Child("the download", "tokenloom", ["pull", "--", model], stdout=subprocess.PIPE)
+    try:
+        path, _ = child.process.communicate()
+        if child.process.returncode:
+            check_alive([child])
+    finally:
+        child.stop()
+    return Path(os.fsdecode(path.removesuffix(b"\n")))

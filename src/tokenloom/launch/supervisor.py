@@ -1,0 +1,179 @@
+"""`tokenloom serve`: start the cluster's processes, keep them running, and stop them together."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import zmq
+
+from tokenloom.frontend.http.config import FrontendConfig
+from tokenloom.launch.commands import as_flags, check_alive, start_command
+from tokenloom.launch.restarter import MOST_FAILED_STARTS, Keeper
+from tokenloom.launch.worker_plans import plan_workers
+from tokenloom.protocol import limits
+from tokenloom.protocol.errors import RouterUnavailable, StartupError
+from tokenloom.protocol.transport import addresses, sockets
+from tokenloom.router.client.blocking import BlockingRouterClient
+from tokenloom.router.config import RouterConfig
+from tokenloom.router.sockets.workers import lane_addresses
+from tokenloom.runtime.lifecycle import worker_name
+from tokenloom.runtime.probe import is_healthy
+from tokenloom.worker.config import WorkerConfig
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_POLLS_PER_ROLL_CALL = 30
+_NOT_FOR_THE_ROUTER = dict.fromkeys(["TOKENLOOM_MODEL", "TOKENLOOM_CHAT_TEMPLATE"])
+
+
+def check_free(*wanted: str) -> None:
+    """Fail before any download, and before our workers can join somebody else's router."""
+    context = zmq.Context()
+    with ExitStack() as cleanup:
+        cleanup.callback(context.term)  # waits until the ports are free again
+        for address in wanted:
+            probe = cleanup.enter_context(context.socket(zmq.ROUTER))
+            sockets.bind(probe, address)
+            cleanup.callback(sockets.close, probe, address)
+
+
+@contextmanager
+def own_detokenizer(listen: str, key: Path | None) -> Iterator[None]:
+    """For a router without a supervisor: one that is started again whenever it dies."""
+    keeper, stopping = _detokenizer(listen, key), threading.Event()
+
+    def keep() -> None:
+        polls_alive = 0
+        while not stopping.wait(_POLL_SECONDS):
+            polls_alive = polls_alive + 1 if keeper.child.process.poll() is None else 0
+            if polls_alive > _POLLS_PER_ROLL_CALL:
+                keeper.note(is_working=True, seconds=0)
+            keeper.check()
+
+    thread = threading.Thread(target=keep, name="keeper", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        thread.join()
+        keeper.child.stop()
+
+
+class Supervisor:
+    def __init__(
+        self, config: RouterConfig, frontend: FrontendConfig | None, key: Path | None
+    ) -> None:
+        self._config = config
+        self._frontend_config = frontend
+        self._key = key
+        self._keepers: list[Keeper] = []  # in the order in which they started
+        self._workers: list[Keeper] = []
+        self._frontend: Keeper | None = None
+        self._client = BlockingRouterClient(addresses.dialable(config.listen), timeout=1, key=key)
+
+    def run(self, model: Path, workers: int | None, config: WorkerConfig) -> None:
+        with ExitStack() as cleanup:
+            cleanup.callback(self._remove_socket_files)
+            cleanup.callback(self._stop_all)
+            cleanup.enter_context(self._client)
+            flags = ("--no-detokenizer", *as_flags(self._config))
+            self._router = self._keep("the router", "router", *flags, **_NOT_FOR_THE_ROUTER)
+            self._detokenizer = _detokenizer(self._config.listen, self._key)
+            self._keepers.append(self._detokenizer)
+            if self._frontend_config:
+                self._start_frontend(self._frontend_config)
+            # One at a time: each worker sees how much of the host's memory the others have left.
+            for index, plan in enumerate(plan_workers(model, workers, config)):
+                self._start_worker(model, index, plan)
+            http = f" and {self._frontend_config.url}" if self._frontend_config else ""
+            log.info("ready at %s%s", self._config.listen, http)
+            self._watch()
+
+    def _keep(self, name: str, *arguments: str, **variables: str | None) -> Keeper:
+        self._keepers.append(_keeper(name, self._key, *arguments, **variables))
+        return self._keepers[-1]
+
+    def _start_frontend(self, config: FrontendConfig) -> None:
+        flags = [f"--router={addresses.dialable(self._config.listen)}", "--insecure"]
+        flags += as_flags(replace(config, api_key=()))  # other users can read a command line
+        keys = ",".join(config.api_keys) or None
+        self._frontend = self._keep("the frontend", "frontend", *flags, TOKENLOOM_API_KEY=keys)
+
+    def _start_worker(self, model: Path, index: int, config: WorkerConfig) -> None:
+        connect = f"--connect={addresses.dialable(self._config.handshake)}"
+        arguments = ["worker", str(model), f"--engine-index={index}", connect, *as_flags(config)]
+        arguments += [f"--key={self._key}"] if self._key else []
+        start = partial(start_command, f"worker {index}", *arguments, TOKENLOOM_PROBE=None)
+        endpoints = [e for e in config.rpc_endpoints if e in (config.device_names or [e])]
+        self._workers.append(Keeper(start, needs=endpoints))
+        self._keepers.append(self._workers[-1])
+        while True:
+            check_alive(keeper.child for keeper in self._keepers)
+            if self._call_the_roll(seconds=0) and all(each.has_worked for each in self._keepers):
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def _watch(self) -> None:
+        polls = 0
+        while True:
+            time.sleep(_POLL_SECONDS)
+            polls += 1
+            for keeper in self._keepers:
+                keeper.check()
+            lost = [keeper for keeper in self._keepers if keeper.has_given_up]
+            vital = [keeper for keeper in lost if keeper not in self._workers]
+            if vital or len(lost) == len(self._workers):
+                name = (vital or lost)[0].child.name
+                raise StartupError(f"{name} failed to start {MOST_FAILED_STARTS} times in a row")
+            is_starting = not all(each.has_worked or each.has_given_up for each in self._keepers)
+            if is_starting or polls >= _POLLS_PER_ROLL_CALL:
+                self._call_the_roll(polls * _POLL_SECONDS)
+                polls = 0
+
+    def _call_the_roll(self, seconds: float) -> bool:
+        """Tell each keeper whether its child is doing its job. True if the cluster is ready."""
+        router, detokenizer, workers = self._router, self._detokenizer, self._workers
+        if self._frontend and (http := self._frontend_config):
+            self._frontend.note(is_healthy(http.host, http.port), seconds)
+        try:
+            status = self._client.status()
+        except RouterUnavailable:
+            router.note(False, seconds + 1)
+            return False
+        router.note(True, seconds)
+        detokenizer.note(status.detokenizers > 0, seconds)
+        working = {each.name for each in status.workers if not each.is_stalled}
+        for keeper in workers:
+            keeper.note(worker_name(keeper.child.process.pid) in working, seconds)
+        return status.ready
+
+    def _stop_all(self) -> None:
+        # The router after its workers, or they would rejoin, and before the detokenizer, or it
+        # would report a loss.
+        for keeper in filter(None, (self._frontend, *self._workers)):
+            keeper.child.process.terminate()
+        for keeper in self._keepers:
+            keeper.child.stop()
+
+    def _remove_socket_files(self) -> None:
+        """The router removes its own, unless it was killed."""
+        listen, handshake = self._config.listen, self._config.handshake
+        lanes = (lane_addresses(handshake, lane) for lane in range(limits.MAX_WORKERS_PER_INDEX))
+        for address in (listen, handshake, *(address for pair in lanes for address in pair)):
+            addresses.remove_stale_socket(address)
+
+
+def _keeper(name: str, key: Path | None, *arguments: str, **variables: str | None) -> Keeper:
+    arguments += (f"--key={key}",) if key else ()
+    return Keeper(partial(start_command, name, *arguments, **variables))
+
+
+def _detokenizer(listen: str, key: Path | None) -> Keeper:
+    return _keeper("the detokenizer", key, "detokenizer", f"--router={addresses.dialable(listen)}")

@@ -1,0 +1,1 @@
+"""What several of our processes need: logs, signals, children, probes and metrics."""

@@ -1,0 +1,159 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.fake_memory import FakeMemory
+from tokenloom.protocol.engine.reports import Speed
+from tokenloom.worker.cache.base import KvCache
+from tokenloom.worker.scheduling.cost_model import Pace
+from tokenloom.worker.scheduling.scheduler import Chunking, Scheduler
+from tokenloom.worker.sequence import Sequence
+
+
+def scheduler_for(slots, kv_tokens, batch_tokens, memory=None):
+    return Scheduler(KvCache(memory or FakeMemory(kv_tokens)), slots, kv_tokens, batch_tokens)
+
+
+def add(scheduler, *lengths):
+    sequences = [Sequence([0] * length) for length in lengths]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    return sequences
+
+
+def step(scheduler, chunking=None):
+    plan = scheduler.schedule(chunking)
+    scheduler.record(plan)
+    for span in plan:
+        if not span.sequence.pending:
+            span.sequence.tokens.append(0)
+    return plan
+
+
+def sizes(plan):
+    return {span.sequence: span.end - span.start for span in plan}
+
+
+def test_a_long_prompt_is_chunked_beside_running_requests():
+    scheduler = scheduler_for(slots=4, kv_tokens=1000, batch_tokens=32)
+    (running,) = add(scheduler, 5)
+    step(scheduler)
+    (long,) = add(scheduler, 70)
+    plans = [sizes(step(scheduler)) for _ in range(4)]
+    assert plans == [{running: 1, long: size} for size in (31, 31, 8, 1)]
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one():
+    scheduler = scheduler_for(slots=4, kv_tokens=20_000, batch_tokens=512)
+    long, short = add(scheduler, 16_000, 20)
+    assert sizes(step(scheduler)) == {long: 492, short: 20}
+
+
+def test_short_prompts_do_not_starve_a_long_one():
+    scheduler = scheduler_for(slots=16, kv_tokens=20_000, batch_tokens=64)
+    long, *_ = add(scheduler, 1000, *[30] * 15)
+    assert sizes(step(scheduler))[long] == 32
+
+
+def test_admission_waits_for_free_cells_and_keeps_order():
+    scheduler = scheduler_for(slots=4, kv_tokens=100, batch_tokens=100)
+    first, big, small = add(scheduler, 60, 50, 5)
+    assert sizes(step(scheduler)) == {first: 60}
+    scheduler.remove(first)
+    plan = step(scheduler)
+    assert sizes(plan) == {big: 50, small: 5}
+
+
+def test_the_newest_is_preempted_and_resumes_with_all_its_tokens():
+    scheduler = scheduler_for(slots=4, kv_tokens=20, batch_tokens=20)
+    old, new = add(scheduler, 9, 9)
+    step(scheduler)
+    step(scheduler)
+    plan = step(scheduler)
+    assert (sizes(plan), scheduler.preemptions) == ({old: 1}, 1)
+    scheduler.remove(old)
+    assert sizes(step(scheduler)) == {new: 11}
+
+
+def test_prompts_come_in_small_chunks_only_while_somebody_is_generating():
+    scheduler, small = scheduler_for(4, 9000, 512), Chunking(rows=64, tile_rows=64, mixed_cells=100)
+    (first,) = add(scheduler, 20)
+    assert sizes(step(scheduler, small)) == {first: 20}
+    (second,) = add(scheduler, 10 + 63 * 64)
+    plans = [sizes(step(scheduler, small)) for _ in range(2)]
+    assert plans == [{first: 1, second: 10}, {first: 1, second: 63}]  # the odd tokens go first
+    scheduler.remove(first)
+    assert sizes(step(scheduler, small)) == {second: 449}
+
+
+def test_prompts_take_turns_with_streams_that_hold_many_cells():
+    scheduler, small = scheduler_for(4, 9000, 512), Chunking(rows=64, tile_rows=64, mixed_cells=100)
+    (stream,) = add(scheduler, 400)
+    step(scheduler)
+    (prompt,) = add(scheduler, 150)
+    plans = [sizes(step(scheduler, small)) for _ in range(4)]
+    assert plans == [{prompt: 22}, {stream: 1}, {prompt: 64}, {stream: 1}]
+
+
+def test_with_our_attention_prompts_and_streams_share_every_step():
+    pace = Pace(Speed(0.01, 0.001, 0.001), 0.0505, cells_per_row=1, own_attention=True)
+    scheduler = scheduler_for(4, 9000, 512)
+    (stream,) = add(scheduler, 400)
+    step(scheduler)
+    (prompt,) = add(scheduler, 100)
+    plans = [sizes(step(scheduler, pace.chunking())) for _ in range(3)]
+    assert plans == [{stream: 1, prompt: size} for size in (39, 39, 22)]
+    for _ in range(8):
+        pace.record(24, True, 1.0)
+    assert pace.chunking().rows == 24
+
+
+def test_chunks_shrink_as_rows_get_dearer():
+    pace = Pace(Speed(0.01, 0.0004, 0.0004), pause_seconds=0.25, cells_per_row=1000)
+    chunks = []
+    for row_seconds in (0.0004, 0.001, 0.1):
+        for _ in range(8):
+            pace.record(128, True, 0.01 + 128 * row_seconds)
+        chunks.append(pace.chunking().rows)
+    assert chunks == [576, 192, 64]
+
+
+@given(
+    st.integers(1, 6),
+    st.integers(6, 40),
+    st.lists(st.tuples(st.integers(1, 40), st.integers(1, 24), st.integers(0, 30)), max_size=15),
+    st.randoms(use_true_random=False),
+)
+def test_every_sequence_ends_and_the_cache_is_never_misused(slots, budget, requests, rng):
+    memory, targets = FakeMemory(64), {}
+    scheduler = scheduler_for(slots, 64, budget, memory)
+    for now in range(3000):
+        for prompt, new, arrival in requests:
+            if arrival == now:
+                targets[add(scheduler, prompt)[0]] = prompt + new
+        if targets and rng.random() < 0.02:
+            scheduler.remove(aborted := rng.choice(list(targets)))
+            del targets[aborted]
+        if rng.random() < 0.02:
+            scheduler.make_room()
+        plan = step(scheduler)
+        for sequence, start, end, _ in plan:
+            assert start < end and 0 <= sequence.slot < slots
+            for position in range(start, end):
+                memory.append(sequence.slot, position, 0)
+        assert memory.used <= 64
+        for sequence, *_ in plan:
+            if len(sequence.tokens) == targets[sequence]:
+                scheduler.remove(sequence)
+                del targets[sequence]
+        assert sum(sizes(plan).values()) <= budget
+        if now > 30 and not scheduler.has_work:
+            break
+    assert not targets and not memory.used
+
+
+def test_a_wrong_first_measurement_is_corrected():
+    pace = Pace(Speed(0.05, 0.001), pause_seconds=0.25, cells_per_row=1000)
+    for rows in [1, 4, 16] * 100:
+        pace.record(rows, False, 0.01 + 0.002 * rows)
+    assert (pace.speed.step, pace.speed.row) == pytest.approx((0.01, 0.002), rel=0.2)

@@ -1,0 +1,54 @@
+"""What the cache holds, in any tier, and the changes that each router has yet to hear of."""
+
+import itertools
+from collections import Counter
+
+from tokenloom.protocol.engine.reports import Stored
+
+_REPORT_BYTES = 4 << 20
+
+
+class News:
+    def __init__(self, entries: dict[int, Stored]) -> None:
+        self.untold = dict(entries)
+        self.evicted: list[int] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.untold or self.evicted)
+
+    def take(self) -> tuple[list[Stored], list[int]]:
+        """As much as suits one message."""
+        stored, size = [], 0
+        while self.untold and size < _REPORT_BYTES:
+            stored.append(self.untold.pop(next(iter(self.untold))))
+            size += len(stored[-1].key)
+        evicted, self.evicted = self.evicted, []
+        return stored, evicted
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.hits = Counter[str]()  # tokens reused, by tier
+        self._numbers = itertools.count()
+        self._entries: dict[int, Stored] = {}
+        self._readers: list[News] = []
+
+    def subscribe(self) -> News:
+        self._readers.append(News(self._entries))
+        return self._readers[-1]
+
+    def unsubscribe(self, news: News) -> None:
+        self._readers.remove(news)
+
+    def add(self, salt: bytes, key: bytes, start: int = 0) -> int:
+        number = next(self._numbers)
+        entry = self._entries[number] = Stored(number, salt, key, start)
+        for news in self._readers:
+            news.untold[number] = entry
+        return number
+
+    def remove(self, number: int) -> None:
+        del self._entries[number]
+        for news in self._readers:
+            if news.untold.pop(number, None) is None:
+                news.evicted.append(number)

@@ -1,0 +1,1 @@
+"""Joining routers and other gateways, and the messages to and from them."""

@@ -1,0 +1,99 @@
+"""One frontend's messages to and from the engine. No sockets and no clock."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenloom.protocol import limits
+from tokenloom.protocol.codec import Decoder, decode_abort, decode_control, decode_request, encode
+from tokenloom.protocol.engine.requests import MessageType
+from tokenloom.protocol.errors import MalformedFrame, StartupError
+from tokenloom.worker.connection.control import Controller
+from tokenloom.worker.engine.engine import Engine
+
+_HEARTBEAT_SECONDS = 1.0
+
+_decode_text = Decoder[str](str)
+
+
+class Session:
+    def __init__(
+        self,
+        engine: Engine,
+        index: int,
+        send: Callable[[bytes], None],
+        is_our_router: bool,
+        facts: Callable[[], dict[str, Any]] = dict,
+    ) -> None:
+        self.is_drained = False
+        self.controller = Controller(engine, index, facts)
+        self._engine = engine
+        self._index = index
+        self._send = send
+        self._is_our_router = is_our_router
+        self._frontend = engine.attach(takes_reports=is_our_router)
+        self._last_said = 0.0
+        self._called_for: list[str] = []
+
+    def handle(self, frames: list[bytes]) -> None:
+        """Raises `MalformedFrame`, or `StartupError` if the router will not have us."""
+        match frames:
+            case [MessageType.ADD, payload, *_]:
+                request = decode_request(payload)
+                if request.rid is None or len(request.rid) > limits.MAX_RID_LENGTH:
+                    raise MalformedFrame("a request has no id, or too long a one")
+                self._engine.add(self._frontend, request.rid, request)
+            case [MessageType.ABORT, payload, *_]:
+                self._engine.abort(self._frontend, decode_abort(payload))
+            case [MessageType.CONTROL, payload, *_]:
+                self.controller.handle(decode_control(payload))
+            case [MessageType.REFUSE, payload] if self._is_our_router:
+                raise StartupError(f"the router refused this worker: {_decode_text(payload)}")
+            case [MessageType.DRAIN, *_] if self._is_our_router:
+                self.is_drained = True
+            case [MessageType.ROLL_CALL, payload] if self._is_our_router:
+                self._called_for.append(_decode_text(payload))
+            case _:
+                raise MalformedFrame("unknown message type")
+
+    def flush(self, now: float, only_if_urgent: bool = False) -> bool:
+        """Send what is due. True if that included a frame."""
+        # Reports go first, so that the router knows where a chat is cached before its next turn.
+        is_quiet = bool(self._frontend.requests) and now - self._last_said > _HEARTBEAT_SECONDS
+        while self._report(even_without_news=is_quiet or bool(self._called_for)):
+            is_quiet, self._last_said = False, now
+        frame = self._engine.take_frame(self._frontend, only_if_urgent)
+        if frame is not None:
+            frame.engine_index, self._last_said = self._index, now
+            payload = encode(frame)
+            # Several long prompts' logprobs can together be more than a socket accepts.
+            if len(payload) <= limits.MAX_FRAME_BYTES // 2:
+                self._send(payload)
+            else:
+                for row in range(len(frame.rids)):
+                    self._send(encode(frame.single_row(row)))
+        if self.controller.has_replies:
+            for reply in self.controller.replies():
+                self._send(encode(reply))
+        return frame is not None
+
+    def warn_of_long_step(self, seconds: float) -> None:
+        self._report(even_without_news=True, busy_seconds=seconds)
+
+    def announce_leaving(self) -> bool:
+        """False if this frontend cannot take the requests over."""
+        return self._report(even_without_news=True, is_leaving=True)
+
+    def close(self) -> None:
+        self._engine.detach(self._frontend)
+        self.controller.reset()
+
+    def _report(
+        self, even_without_news: bool, busy_seconds: float = 0.0, is_leaving: bool = False
+    ) -> bool:
+        report = self._engine.take_report(self._frontend, even_without_news)
+        if report is not None:
+            report.engine_index = self._index
+            report.busy_seconds, report.is_leaving = busy_seconds, is_leaving
+            report.called_for, self._called_for = self._called_for, []
+            self._send(encode(report))
+        return report is not None

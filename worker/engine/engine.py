@@ -1,0 +1,203 @@
+"""The worker's requests, from their arrival to their last frame."""
+
+from typing import Any
+
+import msgspec
+
+from tokenloom.protocol import limits
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
+from tokenloom.protocol.engine.reports import Totals, WorkerReport
+from tokenloom.protocol.engine.requests import TokenizedGenerateReqInput
+from tokenloom.protocol.errors import ABANDONED_STATUS, InvalidRequest, Overloaded, TokenloomError
+from tokenloom.protocol.request_ids import log_request
+from tokenloom.worker.cache.events import Ledger, News
+from tokenloom.worker.engine.request_factory import Intake
+from tokenloom.worker.engine.step import Stepper
+from tokenloom.worker.scheduling.request import Request
+
+
+class Frontend:
+    """One router's or gateway's requests, and what it has yet to be told."""
+
+    def __init__(self, news: News | None) -> None:
+        self.news = news  # None for one that takes no reports
+        self.requests: dict[str, Request] = {}
+        self.frame = BatchTokenIDOutSlim.empty()
+        self.due: dict[Request, None] = {}  # running, with tokens for the next frame
+        self.is_urgent = False
+        self.reported: object = None  # what its last report said of our room
+
+
+class Engine:
+    def __init__(self, stepper: Stepper, intake: Intake, ledger: Ledger) -> None:
+        self.stepper = stepper
+        self.starts_requests = True
+        self.decodes = True
+        self._scheduler = stepper.scheduler
+        self._intake = intake
+        self._ledger = ledger
+        self._frontends: list[Frontend] = []
+        self._owners: dict[Request, Frontend] = {}
+        self._unstarted: dict[Request, None] = {}  # held by a pause, or by their grammar
+        self._stepped: dict[Request, None] = {}  # since the last frame, which is when it matters
+
+    @property
+    def has_work(self) -> bool:
+        return self.decodes and self._scheduler.has_work
+
+    @property
+    def awaits_grammar(self) -> bool:
+        return self.starts_requests and bool(self._unstarted)
+
+    @property
+    def is_drained(self) -> bool:
+        return not self._scheduler.has_work
+
+    def attach(self, takes_reports: bool) -> Frontend:
+        self._frontends.append(Frontend(self._ledger.subscribe() if takes_reports else None))
+        return self._frontends[-1]
+
+    def detach(self, frontend: Frontend) -> None:
+        self.abort(frontend, list(frontend.requests))
+        self._frontends.remove(frontend)
+        if frontend.news is not None:
+            self._ledger.unsubscribe(frontend.news)
+
+    def add(self, frontend: Frontend, rid: str, message: TokenizedGenerateReqInput) -> None:
+        try:
+            if rid in frontend.requests:
+                raise InvalidRequest("duplicate id: a request with this rid is running")
+            if len(self._owners) >= limits.MAX_WORKER_REQUESTS:
+                raise Overloaded(f"the worker is full, with {len(self._owners)} requests")
+            request = frontend.requests[rid] = self._intake.accept(rid, message)
+            self._owners[request] = frontend
+            self._unstarted[request] = None
+        except TokenloomError as error:
+            frontend.frame.add_row(rid, [], FinishDetails.of_error(error), len(message.input_ids))
+
+    def abort(self, frontend: Frontend, rids: list[str]) -> None:
+        for rid in rids:
+            if request := frontend.requests.get(rid):
+                self._abort(request, "aborted by the frontend")
+
+    def abort_all(self, reason: str) -> None:
+        for request in list(self._owners):
+            self._abort(request, reason)
+
+    def flush_caches(self) -> None:
+        self._intake.grammars.clear()
+        self._scheduler.release_finished()
+        self._scheduler.cache.clear()
+
+    def close(self) -> None:
+        self._scheduler.release_finished()
+        self._scheduler.cache.close()
+
+    def step(self) -> None:
+        if self._unstarted and self.starts_requests:
+            self._start_requests()
+        if self.decodes:
+            stepped = self.stepper.step()
+            self._stepped.update(dict.fromkeys(stepped))
+            for request in [request for request in stepped if request.finish]:
+                self._note_progress(request)
+
+    def take_report(
+        self, frontend: Frontend, even_without_news: bool = False
+    ) -> WorkerReport | None:
+        """One follows every ending, and every change in the cache or in the room that we have."""
+        if frontend.news is None:
+            return None
+        slots, others = self._scheduler.slots, len(self._owners) - len(frontend.requests)
+        room = self._scheduler.out_of_kv, max(slots - others, slots // len(self._frontends), 1)
+        if not (even_without_news or frontend.news or room != frontend.reported):
+            return None
+        frontend.reported = room
+        return WorkerReport(
+            0, *frontend.news.take(), self.stepper.pace.speed, self._totals(), *room
+        )
+
+    def take_frame(
+        self, frontend: Frontend, only_if_urgent: bool = False
+    ) -> BatchTokenIDOutSlim | None:
+        """All that has happened since the last frame, if anything has.
+
+        Urgent are an ending, a first token, and the tokens of a request with a `stream_interval`.
+        """
+        for request in self._stepped:
+            self._note_progress(request)
+        self._stepped.clear()
+        frame = frontend.frame
+        if not frame.rids and (not frontend.due or (only_if_urgent and not frontend.is_urgent)):
+            return None
+        for request in frontend.due:
+            request.report(frame)
+        frontend.due.clear()
+        frontend.is_urgent = False
+        frontend.frame = BatchTokenIDOutSlim.empty()
+        frame.num_running = len(self._scheduler.running)
+        frame.num_waiting = len(self._owners) - frame.num_running
+        frame.kv_active_pages = self._scheduler.kv_used
+        frame.kv_total_pages = self._scheduler.kv_tokens
+        return frame
+
+    def counters(self) -> dict[str, Any]:
+        scheduler = self._scheduler
+        return {
+            "num_running": len(scheduler.running),
+            "num_waiting": len(self._owners) - len(scheduler.running),
+            "kv_active_pages": scheduler.kv_used,
+            "kv_total_pages": scheduler.kv_tokens,
+            "steps": self.stepper.steps,
+            "grammars_compiled": self._intake.grammars.compiled,
+            **msgspec.to_builtins(self._totals()),
+        }
+
+    def _totals(self) -> Totals:
+        stepper = self.stepper
+        totals = Totals(
+            stepper.prefilled_tokens, dict(self._ledger.hits), self._scheduler.preemptions
+        )
+        if speculator := stepper.speculator:
+            totals.spec_verify_ct = speculator.rounds
+            totals.drafted_tokens, totals.accepted_tokens = speculator.drafted, speculator.accepted
+        return totals
+
+    def _abort(self, request: Request, reason: str) -> None:
+        if request not in self._unstarted:
+            self._scheduler.remove(request)
+        request.finish = FinishDetails.aborted(reason, ABANDONED_STATUS)
+        self._note_progress(request)
+
+    def _start_requests(self) -> None:
+        for request in list(self._unstarted):
+            try:
+                if not request.start():
+                    continue
+            except TokenloomError as error:
+                request.finish = FinishDetails.of_error(error)
+            if not request.finish:
+                del self._unstarted[request]
+                self._scheduler.add(request)
+            self._note_progress(request)
+
+    def _note_progress(self, request: Request) -> None:
+        if request.finish:
+            frontend = self._owners.pop(request)
+            del frontend.requests[request.rid]
+            frontend.due.pop(request, None)
+            frontend.reported = None
+            self._unstarted.pop(request, None)
+            self._stepped.pop(request, None)
+            request.report(frontend.frame)
+            log_request(
+                "generated",
+                request.rid,
+                reason=request.finish.type,
+                tokens=request.generated,
+                cached_tokens=request.cached or 0,
+            )
+        elif request.is_due:
+            frontend = self._owners[request]
+            frontend.due[request] = None
+            frontend.is_urgent |= request.is_urgent

@@ -1,0 +1,103 @@
+"""What steps cost on this worker, measured as it runs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenloom.protocol.engine.reports import Speed
+from tokenloom.worker.scheduling.scheduler import Chunking, Span
+
+_STOCK_TILE_ROWS = 64  # of llama.cpp's attention, which is far slower with fewer
+_LEAST_CHUNK_ROWS = 24  # below this, a prompt mostly waits for the weights to be read
+_DECODE_MEMORY = 0.98  # per step
+_PREFILL_MEMORY = 0.5  # short, because each chunk of a long prompt is dearer than the last
+_DRAFT_WEIGHT = 0.25  # of the latest step with drafts
+_DRAFT_MEMORY = 0.995  # per step without, so that drafts are tried again
+_PATIENCE = 10  # times the expected
+_ANCHOR_ROWS = (1, 8)
+_ANCHOR_WEIGHT = 3.0  # in steps
+
+
+class Pace:
+    """A step takes `speed.step`, and so much for each row."""
+
+    def __init__(
+        self, speed: Speed, pause_seconds: float, cells_per_row: float, own_attention: bool = False
+    ) -> None:
+        """Attending to `cells_per_row` cells is as much arithmetic as a row's other work.
+
+        `own_attention` says that our kernel computes attention, and not llama.cpp's.
+        """
+        self.speed = speed
+        # What steps with drafts have cost beyond their rows, such as for a new CUDA graph.
+        self.draft_seconds = 0.0
+        self._pause_seconds = pause_seconds
+        self._cells_per_row = cells_per_row
+        self._own_attention = own_attention
+        self._decoding = _Line(speed.step, speed.row)
+        self._prefill_seconds, self._prefill_rows = speed.prefill_row, 1.0
+
+    def record(
+        self, rows: int, has_prompts: bool, seconds: float, has_drafts: bool = False
+    ) -> None:
+        speed = self.speed
+        if has_drafts and not (has_prompts or self._own_attention):
+            # Its cost is not in its rows alone, and would bend the line.
+            excess = max(0.0, seconds - speed.step - rows * speed.row)
+            self.draft_seconds += _DRAFT_WEIGHT * (excess - self.draft_seconds)
+        elif not has_prompts:
+            self.draft_seconds *= _DRAFT_MEMORY
+            speed.step, speed.row = self._decoding.fit(rows, seconds)
+        elif 2 * rows >= (_LEAST_CHUNK_ROWS if self._own_attention else _STOCK_TILE_ROWS):
+            spent = max(seconds - speed.step, seconds / 8)
+            self._prefill_seconds = self._prefill_seconds * _PREFILL_MEMORY + spent
+            self._prefill_rows = self._prefill_rows * _PREFILL_MEMORY + rows
+            speed.prefill_row = self._prefill_seconds / self._prefill_rows
+
+    def longest_plausible(self, rows: int, context: int) -> float:
+        speed = self.speed
+        row = max(speed.row, speed.prefill_row) * (1 + context / self._cells_per_row)
+        return _PATIENCE * (speed.step + rows * row)
+
+    def uneven_row_seconds(self, spans: Sequence[Span[Any]]) -> float:
+        """What each row costs more if the sequences of a step have unequal numbers of rows.
+
+        llama.cpp's attention then takes every row over every sequence's cells.
+        """
+        if self._own_attention:
+            return 0.0
+        others = sum([span.end for span in spans]) * (1 - 1 / len(spans))
+        return self.speed.row * others / self._cells_per_row
+
+    def chunking(self) -> Chunking:
+        step, row = self.speed.step, self.speed.prefill_row
+        rows, tile = int((self._pause_seconds - step) / row), _STOCK_TILE_ROWS
+        if self._own_attention:
+            return Chunking(max(rows, _LEAST_CHUNK_ROWS))
+        # Taking turns costs a pass over the weights. Mixing has a tile read the streams' cells.
+        return Chunking(max(1, rows // tile) * tile, tile, step / row * self._cells_per_row / tile)
+
+
+class _Line:
+    """Least squares of seconds on rows, with older steps counting for less.
+
+    Steps of one size cannot show a slope. So two points of the line from start-up always take
+    part, scaled by how much slower or quicker the steps have been since.
+    """
+
+    def __init__(self, step: float, row: float) -> None:
+        self._step, self._row = step, row
+        self._count = self._rows = self._squares = self._seconds = self._products = 0.0
+
+    def fit(self, rows: int, seconds: float) -> tuple[float, float]:
+        count = self._count = self._count * _DECODE_MEMORY + 1
+        x = self._rows = self._rows * _DECODE_MEMORY + rows
+        xx = self._squares = self._squares * _DECODE_MEMORY + rows * rows
+        y = self._seconds = self._seconds * _DECODE_MEMORY + seconds
+        xy = self._products = self._products * _DECODE_MEMORY + rows * seconds
+        scale = y / (count * self._step + x * self._row)
+        for anchor in _ANCHOR_ROWS:
+            weighted = _ANCHOR_WEIGHT * scale * (self._step + anchor * self._row)
+            count, x = count + _ANCHOR_WEIGHT, x + _ANCHOR_WEIGHT * anchor
+            xx, y, xy = xx + _ANCHOR_WEIGHT * anchor**2, y + weighted, xy + weighted * anchor
+        row = max((count * xy - x * y) / (count * xx - x * x), scale * self._row / 4)
+        return max((y - row * x) / count, scale * self._step / 4), row

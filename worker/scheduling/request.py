@@ -1,0 +1,274 @@
+"""A request on the worker: from its rows of logits to its next tokens."""
+
+from collections import deque
+
+from tokenloom.models.tokenizer import Tokenizer
+from tokenloom.protocol import limits
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
+from tokenloom.protocol.engine.reports import PROMPT_LENGTH_PARAMETER, salt_of
+from tokenloom.protocol.engine.requests import (
+    TokenizedGenerateReqInput,
+    seed_from,
+    top_logprobs_wanted,
+)
+from tokenloom.protocol.errors import InvalidRequest
+from tokenloom.worker.grammar.compiler import Compilation
+from tokenloom.worker.grammar.constraint import GrammarConstraint
+from tokenloom.worker.sampling.adjustments import Adjustments
+from tokenloom.worker.sampling.logprobs import LogprobRecord, score
+from tokenloom.worker.sampling.sampler import (
+    MAX_CANDIDATES,
+    Candidates,
+    Draw,
+    Logits,
+    NoTokenAllowed,
+    PlannedDraw,
+    Sampler,
+)
+from tokenloom.worker.scheduling.thinking import ThinkingBudget
+from tokenloom.worker.sequence import Sequence
+
+# Nobody is watching an unstreamed answer, but a frontend still has stop strings to look for.
+_UNSTREAMED_INTERVAL = 16
+
+
+class Request(Sequence):
+    def __init__(
+        self, rid: str, message: TokenizedGenerateReqInput, max_model_len: int, model: Tokenizer
+    ) -> None:
+        super().__init__(message.input_ids, salt_of(message.sampling_params.custom_params))
+        self.params = params = message.sampling_params
+        self.rid = rid
+        self.finish: FinishDetails | None = None
+        self._sent = self._received = len(self.tokens)
+        # An answer that another worker began is read again, as if it were being generated here.
+        custom = params.custom_params or {}
+        self.prompt_length: int = custom.get(PROMPT_LENGTH_PARAMETER, len(self.tokens))
+        self._begun, self.tokens = (
+            self.tokens[self.prompt_length :],
+            self.tokens[: self.prompt_length],
+        )
+        self._seed = seed_from(rid) if params.seed is None else params.seed
+        interval = params.stream_interval or (1 if message.stream else _UNSTREAMED_INTERVAL)
+        self._send_interval = min(interval, limits.MAX_STREAM_INTERVAL)
+        room, asked = max_model_len - self.prompt_length, params.max_new_tokens
+        self._max_new_tokens = room if asked is None else min(asked, room)
+        self._end_ids = model.end_ids
+        self._stop_ids = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            self._stop_ids |= frozenset(model.end_ids)
+
+        self._adjustments: Adjustments | None = None
+        if Adjustments.needed_for(params) or model.suppressed_ids:
+            self._adjustments = Adjustments(
+                params, self.tokens, self._stop_ids, model.suppressed_ids
+            )
+        self._logprobs = self._plan_logprobs(message)
+        self.thinking: ThinkingBudget | None = None
+        self.compilation: Compilation | None = None
+        self._grammar: GrammarConstraint | None = None
+        self._forced: deque[int] = deque()
+        self._drawn: dict[int, int | None] = {}  # by position, from the step's one batch of draws
+        self.verify_rounds = 0
+        self.accepted_drafts = 0
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def tokens_left(self) -> int:
+        return self._max_new_tokens - self.generated
+
+    @property
+    def is_due(self) -> bool:
+        """The first token is, even of an unstreamed answer: the router times it."""
+        is_first = self._sent == self._received and self.params.stream_interval is None
+        return len(self.tokens) - self._sent >= (1 if is_first else self._send_interval)
+
+    @property
+    def is_urgent(self) -> bool:
+        return self._sent == self._received or self.params.stream_interval is not None
+
+    @property
+    def needs_only_candidates(self) -> bool:
+        """Whether the few likeliest tokens of a row are all that it ever looks at."""
+        is_narrow = self.params.is_greedy or 0 < self.params.top_k <= MAX_CANDIDATES
+        return is_narrow and not (self.is_constrained or self._logprobs)
+
+    def start(self) -> bool:
+        """False while its grammar compiles. It may finish here, without needing the model."""
+        if self.compilation:
+            matcher = self.compilation.take_matcher()
+            if matcher is None:
+                return False
+            self._grammar = GrammarConstraint(matcher, self._stop_ids, self._end_ids)
+            self.compilation = None
+        self._replay()
+        if self.wanted_from is None and not self.finish:
+            self._check_finished()
+            self._take_forced()
+        return True
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether a row of logits must pass through `constrain` before a token is drawn."""
+        return bool(self._adjustments or self._grammar)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a drawn token can go straight to `take`, with nothing else to be done."""
+        return not (self.is_constrained or self._logprobs or self.thinking)
+
+    def plan_draws(self, first_row: int, rows: int) -> list[PlannedDraw]:
+        """The draws from a step's rows that can be made before any is taken, so in one batch.
+
+        Raises `TokenloomError`. `take_drawn` must be given their tokens before the rows are taken.
+        """
+        if self.wanted_from is not None or self._forced or not rows:
+            return []
+        if self._grammar:
+            self._grammar.banned()
+        if self.is_constrained:  # that changes with each token, and logprobs need the raw row
+            rows = 0 if self._logprobs else 1
+        position = self.generated
+        return [(first_row + n, self.params, self._seed, position + n) for n in range(rows)]
+
+    def take_drawn(self, tokens: list[int | None]) -> None:
+        self._drawn = dict(enumerate(tokens, self.generated))
+
+    def take(self, token: int | None) -> None:
+        """Appends the token of a plain request's one draw."""
+        if token is None:
+            self.finish = FinishDetails.of_error(NoTokenAllowed())
+        else:
+            self._append(token)
+
+    def advance(self, rows: Logits, position: int, sampler: Sampler) -> None:
+        """Take the logits of `position` and those after it. Raises `TokenloomError`."""
+        for row in rows:
+            position += 1
+            if position < len(self.tokens):
+                self._score_prompt(row, position)
+                continue
+            if self.wanted_from is not None:  # this is where `start` left off
+                self.wanted_from = None
+                self._check_finished()
+                self._take_forced()
+            if not self.finish:
+                self._generate(row, sampler)
+                self._take_forced()
+
+    def advance_among(self, candidates: Candidates, sampler: Sampler) -> None:
+        self._append(sampler.sample_among(candidates, self.params, self._seed, self.generated))
+        self._take_forced()
+
+    def verify(self, rows: Logits, draft: list[int], sampler: Sampler) -> int:
+        """Generate from `rows` for as long as that gives `draft`, and say how much of it did.
+
+        Every token is sampled just as it would be without a draft, which so can change nothing.
+        """
+        start = len(self.tokens)
+        self.verify_rounds += 1
+        for kept, row in enumerate(rows):
+            if start + kept == len(self.tokens):  # otherwise it was forced, and is there already
+                self.advance(row[None], start + kept - 1, sampler)
+            if self.finish or kept == len(draft) or self.tokens[start + kept] != draft[kept]:
+                break
+        self.accepted_drafts += kept
+        return kept
+
+    def draw(self, logits: Logits, ahead: int = 0) -> Draw:
+        """The draw of a coming token. A draft model uses it too, to agree as often as can be."""
+        return Draw(logits, self.params, self._seed, self.generated + ahead)
+
+    def report(self, frame: BatchTokenIDOutSlim) -> None:
+        unsent, self._sent = self.tokens[self._sent :], len(self.tokens)
+        cached = min(self.cached or 0, self.prompt_length)
+        frame.add_row(self.rid, unsent, self.finish, self.prompt_length, self.generated, cached)
+        if rounds := self.verify_rounds:
+            frame.set_last_speculation(
+                rounds, self.accepted_drafts / rounds if self.finish else None
+            )
+        if self._logprobs:
+            self._logprobs.fill_last_row(frame, prompt_is_scored=self.wanted_from is None)
+
+    def _replay(self) -> None:
+        source = self._grammar or self.thinking
+        for token in self._begun:
+            if self.finish:
+                raise InvalidRequest(
+                    f"the answer after {PROMPT_LENGTH_PARAMETER} has ended already"
+                )
+            if source and not self._forced:
+                self._forced.extend(source.forced())
+            if self._forced and self._forced.popleft() != token:
+                self._forced.clear()
+            self._append(token)
+        self._begun = []
+
+    def _plan_logprobs(self, message: TokenizedGenerateReqInput) -> LogprobRecord | None:
+        start = message.logprob_start_len
+        top = top_logprobs_wanted(
+            message.return_logprob, start, message.top_logprobs_num, self.params
+        )
+        if top is None:
+            return None
+        if start < 0:
+            return LogprobRecord(top, None)
+        self.wanted_from = start
+        return LogprobRecord(top, self.tokens[start])
+
+    def _score_prompt(self, logits: Logits, position: int) -> None:
+        assert self._logprobs, "only a request that scores its prompt asks for these rows"
+        self._logprobs.prompt.append(score(logits, self.tokens[position], self._logprobs.top))
+        self.wanted_from = position
+
+    def _generate(self, logits: Logits, sampler: Sampler) -> None:
+        if self._forced:
+            token = self._forced.popleft()
+        elif self.generated not in self._drawn:
+            token = sampler.sample(*self.draw(self.constrain(logits)))
+        elif (drawn := self._drawn[self.generated]) is not None:
+            token = drawn
+        else:
+            raise NoTokenAllowed
+        if self._logprobs:
+            self._logprobs.output.append(score(logits, token, self._logprobs.top))
+        self._append(token)
+
+    def constrain(self, logits: Logits) -> Logits:
+        """Applies penalties, bias and the grammar, in place unless the raw row is still needed."""
+        if self._logprobs and self.is_constrained:
+            logits = logits.copy()
+        if self._adjustments:
+            self._adjustments.apply(logits)
+        if self._grammar:
+            self._grammar.mask(logits)
+        return logits
+
+    def _take_forced(self) -> None:
+        """Forced tokens go in as one chunk, unless each needs a step for its logprob."""
+        source = self._grammar or self.thinking
+        if source is None or self.finish:
+            return
+        if not self._forced:
+            self._forced.extend(source.forced()[: self.tokens_left])
+        while self._forced and not self._logprobs and not self.finish:
+            self._append(self._forced.popleft())
+
+    def _append(self, token: int) -> None:
+        self.tokens.append(token)
+        if token in self._stop_ids:
+            self.finish = FinishDetails("stop", matched=token)
+            return
+        for follower in (self._adjustments, self._grammar, self.thinking):
+            if follower:
+                follower.record(token)
+        self._check_finished()
+
+    def _check_finished(self) -> None:
+        if self._grammar and self._grammar.is_complete:
+            self.finish = FinishDetails("stop")
+        elif self.generated >= self._max_new_tokens:
+            self.finish = FinishDetails("length", length=self.generated)

@@ -1,0 +1,1 @@
+"""What a worker does once: fit the model into memory, time it, and build its parts."""
