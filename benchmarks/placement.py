@@ -8,10 +8,10 @@ import numpy as np
 
 from tokenloom.protocol.client_wire import Generate, TokenPrompt
 from tokenloom.protocol.engine.handshake import ReadyResponse
-from tokenloom.protocol.engine.reports import Speed, Stored, Totals, WorkerReport, salt_of
+from tokenloom.protocol.engine.reports import Speed, Stored, Totals, WorkerReport, cache_namespace
 from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.router.core.pool import Pool
-from tokenloom.router.records import Call, Client, Prompt, Request, Worker, WorkerKey
+from tokenloom.router.records import Call, Client, Request, TokenizedPrompt, Worker, WorkerKey
 from tokenloom.runtime.prefix_tree import pack
 
 _WORKERS, _CHATS_EACH, _OPEN, _TRIALS = 1000, 8, 4000, 8000
@@ -31,7 +31,7 @@ def main() -> None:
         worker = Worker(WorkerKey(number, b""), ReadyResponse(8192, max_num_seqs=32), pool)
         placer.add_worker(worker)
         chats = range(number * _CHATS_EACH, (number + 1) * _CHATS_EACH)
-        stored = [Stored(chat, salt_of(None), pack(history(chat)), 0) for chat in chats]
+        stored = [Stored(chat, cache_namespace(None), pack(history(chat)), 0) for chat in chats]
         placer.take_report(worker, WorkerReport(0, stored, [], Speed(), Totals()))
 
     sampling, running = SamplingParams(max_new_tokens=100), deque()
@@ -41,11 +41,11 @@ def main() -> None:
         tokens = history(chat) + rng.choices(range(50_000), k=_PROMPT - _CACHED)
         call = Call(client, Generate(trial, TokenPrompt(tokens), sampling), 0, 0)
         started = time.perf_counter()
-        request = Request(str(trial), call, pool, 0, Prompt.of(tokens, sampling))
+        request = Request(str(trial), call, pool, 0, TokenizedPrompt.of(tokens, sampling))
         placement = placer.choose([request], now=0)
         placer.assign(placement)
         seconds.append(time.perf_counter() - started)
-        at_home += placement.worker.key.lane == chat // _CHATS_EACH
+        at_home += placement.worker.key.pair == chat // _CHATS_EACH
         placer.mark_prefilled(request, placement.worker)
         running.append(placement)
         if len(running) > _OPEN:

@@ -19,9 +19,9 @@ from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.config import RouterConfig
 from tokenloom.router.core.state import RouterState
 from tokenloom.router.records import WorkerKey
-from tokenloom.router.sockets.authentication import Gatekeeper
-from tokenloom.router.sockets.clients import FrontSocket
-from tokenloom.router.sockets.workers import EngineSockets
+from tokenloom.router.sockets.authentication import Authenticator
+from tokenloom.router.sockets.clients import ClientSocket
+from tokenloom.router.sockets.workers import WorkerSockets
 from tokenloom.router.tokenizer.tokenizers import Loaded, Tokenizers
 from tokenloom.runtime.lifecycle import collect_garbage_rarely
 
@@ -62,12 +62,12 @@ class Router:
                 self, name, vocabulary, config.policy, config.max_requests, config.expect
             )
             if key:
-                gatekeeper = Gatekeeper(key)
-                self._watch(gatekeeper.socket, gatekeeper.answer)
-            self._front = FrontSocket(config.listen, key, self._state, self._watch)
-            cleanup.callback(self._front.close)
-            self._engines = EngineSockets(config.handshake, key, self._state, self._watch)
-            cleanup.callback(self._engines.close)
+                authenticator = Authenticator(key)
+                self._watch(authenticator.socket, authenticator.answer)
+            self._clients = ClientSocket(config.listen, key, self._state, self._watch)
+            cleanup.callback(self._clients.close)
+            self._workers = WorkerSockets(config.handshake, key, self._state, self._watch)
+            cleanup.callback(self._workers.close)
             self._watch(self._wake.fd, self._on_tokenizer)
             log.info("clients connect at %s, workers at %s", config.listen, config.handshake)
             on_listening()
@@ -75,11 +75,11 @@ class Router:
             self._loop()
 
     def send_peer(self, peer: bytes, payload: bytes) -> None:
-        if not self._front.send(peer, payload):
-            self._losses.append(partial(self._front.drop, peer))
+        if not self._clients.send(peer, payload):
+            self._losses.append(partial(self._clients.drop, peer))
 
     def send_worker(self, worker: WorkerKey, kind: MessageType, payload: bytes) -> None:
-        if not self._engines.send(worker, kind, payload):
+        if not self._workers.send(worker, kind, payload):
             self._losses.append(partial(self._state.worker_lost, worker))
 
     def load_tokenizer(self, model: str, source: TokenizerSource) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from tokenloom.protocol.client_wire import Generate, Origin
 from tokenloom.protocol.engine.handshake import ReadyResponse
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
-from tokenloom.protocol.engine.reports import Speed, Totals, salt_of
+from tokenloom.protocol.engine.reports import Speed, Totals, cache_namespace
 from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.protocol.request_ids import attempt_id
 from tokenloom.protocol.status import WorkerStatus
@@ -27,7 +27,7 @@ _ASSUMED_SLOTS = 32  # of an engine that does not say
 class WorkerKey(NamedTuple):
     """Engines that chose the same identity are told apart by the sockets that they were given."""
 
-    lane: int
+    pair: int
     identity: bytes
 
 
@@ -58,21 +58,21 @@ class Call:
         return any(request.has_stream for request in self.requests)
 
 
-class Prompt(NamedTuple):
+class TokenizedPrompt(NamedTuple):
     """What a worker has to read before it can generate."""
 
     tokens: list[int]
     key: bytes
-    salt: bytes
+    namespace: bytes
     context_needed: int
 
     @classmethod
-    def of(cls, tokens: list[int], sampling: SamplingParams) -> "Prompt":
+    def of(cls, tokens: list[int], sampling: SamplingParams) -> "TokenizedPrompt":
         needed = tokens_needed(len(tokens), sampling.max_new_tokens)
-        return cls(tokens, pack(tokens), salt_of(sampling.custom_params), needed)
+        return cls(tokens, pack(tokens), cache_namespace(sampling.custom_params), needed)
 
 
-class Hold(NamedTuple):
+class Deferral(NamedTuple):
     """Why a request is waiting for a busy worker though others are free."""
 
     worker: "Worker"
@@ -86,16 +86,16 @@ class Request:
     call: Call
     pool: "Pool"
     index: int
-    prompt: Prompt
+    prompt: TokenizedPrompt
     prompt_length: int = field(init=False)  # the caller's own
     output: list[int] = field(default_factory=list)  # the journal: every token so far
     attempt: int = 0
     rid: str = field(init=False)  # of this attempt
     waiting_since: float = field(init=False)
-    hold: Hold | None = None
+    hold: Deferral | None = None
 
     worker: "Worker | None" = None  # from dispatch until the worker ends it
-    is_sent: bool = False  # to that worker, which may first have to answer a roll call
+    is_sent: bool = False  # to that worker, which may first have to answer a liveness check
     unprefilled: int = 0  # tokens that its worker is expected to compute before the first comes
     answering_since: float | None = None  # on this attempt
     last_token_at: float | None = None
@@ -125,7 +125,7 @@ class Request:
             key = self.prompt.key
             with suppress(struct.error):  # a faulty engine's token, which the detokenizer refuses
                 key = pack(tokens)
-            self.prompt = Prompt(tokens, key, self.prompt.salt, needed)
+            self.prompt = TokenizedPrompt(tokens, key, self.prompt.namespace, needed)
 
 
 @dataclass(eq=False, slots=True)

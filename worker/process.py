@@ -1,4 +1,4 @@
-"""The worker process: join each frontend, and feed the device."""
+"""The worker process: join each gateway, and feed the device."""
 
 import logging
 import math
@@ -16,8 +16,8 @@ from tokenloom.protocol.transport import sockets
 from tokenloom.protocol.transport.keys import Key
 from tokenloom.runtime.lifecycle import Stop, collect_garbage_rarely
 from tokenloom.worker.config import WorkerConfig
-from tokenloom.worker.connection.connector import Joiner
-from tokenloom.worker.connection.handler import Session
+from tokenloom.worker.connection.connector import Connector
+from tokenloom.worker.connection.handler import MessageHandler
 from tokenloom.worker.connection.link import Link, LinkLost
 from tokenloom.worker.startup.loaded_model import LoadedModel
 
@@ -30,27 +30,27 @@ _GRAMMAR_POLL_MS = 2
 _DEVICE_POLL_MS = 1000
 _HUNG_SECONDS = 30.0  # beyond what a step should take; far longer than a router waits
 _HAND_OVER_MS = 500
-_MESSAGES_PER_STEP = 256  # from each frontend, so that a flood cannot stall running requests
+_MESSAGES_PER_STEP = 256  # from each gateway, so that a flood cannot stall running requests
 
 
 class _Joined(NamedTuple):
     address: str
     link: Link
-    session: Session
+    handler: MessageHandler
 
 
 class Worker:
     def __init__(
         self, path: Path, config: WorkerConfig, index: int | None, key: Key | None
     ) -> None:
-        # The wire cannot hand out indexes, and equal ones collide on the frontend's sockets.
+        # The wire cannot hand out indexes, and equal ones collide on the gateway's sockets.
         self._index = secrets.randbelow(1 << 16) if index is None else index
         self._key = key
         self._model = LoadedModel(path, config, self._index)
         self._engine = self._model.engine
         self._dropped = DroppedFrames()
         self._joined: list[_Joined] = []
-        self._joiner = Joiner(self._dial)
+        self._connector = Connector(self._dial)
         self._due_back = math.inf  # when the loop should have come round again
         self._engine.stepper.before_long_step = self._warn_of_long_step
         self._overlaps = not self._model.uses_cpu
@@ -68,7 +68,7 @@ class Worker:
 
     def run(self, addresses: Sequence[str]) -> None:
         collect_garbage_rarely()
-        self._joiner.start(addresses)
+        self._connector.start(addresses)
         with closing(self._engine):
             was_planned = True
             try:
@@ -86,7 +86,7 @@ class Worker:
         while True:
             if self._take_messages():
                 self._flush()  # nothing is held across a prefill, which may be long
-                if any(each.session.is_drained for each in self._joined):
+                if any(each.handler.is_drained for each in self._joined):
                     log.info("drained")
                     return
             self._due_back = time.monotonic() + _HUNG_SECONDS
@@ -95,45 +95,47 @@ class Worker:
             if not self._overlaps:
                 if self._flush(only_if_urgent=now < next_frame):
                     next_frame = now + _CPU_FRAME_GAP_SECONDS
-            elif not engine.has_work or any(e.session.controller.has_replies for e in self._joined):
+            elif not engine.has_work or any(e.handler.controller.has_replies for e in self._joined):
                 self._flush()
 
     def _flush(self, only_if_urgent: bool = False) -> bool:
         now = time.monotonic()
-        return sum([each.session.flush(now, only_if_urgent) for each in self._joined]) > 0
+        return sum([each.handler.flush(now, only_if_urgent) for each in self._joined]) > 0
 
     def _warn_of_long_step(self, seconds: float) -> None:
         self._due_back += seconds
         for each in self._joined:
-            each.session.warn_of_long_step(seconds)
+            each.handler.warn_of_long_step(seconds)
 
     def _take_messages(self) -> bool:
-        """True if there were any, or a frontend came or went."""
+        """True if there were any, or a gateway came or went."""
         engine, joined = self._engine, list(self._joined)
         if not engine.has_work and not any(each.link.is_stuck for each in joined):
             sources = [source for each in joined for source in each.link.sources]
             idle_ms = _DEVICE_POLL_MS if self._model.remote_gpus else -1
             wait_ms = _GRAMMAR_POLL_MS if engine.awaits_grammar else idle_ms
-            wake, self._due_back = self._joiner.wake, math.inf
+            wake, self._due_back = self._connector.wake, math.inf
             if wake.fd in sockets.Waiter(wake.fd, *sources).wait(wait_ms):
                 wake.clear()
             self._check_devices()
-        has_news = False
-        for address, link in self._joiner.arrivals():
-            session = Session(engine, self._index, link.send, link.is_our_router, self._facts)
-            self._joined.append(_Joined(address, link, session))
-            has_news = True
+        has_input = False
+        for address, link in self._connector.arrivals():
+            handler = MessageHandler(
+                engine, self._index, link.send, link.is_our_router, self._facts
+            )
+            self._joined.append(_Joined(address, link, handler))
+            has_input = True
         for each in joined:
             try:
-                has_news |= self._read(each)
+                has_input |= self._read(each)
             except LinkLost as reason:
                 log.warning("lost the router at %s: %s; joining again", each.address, reason)
                 self._joined.remove(each)
-                each.session.close()
+                each.handler.close()
                 each.link.close()
-                self._joiner.rejoin(each.address)
-                has_news = True
-        return has_news
+                self._connector.rejoin(each.address)
+                has_input = True
+        return has_input
 
     def _check_devices(self) -> None:
         """ggml aborts if a remote device is gone. Better now than with requests that we took."""
@@ -147,9 +149,9 @@ class Worker:
             if frames is None:
                 return taken > 0
             try:
-                joined.session.handle(frames)
+                joined.handler.handle(frames)
             except MalformedFrame as error:
-                self._dropped.record("the frontend", error)
+                self._dropped.record("the gateway", error)
         return True
 
     def _dial(self, address: str, is_wanted: Callable[[], bool]) -> Link:
@@ -158,8 +160,8 @@ class Worker:
 
     def _leave(self, was_planned: bool) -> None:
         """Wait for our routers to take the requests over, or this would look like a crash."""
-        remaining = [each for each in self._joined if not each.session.is_drained]
-        told = [each for each in remaining if was_planned and each.session.announce_leaving()]
+        remaining = [each for each in self._joined if not each.handler.is_drained]
+        told = [each for each in remaining if was_planned and each.handler.announce_leaving()]
         for each in told:
             _await_drain(each.link)
         for each in self._joined:

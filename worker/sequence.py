@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from tokenloom.protocol.engine.reports import salt_of
+from tokenloom.protocol.engine.reports import cache_namespace
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     tokens: list[int]
-    salt: bytes = salt_of(None)
+    namespace: bytes = cache_namespace(None)
     computed: int = field(default=0, init=False)  # tokens that are in the KV cache
     slot: int = field(default=0, init=False)  # meaningful only while it runs
     cached: int | None = field(default=None, init=False)  # found there when it first ran

@@ -21,7 +21,7 @@ from starlette.routing import Route
 
 from tokenloom import ModelStatus, RouterClient, RouterUnavailable, UnknownModel
 from tokenloom.frontend.http.endpoint import Endpoint, Handler
-from tokenloom.frontend.http.incoming import Gate
+from tokenloom.frontend.http.incoming import AccessCheck
 from tokenloom.frontend.http.outgoing import error_response, json_response
 from tokenloom.frontend.openai import tokens
 from tokenloom.frontend.openai.bodies import Json
@@ -41,10 +41,12 @@ def create_app(
     api_keys, allow_origins = (
         [given] if isinstance(given, str) else given for given in (api_keys, allow_origins)
     )
-    api, gate = _Api(client or RouterClient()), Gate(api_keys, allow_origins)
+    api, access = _Api(client or RouterClient()), AccessCheck(api_keys, allow_origins)
 
-    def route(method: str, path: str, handler: Handler, gate: Gate | None = gate) -> Route:
-        return Route(path, Endpoint(path, handler, gate, api.replies), methods=[method])
+    def route(
+        method: str, path: str, handler: Handler, access: AccessCheck | None = access
+    ) -> Route:
+        return Route(path, Endpoint(path, handler, access, api.replies), methods=[method])
 
     routes = [
         *(route("POST", path, partial(api.generate, path)) for path in EXCHANGES),
@@ -55,9 +57,9 @@ def create_app(
         route("GET", "/v1/models/{name:path}", api.model),
         route("GET", "/status", api.status),
         route("GET", "/metrics", api.metrics),
-        route("GET", "/health", api.health, gate=None),
-        route("GET", "/ready", api.ready, gate=None),
-        route("GET", "/", api.page, gate=None),
+        route("GET", "/health", api.health, access=None),
+        route("GET", "/ready", api.ready, access=None),
+        route("GET", "/", api.page, access=None),
     ]
     cors = Middleware(
         CORSMiddleware,

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenloom import TokenloomError
 from tokenloom.frontend.http import tracing
-from tokenloom.frontend.http.incoming import Gate, read_json, request_id_for
+from tokenloom.frontend.http.incoming import AccessCheck, read_json, request_id_for
 from tokenloom.frontend.http.outgoing import Reply, json_response
 from tokenloom.frontend.openai.errors import ApiError
 from tokenloom.frontend.openai.exchange import Exchange
@@ -27,8 +27,10 @@ Handler = Callable[[Request, Any], Awaitable[Response | Exchange]]  # also given
 
 
 class Endpoint:
-    def __init__(self, route: str, handler: Handler, gate: Gate | None, replies: Counter) -> None:
-        self._route, self._handler, self._gate, self._replies = route, handler, gate, replies
+    def __init__(
+        self, route: str, handler: Handler, access: AccessCheck | None, replies: Counter
+    ) -> None:
+        self._route, self._handler, self._access, self._replies = route, handler, access, replies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, started = Request(scope, receive), time.time()
@@ -46,8 +48,8 @@ class Endpoint:
                 await reply.send(json_response(await outcome.whole()))
 
         try:
-            if self._gate:
-                self._gate.check(request)
+            if self._access:
+                self._access.check(request)
             body = await read_json(request) if request.method == "POST" else None
             await reply.unless_abandoned(answer(body))
         except (ClientDisconnect, OSError):

@@ -13,7 +13,7 @@ from tokenloom.frontend.openai.exchange import new_request_id
 from tokenloom.protocol import limits, request_ids
 
 
-class Gate:
+class AccessCheck:
     def __init__(self, api_keys: Collection[str], origins: Collection[str]) -> None:
         self._keys = [key.encode() for key in api_keys]
         self._origins = origins

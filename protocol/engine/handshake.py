@@ -1,4 +1,4 @@
-"""The maps that an engine and its frontend exchange before any request.
+"""The maps that an engine and its gateway exchange before any request.
 
 Our additions sit under the key `tokenloom`, which other peers ignore. A peer gets our own
 message types only after it has sent that key.
@@ -25,7 +25,7 @@ class WorkerFacts(Struct):
 
 
 class EngineStatus(Struct):
-    """Engine to frontend: `HELLO`, and `READY` once it has the addresses."""
+    """Engine to gateway: `HELLO`, and `READY` once it has the addresses."""
 
     status: str
     local: bool | None = None
@@ -48,7 +48,7 @@ class RouterFacts(Struct):
 
 
 class HandshakeInit(Struct):
-    """The frontend's answer to `HELLO`."""
+    """The gateway's answer to `HELLO`."""
 
     addresses: Addresses
     parallel_config: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""Engine to frontend: one columnar frame per step, and a view of one request's row in it."""
+"""Engine to gateway: one columnar frame per step, and a view of one request's row in it."""
 
 from typing import Any, TypeVar
 

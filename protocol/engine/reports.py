@@ -8,14 +8,14 @@ from msgspec import Struct
 # Our keys in `custom_params`. With the second, `input_ids` goes on into an answer under way.
 SALT_PARAMETER = "cache_salt"
 PROMPT_LENGTH_PARAMETER = "prompt_length"
-SALT_BYTES = 16
+NAMESPACE_BYTES = 16
 
 
 class Stored(Struct, array_like=True):
     """KV state for the tokens of `key` from `start` on. `key` is little-endian int32."""
 
     entry: int
-    salt: bytes
+    namespace: bytes
     key: bytes
     start: int
 
@@ -49,12 +49,12 @@ class WorkerReport(Struct, array_like=True, tag=True):
     slots: int = 0  # this router's share, if it serves several
     busy_seconds: float = 0.0  # its next step may take this long
     is_leaving: bool = False
-    called_for: list[str] = []  # the ids in the roll calls since its last report
+    liveness_checks: list[str] = []  # the ids in the liveness checks since its last report
 
 
-def salt_of(custom_params: dict[str, Any] | None) -> bytes:
+def cache_namespace(custom_params: dict[str, Any] | None) -> bytes:
     """Only this digest is stored or reported, because the salt itself may be a secret."""
     salt = (custom_params or {}).get(SALT_PARAMETER)
     if salt is None:
-        return bytes(SALT_BYTES)
-    return hashlib.blake2b(salt.encode(), digest_size=SALT_BYTES).digest()
+        return bytes(NAMESPACE_BYTES)
+    return hashlib.blake2b(salt.encode(), digest_size=NAMESPACE_BYTES).digest()

@@ -1,4 +1,4 @@
-"""Frontend to engine. Arrays are positional and their tails belong to upstream: add no field."""
+"""Gateway to engine. Arrays are positional and their tails belong to upstream: add no field."""
 
 import hashlib
 from enum import Enum
@@ -18,7 +18,7 @@ class MessageType(bytes, Enum):
     CONTROL = b"\x02"
     REFUSE = b"\x80"  # ours: why the router will not use this worker
     DRAIN = b"\x81"  # ours: its requests have moved, and it is to exit
-    ROLL_CALL = b"\x82"  # ours: a request id, for its next report to repeat
+    LIVENESS_CHECK = b"\x82"  # ours: a request id, for its next report to repeat
 
 
 class SamplingParams(Struct, array_like=True):

@@ -25,24 +25,29 @@ from tokenloom.protocol.errors import (
     TokenloomError,
 )
 from tokenloom.router.core.admission import Admission
-from tokenloom.router.core.detokenizer_pool import Relay
+from tokenloom.router.core.detokenizer_pool import DetokenizerPool
 from tokenloom.router.core.dispatcher import Dispatcher
 from tokenloom.router.core.effects import Effects
-from tokenloom.router.core.models import Catalog
+from tokenloom.router.core.models import ModelRegistry
 from tokenloom.router.core.pool import Pool
-from tokenloom.router.records import Call, Prompt, Request
+from tokenloom.router.records import Call, Request, TokenizedPrompt
 
 
-class Reception:
+class CallTable:
     def __init__(
-        self, effects: Effects, name: str, catalog: Catalog, relay: Relay, max_requests: int
+        self,
+        effects: Effects,
+        name: str,
+        models: ModelRegistry,
+        detokenizers: DetokenizerPool,
+        max_requests: int,
     ) -> None:
         self.now = 0.0
         self.admission = Admission(max_requests)
-        self.dispatcher = Dispatcher(effects, relay, self.fail)
+        self.dispatcher = Dispatcher(effects, detokenizers, self.fail)
         self._effects = effects
         self._name = name
-        self._catalog = catalog
+        self._models = models
         self._serial = itertools.count(1)
         self._without_model: dict[Call, None] = {}
         self._tokenizing: dict[int, Call] = {}
@@ -129,7 +134,7 @@ class Reception:
         wait = limits.CLUSTER_WAIT_SECONDS if message.resume else 0
         is_patient = self.now < max(call.arrived + wait, limits.REJOIN_SECONDS)
         try:
-            call.pool = pool = self._catalog.choose(message.model, is_patient)
+            call.pool = pool = self._models.choose(message.model, is_patient)
         except InvalidRequest as error:
             self.fail(call, error)
             return
@@ -168,7 +173,7 @@ class Reception:
         except InvalidRequest as error:
             self.fail(call, error)
             return
-        shared = Prompt.of(prompt, sampling)
+        shared = TokenizedPrompt.of(prompt, sampling)
         for index, tokens in answers.items():
             unique = f"{self._name}-{next(self._serial):x}"
             name = request_ids.request_name(message.request_id, unique)

@@ -24,21 +24,21 @@ from tokenloom.router.records import Detokenizer, Request, Worker
 log = logging.getLogger(__name__)
 
 
-class Relay:
+class DetokenizerPool:
     def __init__(self, effects: Effects) -> None:
-        self.detokenizers: dict[bytes, Detokenizer] = {}
+        self.members: dict[bytes, Detokenizer] = {}
         self.orphans: dict[Request, None] = {}
         self._effects = effects
         self._epochs = itertools.count(1)
 
     def add(self, peer: bytes, vocabularies: list[Vocabulary], now: float) -> None:
-        detokenizer = self.detokenizers[peer] = Detokenizer(peer, next(self._epochs))
+        detokenizer = self.members[peer] = Detokenizer(peer, next(self._epochs))
         for message in (StartOver(detokenizer.epoch), *vocabularies):
             self._effects.send_peer(peer, encode(message))
-        self._rehouse(now)
+        self._reassign(now)
 
     def remove(self, peer: bytes, now: float) -> None:
-        detokenizer = self.detokenizers.pop(peer, None)
+        detokenizer = self.members.pop(peer, None)
         if detokenizer is None:
             return
         log.warning("a detokenizer was lost, with %d streams", len(detokenizer.streams))
@@ -52,25 +52,25 @@ class Relay:
             self.orphans[request] = None
         detokenizer.streams.clear()
         detokenizer.unanswered.clear()
-        self._rehouse(now)
+        self._reassign(now)
 
     def overdue(self, now: float) -> list[bytes]:
         return [
             peer
-            for peer, each in self.detokenizers.items()
+            for peer, each in self.members.items()
             if each.unanswered and now - each.last_heard > limits.FROZEN_SECONDS
         ]
 
     def announce(self, vocabulary: Vocabulary) -> None:
         payload = encode(vocabulary)
-        for peer in self.detokenizers:
+        for peer in self.members:
             self._effects.send_peer(peer, payload)
 
     def open(self, request: Request, worker: Worker, now: float) -> None:
         """With workers enough to share out, each keeps to one, so its frames are read once."""
         usual, workers = worker.detokenizer, len(worker.pool.workers)
-        is_there = usual is not None and self.detokenizers.get(usual.peer) is usual
-        if not (usual and is_there and worker.requests and workers >= len(self.detokenizers)):
+        is_there = usual is not None and self.members.get(usual.peer) is usual
+        if not (usual and is_there and worker.requests and workers >= len(self.members)):
             usual = worker.detokenizer = self._least_busy()
         request.has_stream = True
         self._open_on(usual, request, now)
@@ -105,7 +105,7 @@ class Relay:
 
     def accepts(self, peer: bytes, decoded: Decoded, now: float) -> bool:
         """False for text from before a `StartOver`, which is being made again."""
-        detokenizer = self.detokenizers[peer]
+        detokenizer = self.members[peer]
         detokenizer.last_heard = now
         if decoded.epoch != detokenizer.epoch:
             return False
@@ -114,10 +114,10 @@ class Relay:
         return True
 
     def _least_busy(self) -> Detokenizer:
-        return min(self.detokenizers.values(), key=lambda each: len(each.streams))
+        return min(self.members.values(), key=lambda each: len(each.streams))
 
-    def _rehouse(self, now: float) -> None:
-        if self.detokenizers:
+    def _reassign(self, now: float) -> None:
+        if self.members:
             orphans, self.orphans = self.orphans, {}
             for request in orphans:
                 self._open_on(self._least_busy(), request, now)

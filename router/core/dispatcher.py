@@ -12,7 +12,7 @@ from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import InvalidRequest, RequestFailed, TokenloomError
 from tokenloom.protocol.request_ids import log_request, name_of
 from tokenloom.router.core import crashes, messages
-from tokenloom.router.core.detokenizer_pool import Relay
+from tokenloom.router.core.detokenizer_pool import DetokenizerPool
 from tokenloom.router.core.effects import Effects
 from tokenloom.router.core.pool import Pool
 from tokenloom.router.placement.placer import Placement
@@ -21,13 +21,16 @@ from tokenloom.router.records import Call, Request, Worker
 
 class Dispatcher:
     def __init__(
-        self, effects: Effects, relay: Relay, fail: Callable[[Call, TokenloomError], None]
+        self,
+        effects: Effects,
+        detokenizers: DetokenizerPool,
+        fail: Callable[[Call, TokenloomError], None],
     ) -> None:
         """`fail` ends a call, and has each of its requests forgotten here."""
         self.requests: dict[str, Request] = {}  # by name
         self.migrations = 0
         self._effects = effects
-        self._relay = relay
+        self._detokenizers = detokenizers
         self._fail = fail
         self._on_workers: dict[str, Request] = {}  # by the id of their present attempt
 
@@ -43,7 +46,7 @@ class Dispatcher:
     def forget(self, request: Request, has_ended: bool = False) -> None:
         del self.requests[request.name], request.call.requests[request]
         request.pool.queue.discard(request)
-        self._relay.close(request, has_ended)
+        self._detokenizers.close(request, has_ended)
         self._abort(request)
 
     def dispatch(self, pool: Pool, now: float) -> None:
@@ -73,17 +76,17 @@ class Dispatcher:
             elif request.answering_since is None:
                 request.answering_since = now
                 pool.placer.mark_prefilled(request, request.worker)
-        self._relay.forward(frame, payload, requests, now)
+        self._detokenizers.forward(frame, payload, requests, now)
         if pool:  # most rows are alike, so counting them first is quicker
             for (since, count), alike in Counter(gaps).items():
                 pool.latencies.between_tokens.observe((now - since) / count, count * alike)
 
-    def roll_call_answered(self, worker: Worker, rid: str) -> None:
+    def liveness_confirmed(self, worker: Worker, rid: str) -> None:
         request = worker.requests.get(rid)
         if request and not request.is_sent:
             self._send(request, worker)
 
-    def evacuate(self, worker: Worker, now: float, was_planned: bool = False) -> None:
+    def migrate_from(self, worker: Worker, now: float, was_planned: bool = False) -> None:
         """Each request goes on from its last token, under a new id."""
         requests = list(worker.requests.values())
         culprits = [] if was_planned else crashes.culprits(requests, now)
@@ -91,7 +94,7 @@ class Dispatcher:
             old_rid = request.rid
             self._abort(request)
             request.start_again(now)
-            self._relay.move(request, old_rid)
+            self._detokenizers.move(request, old_rid)
             request.pool.queue.add(request)
         self.migrations += len(requests) - len(culprits)
         for request in culprits:
@@ -139,7 +142,7 @@ class Dispatcher:
         if request.losses and is_ours:
             # It may have gone with the last one, on the same machine, and not been missed yet.
             # That must not count as the request's second loss.
-            self._effects.send_worker(worker.key, MessageType.ROLL_CALL, encode(request.rid))
+            self._effects.send_worker(worker.key, MessageType.LIVENESS_CHECK, encode(request.rid))
         else:
             self._send(request, worker)
         queued = now - request.waiting_since
@@ -147,9 +150,9 @@ class Dispatcher:
         request.pool.latencies.queue.observe(queued)
         log_request("placed", request.rid, worker=worker.name, attempt=request.attempt)
         if request.has_stream:
-            self._relay.move(request, request.rid)
+            self._detokenizers.move(request, request.rid)
         else:
-            self._relay.open(request, worker, now)
+            self._detokenizers.open(request, worker, now)
         request.pool.placer.assign(placement)
         self._on_workers[request.rid] = request
 

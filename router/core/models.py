@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _NAMELESS = "default"
 
 
-class Catalog:
+class ModelRegistry:
     def __init__(
         self, effects: Effects, policy: Policy, fixed: Vocabulary | None, expected: Collection[str]
     ) -> None:
@@ -52,7 +52,7 @@ class Catalog:
         if pool := self.pools.get(name):
             return pool
         served = [
-            pool for pool in self.pools.values() if pool.is_staffed or pool.name in self._expected
+            pool for pool in self.pools.values() if pool.has_workers or pool.name in self._expected
         ]
         if not name and len(candidates := served or list(self.pools.values())) == 1:
             return candidates[0]

@@ -45,7 +45,7 @@ class Pool:
         return not self.is_fixed and not (self.workers and self._source)
 
     @property
-    def is_staffed(self) -> bool:
+    def has_workers(self) -> bool:
         """It has workers, and a vocabulary at least on the way."""
         return bool(self.workers) and self._hash is not None
 

@@ -1,6 +1,6 @@
 """The router's decisions. Events come in as method calls; sockets and clocks are elsewhere.
 
-`Reception` makes requests of a call. Each request goes to a worker and a detokenizer, and is
+`CallTable` makes requests of a call. Each request goes to a worker and a detokenizer, and is
 forgotten when the detokenizer has ended it.
 """
 
@@ -36,10 +36,10 @@ from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import InvalidRequest, MalformedFrame, RequestFailed
 from tokenloom.protocol.status import ClusterStatus
-from tokenloom.router.core.calls import Reception
-from tokenloom.router.core.detokenizer_pool import Relay
+from tokenloom.router.core.calls import CallTable
+from tokenloom.router.core.detokenizer_pool import DetokenizerPool
 from tokenloom.router.core.effects import Effects
-from tokenloom.router.core.models import Catalog
+from tokenloom.router.core.models import ModelRegistry
 from tokenloom.router.core.pool import Pool
 from tokenloom.router.records import Policy, Worker, WorkerKey
 
@@ -57,26 +57,26 @@ class RouterState:
         expect: Collection[str] = (),
     ) -> None:
         """`name` is part of every request id, so it must differ between runs."""
-        self.catalog = Catalog(effects, policy, vocabulary, expect)
-        self.relay = Relay(effects)
+        self.models = ModelRegistry(effects, policy, vocabulary, expect)
+        self.detokenizers = DetokenizerPool(effects)
         self.dropped = DroppedFrames()
         self._effects = effects
-        self._reception = Reception(effects, name, self.catalog, self.relay, max_requests)
-        self._admission = self._reception.admission
-        self.dispatcher = self._reception.dispatcher
+        self._calls = CallTable(effects, name, self.models, self.detokenizers, max_requests)
+        self._admission = self._calls.admission
+        self.dispatcher = self._calls.dispatcher
 
     @property
     def now(self) -> float:
         """Seconds since the start. The caller keeps it up to date."""
-        return self._reception.now
+        return self._calls.now
 
     @now.setter
     def now(self, seconds: float) -> None:
-        self._reception.now = seconds
+        self._calls.now = seconds
 
     @property
     def needs_ticks(self) -> bool:
-        return bool(self._admission.clients or self.catalog.abandoned)
+        return bool(self._admission.clients or self.models.abandoned)
 
     def peer_message(
         self, peer: bytes, message: FromClient | FromDetokenizer, size: int, is_member: bool = True
@@ -85,16 +85,16 @@ class RouterState:
         match message:
             case Decoded() | DetokenizerHello() if not is_member:
                 raise MalformedFrame("a client's key cannot act as a detokenizer")
-            case Decoded() if peer in self.relay.detokenizers:
-                if self.relay.accepts(peer, message, self.now):
+            case Decoded() if peer in self.detokenizers.members:
+                if self.detokenizers.accepts(peer, message, self.now):
                     self._deliver(message)
                 if not (message.finished or message.failed):
                     return
             case Generate() | Tokenize() | Describe():
-                self._reception.open(peer, message, size)
+                self._calls.open(peer, message, size)
             case Cancel():
                 if call := self._admission.client(peer).calls.get(message.call_id):
-                    self._reception.close(call)
+                    self._calls.close(call)
             case Ping():
                 known = self._admission.client(peer).calls
                 unknown = [call_id for call_id in message.open_calls if call_id not in known]
@@ -105,42 +105,42 @@ class RouterState:
                 self._effects.send_peer(peer, encode(self._answer_drain(message, is_member)))
             case DetokenizerHello() | Decoded():  # the latter from one that we had given up on
                 self.peer_lost(peer)
-                self.relay.add(peer, self.catalog.vocabularies, self.now)
+                self.detokenizers.add(peer, self.models.vocabularies, self.now)
         self._dispatch()
 
     def peer_lost(self, peer: bytes) -> None:
         for call in list(self._admission.client(peer).calls.values()):
-            self._reception.close(call)
-        self.relay.remove(peer, self.now)
+            self._calls.close(call)
+        self.detokenizers.remove(peer, self.now)
         self._dispatch()
 
     def worker_joined(self, key: WorkerKey, ready: ReadyResponse) -> None:
         self.worker_lost(key)
-        worker = self.catalog.add_worker(key, ready)
+        worker = self.models.add_worker(key, ready)
         if worker and len(worker.pool.workers) == 1:
-            self._reception.models_changed()
+            self._calls.models_changed()
             self.dispatcher.refuse_what_cannot_fit(worker.pool)
         self._dispatch()
 
     def worker_lost(self, key: WorkerKey) -> None:
-        if worker := self.catalog.workers.get(key):
+        if worker := self.models.workers.get(key):
             log.warning(
                 "worker %r was lost, with %d requests", worker.name[:80], len(worker.requests)
             )
             self._remove(worker, was_planned=False)
 
     def worker_report(self, key: WorkerKey, report: WorkerReport) -> None:
-        if worker := self.catalog.workers.get(key):
+        if worker := self.models.workers.get(key):
             worker.pool.placer.take_report(worker, report)
             self._hear_from(worker, report.busy_seconds if report.busy_seconds < math.inf else 0)
             if report.is_leaving:
                 self._drain(worker)
-            for rid in report.called_for:
-                self.dispatcher.roll_call_answered(worker, rid)
+            for rid in report.liveness_checks:
+                self.dispatcher.liveness_confirmed(worker, rid)
             self._dispatch()
 
     def worker_frame(self, key: WorkerKey, frame: BatchTokenIDOutSlim, payload: bytes) -> None:
-        worker = self.catalog.workers.get(key)
+        worker = self.models.workers.get(key)
         was_stalled = worker is not None and worker.is_stalled
         if worker:
             tokens = sum(map(len, frame.output_ids))
@@ -153,42 +153,42 @@ class RouterState:
             self._dispatch()
 
     def vocabulary_loaded(self, model: str, result: Vocabulary | str) -> None:
-        pool = self.catalog.pools[model]
+        pool = self.models.pools[model]
         if isinstance(result, str):
-            self.catalog.reject_vocabulary(pool, result)
+            self.models.reject_vocabulary(pool, result)
             return
         result.model, pool.vocabulary = model, result
-        self.relay.announce(result)
-        self._reception.vocabulary_changed(pool)
+        self.detokenizers.announce(result)
+        self._calls.vocabulary_changed(pool)
         self._dispatch()
 
     def prompt_encoded(self, job: int, result: list[int] | str) -> None:
-        self._reception.prompt_encoded(job, result)
+        self._calls.prompt_encoded(job, result)
         self._dispatch()
 
     def tick(self) -> None:
         """Notice what has not happened in time."""
         now = self.now
-        self._reception.tick()
-        for peer in self.relay.overdue(now):
-            self.relay.remove(peer, now)
-        for worker in self.catalog.workers.values():
+        self._calls.tick()
+        for peer in self.detokenizers.overdue(now):
+            self.detokenizers.remove(peer, now)
+        for worker in self.models.workers.values():
             if worker.requests and now > worker.quiet_until and worker.ready.tokenloom:
                 log.warning(
                     "worker %r is stuck, with %d requests", worker.name[:80], len(worker.requests)
                 )
                 worker.pool.set_stalled(worker, True)
-                self.dispatcher.evacuate(worker, now)
-        for pool in list(self.catalog.pools.values()):
+                self.dispatcher.migrate_from(worker, now)
+        for pool in list(self.models.pools.values()):
             self._check_on(pool)
         self._dispatch()
 
     def status(self) -> ClusterStatus:
-        pools = self.catalog.pools.values()
+        pools = self.models.pools.values()
         return ClusterStatus(
             ready=any(self._missing(pool) is None for pool in pools),
-            workers=[worker.status() for worker in self.catalog.workers.values()],
-            detokenizers=len(self.relay.detokenizers),
+            workers=[worker.status() for worker in self.models.workers.values()],
+            detokenizers=len(self.detokenizers.members),
             open_requests=self._admission.open_requests,
             queued_requests=sum(len(pool.queue) for pool in pools),
             malformed_frames=self.dropped.count,
@@ -199,7 +199,7 @@ class RouterState:
 
     def _missing(self, pool: Pool) -> str | None:
         lacking = pool.missing()
-        if lacking is None and not self.relay.detokenizers:
+        if lacking is None and not self.detokenizers.members:
             return "the router has no detokenizer; start one with `tokenloom detokenizer`"
         return lacking
 
@@ -211,16 +211,16 @@ class RouterState:
         if pool.down_since is None:
             pool.down_since = self.now
         down_seconds = self.now - pool.down_since
-        if down_seconds >= limits.RETIRE_SECONDS and pool in self.catalog.abandoned:
-            for call in self._reception.calls_of(pool):
-                self._reception.fail(call, RequestFailed(missing))
-            self.catalog.retire(pool)
-            self.relay.announce(Vocabulary([], [], [], adds_space=False, model=pool.name))
+        if down_seconds >= limits.RETIRE_SECONDS and pool in self.models.abandoned:
+            for call in self._calls.calls_of(pool):
+                self._calls.fail(call, RequestFailed(missing))
+            self.models.retire(pool)
+            self.detokenizers.announce(Vocabulary([], [], [], adds_space=False, model=pool.name))
         elif down_seconds >= limits.CLUSTER_WAIT_SECONDS:
-            self._reception.give_up(self._reception.calls_of(pool), missing)
+            self._calls.give_up(self._calls.calls_of(pool), missing)
 
     def _dispatch(self) -> None:
-        for pool in self.catalog.pools.values():
+        for pool in self.models.pools.values():
             if self._missing(pool) is None:
                 pool.down_since = None
                 self.dispatcher.dispatch(pool, self.now)
@@ -232,7 +232,7 @@ class RouterState:
             worker.pool.set_stalled(worker, False)
 
     def _answer_drain(self, message: Drain, is_member: bool) -> Status | Failure:
-        workers = self.catalog.workers.values()
+        workers = self.models.workers.values()
         worker = next((worker for worker in workers if worker.name == message.worker), None)
         if not is_member:
             reason = "a client's key cannot drain a worker; use the cluster's"
@@ -252,8 +252,8 @@ class RouterState:
         self._remove(worker, was_planned=True)
 
     def _remove(self, worker: Worker, was_planned: bool) -> None:
-        self.catalog.remove_worker(worker)
-        self.dispatcher.evacuate(worker, self.now, was_planned)
+        self.models.remove_worker(worker)
+        self.dispatcher.migrate_from(worker, self.now, was_planned)
         if worker.pool.longest_context < worker.ready.max_model_len:
             self.dispatcher.refuse_what_cannot_fit(worker.pool)
         self._dispatch()
@@ -266,7 +266,7 @@ class RouterState:
             if request := self.dispatcher.find(rid):
                 self.dispatcher.forget(request, has_ended=True)
                 if not request.call.requests:
-                    self._reception.close(request.call)
+                    self._calls.close(request.call)
         for rid in decoded.failed:
             if request := self.dispatcher.find(rid):
-                self._reception.close(request.call)
+                self._calls.close(request.call)

@@ -30,10 +30,10 @@ class CacheIndex:
 
     def holders(self, request: Request) -> list[tuple[int, dict[Worker, int]]]:
         """The stretches of its prompt, from the start: where each ends, and who has it."""
-        return self._tree.match(request.prompt.salt, request.prompt.key)
+        return self._tree.match(request.prompt.namespace, request.prompt.key)
 
     def add_request(self, request: Request, worker: Worker) -> None:
-        node = self._tree.add(request.prompt.salt, request.prompt.key, worker)
+        node = self._tree.add(request.prompt.namespace, request.prompt.key, worker)
         self._in_flight[request] = node, worker
 
     def remove_request(self, request: Request) -> None:
@@ -49,7 +49,7 @@ class CacheIndex:
             if rest or not 0 <= each.start < length:
                 continue
             self._evict(worker, holdings, each.entry)
-            node = self._tree.add(each.salt, each.key, worker, each.start)
+            node = self._tree.add(each.namespace, each.key, worker, each.start)
             holdings.entries[each.entry] = _Entry(node, each.start)
             holdings.tokens += length
         while (

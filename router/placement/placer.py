@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.router.placement.cache_index import CacheIndex
 from tokenloom.router.placement.fair_queue import FairQueue
-from tokenloom.router.records import Hold, Policy, Request, Worker
+from tokenloom.router.records import Deferral, Policy, Request, Worker
 
 _WINDOW = 32  # waiting requests that are looked at for a free slot
 _SAMPLE = 8  # of a large cluster's free workers, and again of those that hold a prefix
@@ -123,7 +123,9 @@ class Placer:
             placement = Placement(request, free.worker, free.uncached)
             if busy is None or free.seconds <= busy.seconds:
                 return placement
-            hold = Hold(busy.worker, free.seconds - busy.seconds, busy.seconds / busy.worker.slots)
+            hold = Deferral(
+                busy.worker, free.seconds - busy.seconds, busy.seconds / busy.worker.slots
+            )
             request.hold = hold
             if second_best is None and _is_over(hold, request, ahead, len(queue), now):
                 second_best = placement
@@ -196,7 +198,7 @@ class Placer:
 
 
 def _is_over(
-    hold: Hold, request: Request, ahead: Counter[Worker], waiting: int, now: float
+    hold: Deferral, request: Request, ahead: Counter[Worker], waiting: int, now: float
 ) -> bool:
     """Whether the wait, past and to come, outweighs what it would save."""
     # Those beyond the window are taken to be like those in it.

@@ -7,7 +7,7 @@ from tokenloom.protocol.transport import sockets
 from tokenloom.protocol.transport.keys import Key
 
 
-class Gatekeeper:
+class Authenticator:
     """It must exist before any socket binds, or libzmq lets every key in."""
 
     def __init__(self, key: Key) -> None:

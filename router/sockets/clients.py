@@ -37,7 +37,7 @@ _decode_peer = Decoder[FromClient | FromDetokenizer](FromClient | FromDetokenize
 _decode_head = Decoder[_GenerateHead](_GenerateHead)
 
 
-class FrontSocket:
+class ClientSocket:
     def __init__(self, address: str, key: Key | None, state: RouterState, watch: Watch) -> None:
         self._address = address
         self._key = key

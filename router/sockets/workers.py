@@ -1,7 +1,7 @@
 """The router's side of the engine wire: the handshake, and the sockets that engines are sent to.
 
 A ROUTER socket holds one peer for each identity, and engines choose their own. So there are
-lanes, each an input and an output socket, and an engine gets the first lane on which its
+pairs, each an input and an output socket, and an engine gets the first pair on which its
 identity is free. Engines with distinct indexes all share the first.
 """
 
@@ -42,14 +42,14 @@ _decode_ready = Decoder[ReadyResponse](ReadyResponse)
 Watch = Callable[[sockets.Socket, Callable[[], None]], None]
 
 
-def lane_addresses(handshake: str, lane: int) -> tuple[str, str]:
+def pair_addresses(handshake: str, pair: int) -> tuple[str, str]:
     if addresses.ipc_path(handshake):
-        return f"{handshake}.in{lane}", f"{handshake}.out{lane}"
+        return f"{handshake}.in{pair}", f"{handshake}.out{pair}"
     any_port = f"tcp://{addresses.tcp_host(handshake)}:*"
     return any_port, any_port
 
 
-class _Lane:
+class _SocketPair:
     def __init__(self, handshake: str, key: Key | None, number: int) -> None:
         self.number = number
         self.input = sockets.open_socket(zmq.ROUTER)
@@ -58,7 +58,7 @@ class _Lane:
             sockets.expect_heartbeats(socket, limits.FROZEN_SECONDS)
         self.monitor = sockets.Monitor(self.input)
         self.workers: dict[int, WorkerKey] = {}  # by connection
-        wanted_input, wanted_output = lane_addresses(handshake, number)
+        wanted_input, wanted_output = pair_addresses(handshake, number)
         self.input_address = sockets.bind(self.input, wanted_input, key)
         self.output_address = sockets.bind(self.output, wanted_output, key)
 
@@ -68,40 +68,40 @@ class _Lane:
         sockets.close(self.output, self.output_address)
 
 
-class EngineSockets:
+class WorkerSockets:
     def __init__(self, address: str, key: Key | None, state: RouterState, watch: Watch) -> None:
         self._key = key
         self._address = address
         self._state = state
         self._watch = watch
-        self._lanes: list[_Lane] = []
-        self._invited: dict[WorkerKey, None] = {}  # sent to a lane, not yet arrived; oldest first
+        self._pairs: list[_SocketPair] = []
+        self._invited: dict[WorkerKey, None] = {}  # sent to a pair, not yet arrived; oldest first
         self._handshake = sockets.open_socket(zmq.ROUTER)
         self._handshake.router_handover = True  # an engine may keep this socket open for good
         sockets.expect_heartbeats(self._handshake, limits.FROZEN_SECONDS)
         sockets.bind(self._handshake, address, key)
         watch(self._handshake, self._on_handshake)
         try:
-            self._add_lane()
+            self._add_pair()
         except StartupError:
             self.close()
             raise
 
     def send(self, worker: WorkerKey, kind: MessageType, payload: bytes) -> bool:
-        return sockets.try_send(self._lanes[worker.lane].input, worker.identity, kind, payload)
+        return sockets.try_send(self._pairs[worker.pair].input, worker.identity, kind, payload)
 
     def close(self) -> None:
         sockets.close(self._handshake, self._address)
-        for lane in self._lanes:
-            lane.close()
+        for pair in self._pairs:
+            pair.close()
 
-    def _add_lane(self) -> None:
-        lane = _Lane(self._address, self._key, len(self._lanes))
-        self._lanes.append(lane)
+    def _add_pair(self) -> None:
+        pair = _SocketPair(self._address, self._key, len(self._pairs))
+        self._pairs.append(pair)
         # Output comes first, so that a worker's last frames are read before its departure.
-        self._watch(lane.output, lambda: self._on_output(lane))
-        self._watch(lane.input, lambda: self._on_input(lane))
-        self._watch(lane.monitor.socket, lambda: self._on_disconnect(lane))
+        self._watch(pair.output, lambda: self._on_output(pair))
+        self._watch(pair.input, lambda: self._on_input(pair))
+        self._watch(pair.monitor.socket, lambda: self._on_disconnect(pair))
 
     def _on_handshake(self) -> None:
         identity, payload, *_ = sockets.receive(self._handshake)
@@ -109,58 +109,58 @@ class EngineSockets:
         if hello.status != "HELLO":
             return
         try:
-            lane = self._invite(identity.bytes)
+            pair = self._invite(identity.bytes)
         except StartupError as error:
             log.warning("cannot take another worker: %s", error)
             return
         given = Addresses(
-            [_reachable(lane.input_address, payload)], [_reachable(lane.output_address, payload)]
+            [_reachable(pair.input_address, payload)], [_reachable(pair.output_address, payload)]
         )
-        facts = RouterFacts(needs_vocabulary=self._state.catalog.needs_vocabulary(hello.tokenloom))
+        facts = RouterFacts(needs_vocabulary=self._state.models.needs_vocabulary(hello.tokenloom))
         reply = HandshakeInit(given, tokenloom=facts)
         sockets.try_send(self._handshake, identity.bytes, encode(reply))
 
-    def _invite(self, identity: bytes) -> _Lane:
-        keys = [WorkerKey(lane, identity) for lane in range(limits.MAX_WORKERS_PER_INDEX)]
-        connected = {key for lane in self._lanes for key in lane.workers.values()}
+    def _invite(self, identity: bytes) -> _SocketPair:
+        keys = [WorkerKey(pair, identity) for pair in range(limits.MAX_WORKERS_PER_INDEX)]
+        connected = {key for pair in self._pairs for key in pair.workers.values()}
         free = [key for key in keys if key not in connected]
         if not free:
             raise StartupError(f"{len(keys)} have its index already; give it another")
-        # With every lane promised, some of those engines are never going to arrive.
+        # With every pair promised, some of those engines are never going to arrive.
         key = next((key for key in free if key not in self._invited), free[0])
-        if key.lane == len(self._lanes):
-            self._add_lane()
+        if key.pair == len(self._pairs):
+            self._add_pair()
         self._invited[key] = None
         if len(self._invited) > _MAX_INVITATIONS:
             del self._invited[next(iter(self._invited))]
-        return self._lanes[key.lane]
+        return self._pairs[key.pair]
 
-    def _on_input(self, lane: _Lane) -> None:
-        identity, payload, *_ = sockets.receive(lane.input)
-        self._on_disconnect(lane)  # first, because a closed connection's number is reused
+    def _on_input(self, pair: _SocketPair) -> None:
+        identity, payload, *_ = sockets.receive(pair.input)
+        self._on_disconnect(pair)  # first, because a closed connection's number is reused
         ready = _decode_ready(payload.bytes)
         sizes = (ready.max_model_len, ready.num_gpu_blocks, ready.prefix_granularity)
         if not all(0 <= size < _MAX_CAPACITY for size in sizes):
             raise MalformedFrame("a ready response has an impossible capacity")
-        key = WorkerKey(lane.number, identity.bytes)
+        key = WorkerKey(pair.number, identity.bytes)
         self._invited.pop(key, None)
-        lane.workers[sockets.connection_of(payload)] = key
+        pair.workers[sockets.connection_of(payload)] = key
         self._state.worker_joined(key, ready)
 
-    def _on_disconnect(self, lane: _Lane) -> None:
-        for _, connection in lane.monitor.events():
-            if key := lane.workers.pop(connection, None):
+    def _on_disconnect(self, pair: _SocketPair) -> None:
+        for _, connection in pair.monitor.events():
+            if key := pair.workers.pop(connection, None):
                 self._state.worker_lost(key)
 
-    def _on_output(self, lane: _Lane) -> None:
-        payload = lane.output.recv()
+    def _on_output(self, pair: _SocketPair) -> None:
+        payload = pair.output.recv()
         if payload == ENGINE_CORE_DEAD:
-            if len(lane.workers) == 1:  # otherwise it is whichever closes its socket next
-                self._state.worker_lost(next(iter(lane.workers.values())))
+            if len(pair.workers) == 1:  # otherwise it is whichever closes its socket next
+                self._state.worker_lost(next(iter(pair.workers.values())))
             return
         message = decode_output(payload)
         if isinstance(message, BatchTokenIDOutSlim | WorkerReport):
-            key = WorkerKey(lane.number, engine_identity(message.engine_index % 2**16))
+            key = WorkerKey(pair.number, engine_identity(message.engine_index % 2**16))
             if isinstance(message, WorkerReport):
                 self._state.worker_report(key, message)
             else:

@@ -65,7 +65,7 @@ class _Process:
         self._child.stop()
 
 
-class _Lane(threading.Thread):
+class _Feeder(threading.Thread):
     """Feeds one process, one job at a time, and replaces it when it dies."""
 
     def __init__(self, source: bytes, owner: "Tokenizers", announce: bool) -> None:
@@ -137,8 +137,8 @@ class Tokenizers:
         self._wake = wake
         self._results: deque[Loaded | Encoded] = deque()
         encoded = encode(source)
-        self._short = _Lane(encoded, self, announce=True)
-        self._long = _Lane(encoded, self, announce=False)
+        self._short = _Feeder(encoded, self, announce=True)
+        self._long = _Feeder(encoded, self, announce=False)
         self._short.start()
         self._long.start()
 

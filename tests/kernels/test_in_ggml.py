@@ -123,7 +123,7 @@ def test_only_matrices_that_are_read_whole_are_taken():
 def test_the_scheduler_is_told_whose_attention_runs(models, settings, is_ours):
     driver = real_engine(models["small"], gpu_layers=0, **settings)
     assert has_own_attention(driver.context) == is_ours
-    assert driver.engine.stepper.pace.chunking().tile_rows == (1 if is_ours else 64)
+    assert driver.engine.stepper.costs.chunking().tile_rows == (1 if is_ours else 64)
 
 
 def test_a_wide_batch_on_several_threads_gives_the_numpy_samplers_tokens():

@@ -10,7 +10,7 @@ from tests.released import FOLDER, RELEASES
 from tests.released.frames import assert_extends, by_name, wire_types
 
 # Names in Python that have changed. None of them is on the wire.
-RENAMED = {}
+RENAMED = {"ROLL_CALL": "LIVENESS_CHECK", "called_for": "liveness_checks", "salt": "namespace"}
 FRAMES = [
     pytest.param(name, recorded, id=f"{release} {name}")
     for release in RELEASES

@@ -18,8 +18,8 @@ def cluster(workers):
 
 
 def only_attempt(world):
-    ((lane, request),) = world.running.values()
-    return lane, request
+    ((number, request),) = world.running.values()
+    return number, request
 
 
 def test_a_request_goes_on_from_its_last_token_and_late_frames_do_not_count():
@@ -28,8 +28,8 @@ def test_a_request_goes_on_from_its_last_token_and_late_frames_do_not_count():
     _, first = only_attempt(world)
     world.emit([4, 2])
     world.lose(0)
-    lane, second = only_attempt(world)
-    assert (lane, second.input_ids, second.logprob_start_len) == (1, [4, 4, 2], -1)
+    number, second = only_attempt(world)
+    assert (number, second.input_ids, second.logprob_start_len) == (1, [4, 4, 2], -1)
     assert second.sampling_params.custom_params == {"prompt_length": 1} and second.return_logprob
     assert second.rid != first.rid and second.sampling_params.seed == first.sampling_params.seed
     world.emit([4, 4], rid=first.rid)
@@ -91,13 +91,13 @@ def test_workers_that_went_together_are_one_loss(how):
     world.silent = {1, 2}
     world.lose(0)
     for _ in range(2):
-        (index,) = [key.lane for key, each in world.state.catalog.workers.items() if each.requests]
+        (index,) = [key.pair for key, each in world.state.models.workers.items() if each.requests]
         world.report(index)  # sent before it went, and read late
         assert not world.running
         world.lose(index) if how == "lost" else world.wait(limits.STUCK_SECONDS + 1)
     world.join_ours(3)
-    lane, request = only_attempt(world)
-    assert (lane, request.input_ids) == (3, [2, 2])
+    number, request = only_attempt(world)
+    assert (number, request.input_ids) == (3, [2, 2])
     world.lose(3)
     assert "two workers" in world.failure
     world.assert_nothing_is_left()
@@ -108,13 +108,13 @@ def test_a_roll_call_that_is_answered_twice_or_too_late_sends_nothing():
     world.silent = {1}
     world.ask(0)
     world.lose(0)
-    (rid,) = world.state.catalog.workers[WorkerKey(1, b"")].requests
-    world.report(1, called_for=[rid])
+    (rid,) = world.state.models.workers[WorkerKey(1, b"")].requests
+    world.report(1, liveness_checks=[rid])
     sent = only_attempt(world)[1]
-    world.report(1, called_for=[rid])
+    world.report(1, liveness_checks=[rid])
     assert only_attempt(world)[1] is sent
     world.tell(Cancel(0))
-    world.report(1, called_for=[rid])
+    world.report(1, liveness_checks=[rid])
     assert not world.running
     world.assert_nothing_is_left()
 
@@ -128,7 +128,7 @@ def test_planned_departures_count_against_nobody():
         if turn % 2:
             world.report(index, is_leaving=True)
         else:
-            world.state.catalog.workers[WorkerKey(index, b"")].ready.instance_id = "going"
+            world.state.models.workers[WorkerKey(index, b"")].ready.instance_id = "going"
             world.tell(Drain(index + 1, "going"))
     assert only_attempt(world) and world.state.status().migrations == 4
 
@@ -141,11 +141,11 @@ def test_a_stuck_worker_is_left_until_it_speaks_but_a_long_step_is_waited_for():
     assert only_attempt(world)[0] == 0
     world.wait(2)
     world.ask(1)
-    assert [lane for lane, _ in world.running.values()] == [1, 1]
+    assert [number for number, _ in world.running.values()] == [1, 1]
     assert [worker.is_stalled for worker in world.state.status().workers] == [True, False]
     world.report(0)
     world.ask(2)
-    assert [lane for lane, _ in world.running.values()] == [1, 1, 0]
+    assert [number for number, _ in world.running.values()] == [1, 1, 0]
 
 
 @pytest.mark.parametrize("how", ["killed", "frozen"])

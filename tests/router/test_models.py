@@ -13,7 +13,7 @@ def join(world, index, name, **facts):
     """Each model spells token 2 as its own name."""
     facts = WorkerFacts(name=name, vocabulary_hash=name, vocabulary=name.encode(), **facts)
     world.join(index, tokenloom=facts, instance_id=f"w{index}")
-    if not world.state.catalog.pools[name].vocabulary:
+    if not world.state.models.pools[name].vocabulary:
         world.state.vocabulary_loaded(name, Vocabulary([b"", b"", name.encode()], [], [], False))
         world.settle()
 
@@ -66,11 +66,11 @@ def test_after_a_restart_calls_wait_for_their_models_workers_to_rejoin():
     ask(world, 0, "b")
     ask(world, 1, "c", resume={0: [2]})
     join(world, 1, "b")
-    assert [lane for lane, _ in world.running.values()] == [1]
+    assert [number for number, _ in world.running.values()] == [1]
     world.emit([2], LENGTH)
     world.wait(limits.CLUSTER_WAIT_SECONDS - 1)
     join(world, 2, "c")
-    assert [lane for lane, _ in world.running.values()] == [2]
+    assert [number for number, _ in world.running.values()] == [2]
 
 
 def test_a_nameless_call_that_has_not_begun_goes_to_the_model_that_replaces_its_own():

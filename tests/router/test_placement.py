@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.router_world import LENGTH, World
 from tokenloom.protocol import limits
-from tokenloom.protocol.engine.reports import Speed, Stored, Totals, WorkerReport, salt_of
+from tokenloom.protocol.engine.reports import Speed, Stored, Totals, WorkerReport, cache_namespace
 from tokenloom.router.records import WorkerKey
 from tokenloom.runtime.prefix_tree import pack
 
@@ -19,7 +19,9 @@ def cluster(workers, **options):
 
 
 def report(world, index, stored=(), evicted=(), speed=None, out_of_kv=False, start=0):
-    entries = [Stored(n, salt_of(None), pack(tokens), start) for n, tokens in enumerate(stored)]
+    entries = [
+        Stored(n, cache_namespace(None), pack(tokens), start) for n, tokens in enumerate(stored)
+    ]
     message = WorkerReport(0, entries, list(evicted), speed or Speed(), Totals(), out_of_kv)
     world.state.worker_report(WorkerKey(index, b""), message)
 
@@ -30,7 +32,7 @@ def ask(world, *prompts, **sampling):
     for prompt in prompts:
         world.calls += 1
         world.ask(world.calls, prompt, **{"max_new_tokens": 16} | sampling)
-    placed = [lane for rid, (lane, _) in world.running.items() if rid not in before]
+    placed = [number for rid, (number, _) in world.running.items() if rid not in before]
     return placed + [None] * (len(prompts) - len(placed))
 
 
@@ -61,7 +63,9 @@ def test_requests_with_one_cold_prefix_stay_together_and_others_go_apart():
 def test_a_popular_prefix_spreads(workers):
     world = cluster(workers)
     ask(world, *[CHAT] * 50 * workers)
-    assert Counter(lane for lane, _ in world.running.values()) == dict.fromkeys(range(workers), 4)
+    assert Counter(number for number, _ in world.running.values()) == dict.fromkeys(
+        range(workers), 4
+    )
 
 
 def test_a_request_waits_for_its_busy_worker_while_others_pass_but_not_for_ever():
@@ -73,7 +77,7 @@ def test_a_request_waits_for_its_busy_worker_while_others_pass_but_not_for_ever(
     assert world.state.status().queued_requests == 0 and len(world.running) == 5
     assert ask(world, CHAT) == [None] and world.state.needs_ticks
     world.wait(2)
-    assert [lane for lane, _ in world.running.values()][-1] == 1
+    assert [number for number, _ in world.running.values()][-1] == 1
 
 
 def test_a_slow_worker_gets_only_what_the_fast_one_would_finish_later():
@@ -112,9 +116,9 @@ def test_the_index_is_bounded_and_forgets_a_lost_worker(monkeypatch):
 
 
 def test_a_worker_that_seemed_slow_is_tried_again_now_and_then():
-    world, lanes = cluster(2), []
+    world, numbers = cluster(2), []
     report(world, 0, speed=Speed(0.03, 0.003, 0.003))
     for _ in range(120):
-        lanes += ask(world, [2])
+        numbers += ask(world, [2])
         world.emit([2], LENGTH)
-    assert lanes.count(0) == 2
+    assert numbers.count(0) == 2

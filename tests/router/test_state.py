@@ -19,7 +19,7 @@ def test_a_burst_is_spread_and_the_rest_waits_for_whoever_frees_up():
     world = World(workers=4)
     for call_id in range(200):
         world.ask(call_id)
-    assert Counter(lane for lane, _ in world.running.values()) == dict.fromkeys(range(4), 4)
+    assert Counter(number for number, _ in world.running.values()) == dict.fromkeys(range(4), 4)
     world.join(4)
     assert len(world.running) == 20
     while world.running:
@@ -91,7 +91,7 @@ def test_what_cannot_fit_is_refused_with_both_numbers():
     assert "150 tokens" in world.failure and "100" in world.failure
     world.join(1, max_model_len=200)
     world.ask(1, [2] * 150)
-    assert [lane for lane, _ in world.running.values()] == [1]
+    assert [number for number, _ in world.running.values()] == [1]
 
 
 def test_a_call_waits_a_limited_time_for_a_worker():

@@ -7,14 +7,14 @@ import numpy as np
 from tests.support.fake_engine import TOKENIZER, VOCABULARY
 from tests.support.fake_memory import FakeMemory
 from tokenloom.protocol.engine.reports import Speed
-from tokenloom.worker.cache.events import Ledger
+from tokenloom.worker.cache.events import CacheEvents
 from tokenloom.worker.cache.shared_cells import SharedCells
 from tokenloom.worker.cache.store import Store
 from tokenloom.worker.engine.engine import Engine
-from tokenloom.worker.engine.request_factory import Intake
+from tokenloom.worker.engine.request_factory import RequestFactory
 from tokenloom.worker.engine.step import Stepper
 from tokenloom.worker.sampling.sampler import Sampler
-from tokenloom.worker.scheduling.cost_model import Pace
+from tokenloom.worker.scheduling.cost_model import CostModel
 from tokenloom.worker.scheduling.scheduler import Scheduler
 
 SLOTS, KV_TOKENS = 8, 120
@@ -33,13 +33,13 @@ class _Backend:
 
 
 def new_engine():
-    memory, ledger = FakeMemory(KV_TOKENS), Ledger()
-    cache = SharedCells(memory, Store(ledger, 2000), ledger, KV_TOKENS, SLOTS, range(100, 104))
+    memory, events = FakeMemory(KV_TOKENS), CacheEvents()
+    cache = SharedCells(memory, Store(events, 2000), events, KV_TOKENS, SLOTS, range(100, 104))
     scheduler = Scheduler(cache, SLOTS, KV_TOKENS, batch_tokens=32)
     ticks = iter(range(1 << 62))  # so that every step takes 10 ms
-    pace = Pace(Speed(), pause_seconds=0.25, cells_per_row=1000)
-    stepper = Stepper(_Backend(memory), scheduler, pace, _SAMPLER, clock=lambda: next(ticks) / 100)
-    return Engine(stepper, Intake(TOKENIZER, KV_TOKENS, 0), ledger), memory
+    costs = CostModel(Speed(), pause_seconds=0.25, cells_per_row=1000)
+    stepper = Stepper(_Backend(memory), scheduler, costs, _SAMPLER, clock=lambda: next(ticks) / 100)
+    return Engine(stepper, RequestFactory(TOKENIZER, KV_TOKENS, 0), events), memory
 
 
 def expected_answer(prompt, sampling, index):

@@ -22,7 +22,7 @@ from tokenloom.router.client.calls import Calls
 from tokenloom.router.core.state import RouterState
 from tokenloom.router.detokenizer.state import DetokenizerState
 from tokenloom.router.records import WorkerKey
-from tokenloom.worker.connection.handler import Session
+from tokenloom.worker.connection.handler import MessageHandler
 
 _VOCABULARY = Vocabulary(TOKENIZER.pieces, TOKENIZER.control_ids, TOKENIZER.end_ids, False)
 _HASH = vocabulary_hash(TOKENIZER.pieces)
@@ -123,8 +123,8 @@ class Worker(Process):
 
     def leave(self):
         """As on SIGTERM."""
-        for session, *_ in self._links.values():
-            session.announce_leaving()
+        for handler, *_ in self._links.values():
+            handler.announce_leaving()
         self._is_stepping, self._step = True, lambda: None
         self.later(0.5, self.kill)
 
@@ -135,12 +135,12 @@ class Worker(Process):
             return
 
         def on_message(*frames):
-            session.handle(list(frames))
+            handler.handle(list(frames))
             self._start_stepping()
 
         def on_close():
             del self._links[number]
-            session.close()
+            handler.close()
             for end in (inward, outward):
                 end.close()
             self._start_stepping()
@@ -149,8 +149,8 @@ class Worker(Process):
         theirs = router.accept_worker()
         ours = (End(self, limits.SILENT_PEER_SECONDS, on_message, on_close) for _ in theirs)
         inward, outward = map(connect, ours, theirs)
-        session = Session(self.engine, 0, outward.send, is_our_router=True)
-        self._links[number] = session, inward, outward
+        handler = MessageHandler(self.engine, 0, outward.send, is_our_router=True)
+        self._links[number] = handler, inward, outward
 
     def _start_stepping(self):
         if not self._is_stepping:
@@ -159,8 +159,8 @@ class Worker(Process):
 
     def _step(self):
         self.engine.step()
-        for session, *_ in self._links.values():
-            session.flush(self.clock.now)
+        for handler, *_ in self._links.values():
+            handler.flush(self.clock.now)
         self._is_stepping = False
         if self.engine.has_work:
             self._start_stepping()

@@ -8,7 +8,7 @@ import pytest
 from tests.simulation.world import World
 from tokenloom.router.client.calls import Calls
 from tokenloom.router.core import messages
-from tokenloom.router.core.detokenizer_pool import Relay
+from tokenloom.router.core.detokenizer_pool import DetokenizerPool
 from tokenloom.router.records import Request
 from tokenloom.worker.engine.engine import Engine
 from tokenloom.worker.scheduling.scheduler import Scheduler
@@ -59,19 +59,19 @@ def decoders_not_rebuilt(patch):
 
 
 def frames_in_flight_forgotten(patch):
-    remove = Relay.remove
+    remove = DetokenizerPool.remove
 
-    def planted(relay, peer, now):
-        if peer in relay.detokenizers:
-            relay.detokenizers[peer].unanswered.clear()
-        remove(relay, peer, now)
+    def planted(detokenizers, peer, now):
+        if peer in detokenizers.members:
+            detokenizers.members[peer].unanswered.clear()
+        remove(detokenizers, peer, now)
 
-    patch.setattr(Relay, "remove", planted)
+    patch.setattr(DetokenizerPool, "remove", planted)
 
 
 def text_from_before_a_start_over_accepted(patch):
-    accepts = Relay.accepts
-    patch.setattr(Relay, "accepts", lambda *arguments: accepts(*arguments) or True)
+    accepts = DetokenizerPool.accepts
+    patch.setattr(DetokenizerPool, "accepts", lambda *arguments: accepts(*arguments) or True)
 
 
 def client_resumes_from_the_start(patch):

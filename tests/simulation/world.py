@@ -158,9 +158,9 @@ class World:
                 "somebody never rejoined"
             )
             assert not (status.open_requests or status.queued_requests), "a call leaked"
-            assert not (state.dispatcher.requests or state.relay.orphans), "a journal leaked"
+            assert not (state.dispatcher.requests or state.detokenizers.orphans), "a journal leaked"
             assert not any(w.requests or w.is_stalled for w in status.workers), "a slot leaked"
-            for each in state.relay.detokenizers.values():
+            for each in state.detokenizers.members.values():
                 assert not (each.streams or each.unanswered), "a frame leaked"
         for detokenizer in (each for group in self.detokenizers for each in group):
             assert not len(detokenizer.state.streams), "a decoder leaked"

@@ -19,25 +19,25 @@ def generate_message(rid, prompt=(1, 2, 3), fields=None, **sampling):
 class Driver:
     def __init__(self, engine):
         self.engine = engine
-        self.frontend = engine.attach(takes_reports=True)
+        self.gateway = engine.attach(takes_reports=True)
         self.rows = defaultdict(list)
 
     def cached(self, rid):
         return self.rows[rid][-1].cached_tokens
 
     def add(self, rid, *arguments, **options):
-        self.engine.add(self.frontend, rid, generate_message(rid, *arguments, **options))
+        self.engine.add(self.gateway, rid, generate_message(rid, *arguments, **options))
         return self
 
     def abort(self, *rids):
-        self.engine.abort(self.frontend, list(rids))
+        self.engine.abort(self.gateway, list(rids))
 
     def report(self):
-        return self.engine.take_report(self.frontend, even_without_news=True)
+        return self.engine.take_report(self.gateway, force=True)
 
     def step(self):
         self.engine.step()
-        frame = self.engine.take_frame(self.frontend)
+        frame = self.engine.take_frame(self.gateway)
         for row in frame.outputs() if frame else ():
             self.rows[row.rid].append(row)
         return frame

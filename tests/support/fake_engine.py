@@ -8,15 +8,15 @@ from tokenloom.models.tokenizer import Tokenizer
 from tokenloom.protocol.engine.reports import Speed
 from tokenloom.worker.cache.base import KvCache
 from tokenloom.worker.cache.checkpoints import Checkpoints
-from tokenloom.worker.cache.events import Ledger
+from tokenloom.worker.cache.events import CacheEvents
 from tokenloom.worker.cache.shared_cells import SharedCells
 from tokenloom.worker.cache.store import Store
 from tokenloom.worker.engine.engine import Engine
-from tokenloom.worker.engine.request_factory import Intake
+from tokenloom.worker.engine.request_factory import RequestFactory
 from tokenloom.worker.engine.step import Stepper
 from tokenloom.worker.errors import NoKvCacheSlot
 from tokenloom.worker.sampling.sampler import Sampler
-from tokenloom.worker.scheduling.cost_model import Pace
+from tokenloom.worker.scheduling.cost_model import CostModel
 from tokenloom.worker.scheduling.scheduler import Scheduler
 from tokenloom.worker.speculation.speculator import Speculator
 
@@ -74,9 +74,9 @@ class Rig(Driver):
         draft_tokens=4,
     ):
         self.memory = FakeMemory(real_cells or kv_tokens, can_cut=cache != "checkpoints")
-        self.backend, self.ledger = FakeBackend(self.memory), Ledger()
-        self.store = Store(self.ledger, host_bytes, disk)
-        parts, spare = (self.memory, self.store, self.ledger), range(100, 100 + spare_ids)
+        self.backend, self.events = FakeBackend(self.memory), CacheEvents()
+        self.store = Store(self.events, host_bytes, disk)
+        parts, spare = (self.memory, self.store, self.events), range(100, 100 + spare_ids)
         self.cache = {
             "none": KvCache(self.memory),
             "cells": SharedCells(*parts, kv_tokens, slots, spare),
@@ -84,8 +84,8 @@ class Rig(Driver):
         }[cache]
         self.scheduler = Scheduler(self.cache, slots, kv_tokens, batch_tokens=64, scored_rows=10)
         self.speculator = proposer and Speculator(proposer, Speed(), draft_tokens)
-        pace = Pace(Speed(), pause_seconds=3600, cells_per_row=1e9)
+        costs = CostModel(Speed(), pause_seconds=3600, cells_per_row=1e9)
         self.stepper = Stepper(
-            self.backend, self.scheduler, pace, Sampler(VOCABULARY), self.speculator
+            self.backend, self.scheduler, costs, Sampler(VOCABULARY), self.speculator
         )
-        super().__init__(Engine(self.stepper, Intake(TOKENIZER, kv_tokens, 0), self.ledger))
+        super().__init__(Engine(self.stepper, RequestFactory(TOKENIZER, kv_tokens, 0), self.events))

@@ -39,7 +39,7 @@ class World:
         self.mail = deque()
         self.replies = defaultdict(list)
         self.running = {}
-        self.roll_calls, self.silent = deque(), set()
+        self.liveness_checks, self.silent = deque(), set()
         self.calls = 0
         self.vocabulary_hash = vocabulary_hash(VOCABULARY.pieces)
         self.refused, self.loaded, self.unloaded, self.jobs = [], [], [], {}
@@ -53,14 +53,14 @@ class World:
     def send_worker(self, worker, kind, payload):
         if kind == MessageType.ADD:
             request = decode_request(payload)
-            self.running[request.rid] = (worker.lane, request)
+            self.running[request.rid] = (worker.pair, request)
         elif kind == MessageType.ABORT:
             for rid in decode_abort(payload):
                 del self.running[rid]
         elif kind == MessageType.REFUSE:
-            self.refused.append(worker.lane)
-        elif kind == MessageType.ROLL_CALL and worker.lane not in self.silent:
-            self.roll_calls.append((worker.lane, Decoder(str)(payload)))
+            self.refused.append(worker.pair)
+        elif kind == MessageType.LIVENESS_CHECK and worker.pair not in self.silent:
+            self.liveness_checks.append((worker.pair, Decoder(str)(payload)))
 
     def load_tokenizer(self, model, source):
         self.loaded.append(source.contents)
@@ -102,9 +102,9 @@ class World:
         self.settle()
 
     def settle(self):
-        while self.roll_calls:
-            index, rid = self.roll_calls.popleft()
-            self.report(index, called_for=[rid])
+        while self.liveness_checks:
+            index, rid = self.liveness_checks.popleft()
+            self.report(index, liveness_checks=[rid])
         while self.mail:
             peer, payload = self.mail.popleft()
             if peer != b"detokenizer":
@@ -150,4 +150,4 @@ class World:
             or len(self.detokenizer.streams)
         )
         assert not any(worker.requests for worker in status.workers)
-        assert not any(pool.placer.index for pool in self.state.catalog.pools.values())
+        assert not any(pool.placer.index for pool in self.state.models.pools.values())

@@ -72,7 +72,7 @@ def test_only_first_and_last_tokens_are_urgent():
     sent = []
     for _ in range(4):
         rig.engine.step()
-        frame = rig.engine.take_frame(rig.frontend, only_if_urgent=True)
+        frame = rig.engine.take_frame(rig.gateway, only_if_urgent=True)
         sent.append(frame and len(frame.output_ids[0]))
     assert sent == [1, None, None, 3]
 
@@ -131,7 +131,7 @@ def test_the_queue_is_bounded(monkeypatch):
 
 def test_the_golden_multimodal_request_is_refused_by_name():
     rig = Rig()
-    rig.engine.add(rig.frontend, "a", decode_request(golden("generate_multimodal")[1]))
+    rig.engine.add(rig.gateway, "a", decode_request(golden("generate_multimodal")[1]))
     assert "multimodal_inputs" in rig.run().finish("a").message
 
 
@@ -226,7 +226,7 @@ def test_frontends_share_the_slots_and_see_only_their_own_requests():
     assert (rig.report().slots, other.report().slots) == (7, 4)
     other.abort("b")
     assert other.step().rids == ["a"]
-    rig.engine.detach(other.frontend)
+    rig.engine.detach(other.gateway)
     assert [len(rig.run().tokens(rid)) for rid in "abcdef"] == [8] * 6 and not rig.memory.used
 
 

@@ -79,7 +79,7 @@ def test_evicted_entries_come_back_from_the_host_tier(host_bytes, cached):
     rig = Rig(cache="cells", kv_tokens=128, host_bytes=host_bytes)
     for seed in (0, 1, 2):
         ask(rig, text(seed, 100))
-    assert ask(rig, text(0, 100)) == rig.ledger.hits["host"] == cached
+    assert ask(rig, text(0, 100)) == rig.events.hits["host"] == cached
 
 
 def test_the_host_tier_is_bounded_and_drops_its_oldest():
@@ -135,7 +135,7 @@ def saved(tmp_path):
 def test_the_disk_tier_survives_a_restart_for_the_same_model_only(tmp_path, saved):
     assert ask(restarted(tmp_path, b"another model..."), text(0, 100)) == 0
     rig = restarted(tmp_path)
-    assert ask(rig, text(0, 100)) == rig.ledger.hits["disk"] == 99
+    assert ask(rig, text(0, 100)) == rig.events.hits["disk"] == 99
 
 
 @pytest.mark.parametrize("offset", [0, 4, 10, 30, 40, 44, 48, 56, 60, 490, 600, -1, None])

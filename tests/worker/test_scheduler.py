@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tests.support.fake_memory import FakeMemory
 from tokenloom.protocol.engine.reports import Speed
 from tokenloom.worker.cache.base import KvCache
-from tokenloom.worker.scheduling.cost_model import Pace
+from tokenloom.worker.scheduling.cost_model import CostModel
 from tokenloom.worker.scheduling.scheduler import Chunking, Scheduler
 from tokenloom.worker.sequence import Sequence
 
@@ -96,25 +96,25 @@ def test_prompts_take_turns_with_streams_that_hold_many_cells():
 
 
 def test_with_our_attention_prompts_and_streams_share_every_step():
-    pace = Pace(Speed(0.01, 0.001, 0.001), 0.0505, cells_per_row=1, own_attention=True)
+    costs = CostModel(Speed(0.01, 0.001, 0.001), 0.0505, cells_per_row=1, own_attention=True)
     scheduler = scheduler_for(4, 9000, 512)
     (stream,) = add(scheduler, 400)
     step(scheduler)
     (prompt,) = add(scheduler, 100)
-    plans = [sizes(step(scheduler, pace.chunking())) for _ in range(3)]
+    plans = [sizes(step(scheduler, costs.chunking())) for _ in range(3)]
     assert plans == [{stream: 1, prompt: size} for size in (39, 39, 22)]
     for _ in range(8):
-        pace.record(24, True, 1.0)
-    assert pace.chunking().rows == 24
+        costs.record(24, True, 1.0)
+    assert costs.chunking().rows == 24
 
 
 def test_chunks_shrink_as_rows_get_dearer():
-    pace = Pace(Speed(0.01, 0.0004, 0.0004), pause_seconds=0.25, cells_per_row=1000)
+    costs = CostModel(Speed(0.01, 0.0004, 0.0004), pause_seconds=0.25, cells_per_row=1000)
     chunks = []
     for row_seconds in (0.0004, 0.001, 0.1):
         for _ in range(8):
-            pace.record(128, True, 0.01 + 128 * row_seconds)
-        chunks.append(pace.chunking().rows)
+            costs.record(128, True, 0.01 + 128 * row_seconds)
+        chunks.append(costs.chunking().rows)
     assert chunks == [576, 192, 64]
 
 
@@ -153,7 +153,7 @@ def test_every_sequence_ends_and_the_cache_is_never_misused(slots, budget, reque
 
 
 def test_a_wrong_first_measurement_is_corrected():
-    pace = Pace(Speed(0.05, 0.001), pause_seconds=0.25, cells_per_row=1000)
+    costs = CostModel(Speed(0.05, 0.001), pause_seconds=0.25, cells_per_row=1000)
     for rows in [1, 4, 16] * 100:
-        pace.record(rows, False, 0.01 + 0.002 * rows)
-    assert (pace.speed.step, pace.speed.row) == pytest.approx((0.01, 0.002), rel=0.2)
+        costs.record(rows, False, 0.01 + 0.002 * rows)
+    assert (costs.speed.step, costs.speed.row) == pytest.approx((0.01, 0.002), rel=0.2)

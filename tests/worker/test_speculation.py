@@ -3,7 +3,7 @@ import pytest
 from tests.support.fake_engine import Rig
 from tokenloom.protocol.engine.outputs import FinishDetails
 from tokenloom.protocol.engine.reports import Speed
-from tokenloom.worker.scheduling.cost_model import Pace
+from tokenloom.worker.scheduling.cost_model import CostModel
 from tokenloom.worker.scheduling.scheduler import Span
 from tokenloom.worker.sequence import Sequence
 from tokenloom.worker.speculation.ngram import NgramProposer
@@ -100,8 +100,8 @@ def test_drafts_shrink_to_nothing_as_rows_or_drafting_get_dear():
 
 def test_unequal_drafts_stop_where_they_make_every_row_read_every_cell():
     def uneven(cells, own_attention=False):
-        pace = Pace(SPEED, 0.1, cells_per_row=1000, own_attention=own_attention)
-        return pace.uneven_row_seconds([Span(None, end - 1, end, 1) for end in cells])
+        costs = CostModel(SPEED, 0.1, cells_per_row=1000, own_attention=own_attention)
+        return costs.uneven_row_seconds([Span(None, end - 1, end, 1) for end in cells])
 
     assert uneven([4000]) == uneven([4000] * 3, own_attention=True) == 0
     assert planned(3, 4, uneven=uneven([20] * 3)) == planned(3, 4) != [0]
@@ -112,11 +112,11 @@ def test_unequal_drafts_stop_where_they_make_every_row_read_every_cell():
 @pytest.mark.parametrize(("surcharge", "least", "most"), [(0, 0.9, 1), (0.2, 0.001, 0.05)])
 def test_drafts_stop_where_their_steps_turn_out_dear_and_are_tried_again(surcharge, least, most):
     speed = Speed(step=0.009, row=0.0002)
-    pace, planner, drafted = Pace(speed, 0.1, cells_per_row=1e9), Planner((0.7,)), []
+    costs, planner, drafted = CostModel(speed, 0.1, cells_per_row=1e9), Planner((0.7,)), []
     offers = {Endless([]): Offer([0] * 4)}
     for _ in range(3000):
-        rows = sum(planner.choose(offers, 1, 100, speed, 0, 0, pace.draft_seconds).values())
-        pace.record(
+        rows = sum(planner.choose(offers, 1, 100, speed, 0, 0, costs.draft_seconds).values())
+        costs.record(
             1 + rows, False, 0.009 + 0.0002 * (1 + rows) + surcharge * bool(rows), bool(rows)
         )
         drafted.append(bool(rows))

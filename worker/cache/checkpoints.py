@@ -7,7 +7,7 @@ snapshot that is wholly a prefix of a request is of use to it.
 from tokenloom.runtime.prefix_tree import pack
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.disk import Label
-from tokenloom.worker.cache.events import Ledger
+from tokenloom.worker.cache.events import CacheEvents
 from tokenloom.worker.cache.reusing import ReusingCache, reusable_key
 from tokenloom.worker.cache.store import Snapshot, Store
 from tokenloom.worker.sequence import Sequence
@@ -18,26 +18,28 @@ LEAST_GAIN = 32
 
 
 class Checkpoints(ReusingCache):
-    def __init__(self, memory: Memory, store: Store, ledger: Ledger, least_saved: int = 0) -> None:
+    def __init__(
+        self, memory: Memory, store: Store, events: CacheEvents, least_saved: int = 0
+    ) -> None:
         """No snapshot is taken of fewer than `least_saved` tokens."""
-        super().__init__(memory, store, ledger)
+        super().__init__(memory, store, events)
         self.least_gain = max(LEAST_GAIN, least_saved)
 
     def attach(self, sequence: Sequence, free_slots: list[int]) -> None:
         super().attach(sequence, free_slots)
         key = reusable_key(sequence)
-        while snapshot := self._longest(sequence.salt, key):
+        while snapshot := self._longest(sequence.namespace, key):
             state = self._store.read(snapshot)
             if state is not None and self._memory.load(sequence.slot, state, snapshot.end):
                 sequence.computed = snapshot.end
-                self._ledger.hits[snapshot.tier] += snapshot.end
+                self._events.hits[snapshot.tier] += snapshot.end
                 break
             self._store.drop(snapshot)
-        self._plan_checkpoints(sequence, self._store.tree.match_length(sequence.salt, key))
+        self._plan_checkpoints(sequence, self._store.tree.match_length(sequence.namespace, key))
 
     def checkpoint(self, sequence: Sequence) -> None:
         key = pack(sequence.tokens[: sequence.computed])
-        self._save_whole(Label(sequence.salt, key, 0), sequence.slot)
+        self._save_whole(Label(sequence.namespace, key, 0), sequence.slot)
 
     def release(self, sequence: Sequence, intact: bool) -> None:
         if intact and sequence.computed >= self.least_gain:
@@ -52,12 +54,12 @@ class Checkpoints(ReusingCache):
                 sequence.checkpoints.append(last := position)
 
     def _save_whole(self, label: Label, slot: int) -> None:
-        saved = self._longest(label.salt, label.key)
+        saved = self._longest(label.namespace, label.key)
         if self._store.is_enabled and not (saved and saved.label == label):
             self._store.put(label, self._memory.save(slot))
 
-    def _reusable(self, salt: bytes, key: bytes) -> int:
-        snapshot = self._longest(salt, key)
+    def _reusable(self, namespace: bytes, key: bytes) -> int:
+        snapshot = self._longest(namespace, key)
         return snapshot.end if snapshot else 0
 
     def _will_offer(self, leader: Sequence, length: int) -> bool:
@@ -69,8 +71,8 @@ class Checkpoints(ReusingCache):
             leader.checkpoints = sorted([*leader.checkpoints, length])
         return True
 
-    def _longest(self, salt: bytes, key: bytes) -> Snapshot | None:
-        for end, snapshots in reversed(self._store.tree.match(salt, key)):
+    def _longest(self, namespace: bytes, key: bytes) -> Snapshot | None:
+        for end, snapshots in reversed(self._store.tree.match(namespace, key)):
             for snapshot in snapshots:
                 if snapshot.end == end and not snapshot.label.start:
                     return snapshot

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _MAGIC = b"TLKV"
-# Magic, version, model fingerprint, salt, start, tokens, state's length, state's CRC-32.
+# Magic, version, model fingerprint, namespace, start, tokens, state's length, state's CRC-32.
 # Then come the tokens, a CRC-32 of all so far, and the state.
 _HEAD = struct.Struct("<4sI16s16sIIQI")
 _CRC = struct.Struct("<I")
@@ -30,7 +30,7 @@ _MAX_UNWRITTEN_BYTES = 256 << 20
 class Label(NamedTuple):
     """The state is that of the tokens of `key` from `start` on."""
 
-    salt: bytes
+    namespace: bytes
     key: bytes
     start: int
 
@@ -97,7 +97,10 @@ class Disk:
 
     def _write(self, path: Path, label: Label, state: State) -> None:
         sizes = (label.start, len(label.key) // TOKEN_BYTES, len(state), zlib.crc32(state))
-        head = _HEAD.pack(_MAGIC, FORMAT_VERSION, self._fingerprint, label.salt, *sizes) + label.key
+        head = (
+            _HEAD.pack(_MAGIC, FORMAT_VERSION, self._fingerprint, label.namespace, *sizes)
+            + label.key
+        )
         partial = path.with_suffix(".partial")
         try:
             with partial.open("wb") as file:
@@ -111,7 +114,7 @@ class Disk:
 
     def _read_head(self, file: BinaryIO) -> tuple[Label, int, int]:
         head = file.read(_HEAD.size)
-        *identity, salt, start, tokens, size, checksum = _HEAD.unpack(head)
+        *identity, namespace, start, tokens, size, checksum = _HEAD.unpack(head)
         length = _HEAD.size + tokens * TOKEN_BYTES + _CRC.size + size
         ours = [_MAGIC, FORMAT_VERSION, self._fingerprint]
         if identity != ours or length != os.fstat(file.fileno()).st_size or start >= tokens:
@@ -119,7 +122,7 @@ class Disk:
         key = file.read(tokens * TOKEN_BYTES)
         if file.read(_CRC.size) != _CRC.pack(zlib.crc32(head + key)):
             raise ValueError("damaged")
-        return Label(salt, key, start), size, checksum
+        return Label(namespace, key, start), size, checksum
 
 
 def _claim_folder(parent: Path) -> tuple[Path, filelock.BaseFileLock]:

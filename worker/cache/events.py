@@ -8,7 +8,7 @@ from tokenloom.protocol.engine.reports import Stored
 _REPORT_BYTES = 4 << 20
 
 
-class News:
+class Subscription:
     def __init__(self, entries: dict[int, Stored]) -> None:
         self.untold = dict(entries)
         self.evicted: list[int] = []
@@ -26,29 +26,29 @@ class News:
         return stored, evicted
 
 
-class Ledger:
+class CacheEvents:
     def __init__(self) -> None:
         self.hits = Counter[str]()  # tokens reused, by tier
         self._numbers = itertools.count()
         self._entries: dict[int, Stored] = {}
-        self._readers: list[News] = []
+        self._readers: list[Subscription] = []
 
-    def subscribe(self) -> News:
-        self._readers.append(News(self._entries))
+    def subscribe(self) -> Subscription:
+        self._readers.append(Subscription(self._entries))
         return self._readers[-1]
 
-    def unsubscribe(self, news: News) -> None:
-        self._readers.remove(news)
+    def unsubscribe(self, subscription: Subscription) -> None:
+        self._readers.remove(subscription)
 
-    def add(self, salt: bytes, key: bytes, start: int = 0) -> int:
+    def add(self, namespace: bytes, key: bytes, start: int = 0) -> int:
         number = next(self._numbers)
-        entry = self._entries[number] = Stored(number, salt, key, start)
-        for news in self._readers:
-            news.untold[number] = entry
+        entry = self._entries[number] = Stored(number, namespace, key, start)
+        for subscription in self._readers:
+            subscription.untold[number] = entry
         return number
 
     def remove(self, number: int) -> None:
         del self._entries[number]
-        for news in self._readers:
-            if news.untold.pop(number, None) is None:
-                news.evicted.append(number)
+        for subscription in self._readers:
+            if subscription.untold.pop(number, None) is None:
+                subscription.evicted.append(number)

@@ -16,7 +16,7 @@ from tokenloom.runtime.prefix_tree import Node, PrefixTree, pack
 from tokenloom.worker.backend import Memory, State
 from tokenloom.worker.cache.checkpoints import LEAST_GAIN, PROMPT_TAIL, Checkpoints
 from tokenloom.worker.cache.disk import Label
-from tokenloom.worker.cache.events import Ledger
+from tokenloom.worker.cache.events import CacheEvents
 from tokenloom.worker.cache.reusing import MOST_LOADED_PER_GAINED, reusable_key
 from tokenloom.worker.cache.store import Snapshot, Store
 from tokenloom.worker.sequence import Sequence
@@ -47,7 +47,7 @@ class IdleSlots(Checkpoints):
         self,
         memory: Memory,
         store: Store,
-        ledger: Ledger,
+        events: CacheEvents,
         cells: int,
         window: int = 0,
         least_saved: int = 0,
@@ -57,7 +57,7 @@ class IdleSlots(Checkpoints):
 
         If `cells_stay`, none is copied to the host, and so a window cannot be lent.
         """
-        super().__init__(memory, store, ledger, least_saved)
+        super().__init__(memory, store, events, least_saved)
         self._cells = cells
         self._window = window
         self._cells_stay = cells_stay
@@ -66,15 +66,17 @@ class IdleSlots(Checkpoints):
         self._idle = OrderedDict[int, _Idle]()  # least recently used first
 
     def attach(self, sequence: Sequence, free_slots: list[int]) -> None:
-        salt, key = sequence.salt, reusable_key(sequence)
-        parting = max(tree.match_length(salt, key) for tree in (self._slots, self._store.tree))
-        start = self._best_start(salt, key)
+        namespace, key = sequence.namespace, reusable_key(sequence)
+        parting = max(tree.match_length(namespace, key) for tree in (self._slots, self._store.tree))
+        start = self._best_start(namespace, key)
         slot = sequence.slot = self._vacate(start, free_slots)
         if start and self._resume(slot, start):
             sequence.computed = start.position
         else:
             self._memory.remove(slot)
-        self._running[slot] = _Running(sequence, self._slots.add(salt, pack(sequence.tokens), slot))
+        self._running[slot] = _Running(
+            sequence, self._slots.add(namespace, pack(sequence.tokens), slot)
+        )
         # So short a text is likely to be still inside its window when it is wanted again.
         if self._store.is_enabled and len(sequence.tokens) > self._window // 2:
             self._plan_checkpoints(sequence, parting)
@@ -85,9 +87,9 @@ class IdleSlots(Checkpoints):
 
     def checkpoint(self, sequence: Sequence) -> None:
         key, end = pack(sequence.tokens[: sequence.computed]), sequence.computed
-        if self._store.is_enabled and end not in self._checkpoints(sequence.salt, key):
+        if self._store.is_enabled and end not in self._checkpoints(sequence.namespace, key):
             state = self._memory.save(sequence.slot, partial=True)
-            self._store.put(Label(sequence.salt, key, end - 1), state)
+            self._store.put(Label(sequence.namespace, key, end - 1), state)
 
     def release(self, sequence: Sequence, intact: bool) -> None:
         slot, length = sequence.slot, sequence.computed
@@ -97,9 +99,9 @@ class IdleSlots(Checkpoints):
         if not intact or length < LEAST_GAIN:
             self._memory.remove(slot)
             return
-        label = Label(sequence.salt, pack(sequence.tokens[:length]), 0)
-        node = self._slots.add(label.salt, label.key, slot)
-        self._idle[slot] = _Idle(label, node, self._ledger.add(*label), given_up_from)
+        label = Label(sequence.namespace, pack(sequence.tokens[:length]), 0)
+        node = self._slots.add(label.namespace, label.key, slot)
+        self._idle[slot] = _Idle(label, node, self._events.add(*label), given_up_from)
 
     def evict_idle(self) -> bool:
         had_any = bool(self._idle)
@@ -113,14 +115,14 @@ class IdleSlots(Checkpoints):
             self._memory.remove(slot)
         super().clear()
 
-    def _reusable(self, salt: bytes, key: bytes) -> int:
-        start = self._best_start(salt, key)
+    def _reusable(self, namespace: bytes, key: bytes) -> int:
+        start = self._best_start(namespace, key)
         return start.position if start else 0
 
-    def _best_start(self, salt: bytes, key: bytes) -> _Start | None:
-        checkpoints = self._checkpoints(salt, key)
+    def _best_start(self, namespace: bytes, key: bytes) -> _Start | None:
+        checkpoints = self._checkpoints(namespace, key)
         starts = []
-        for cells, shared, is_ready in self._holders(salt, key):
+        for cells, shared, is_ready in self._holders(namespace, key):
             position = shared if is_ready else max([0, *(n for n in checkpoints if n <= shared)])
             if position < LEAST_GAIN:
                 continue
@@ -130,14 +132,16 @@ class IdleSlots(Checkpoints):
             starts = list(filter(self._takes_over, starts))
         return max(starts, key=self._merit, default=None)
 
-    def _holders(self, salt: bytes, key: bytes) -> Iterator[tuple[int | Snapshot, int, bool]]:
+    def _holders(self, namespace: bytes, key: bytes) -> Iterator[tuple[int | Snapshot, int, bool]]:
         """Whatever has cells of `key`, how many, and whether its partial state suits that many."""
-        in_slots = {slot: end for end, slots in self._slots.match(salt, key) for slot in slots}
+        in_slots = {slot: end for end, slots in self._slots.match(namespace, key) for slot in slots}
         for slot, end in in_slots.items():
             shared = min(end, length := self._length(slot))
             can_cut = bool(self._window) and self._memory.has_window_at(slot, shared)
             yield slot, shared, shared == length or can_cut
-        stored = {each: end for end, found in self._store.tree.match(salt, key) for each in found}
+        stored = {
+            each: end for end, found in self._store.tree.match(namespace, key) for each in found
+        }
         for snapshot, shared in stored.items():
             if not snapshot.label.start:
                 yield snapshot, shared, shared == snapshot.end or snapshot.end <= self._window
@@ -150,9 +154,9 @@ class IdleSlots(Checkpoints):
         idle = self._idle.get(start.cells) if isinstance(start.cells, int) else None
         return idle is not None and start.position >= idle.given_up_from
 
-    def _checkpoints(self, salt: bytes, key: bytes) -> dict[int, Snapshot]:
+    def _checkpoints(self, namespace: bytes, key: bytes) -> dict[int, Snapshot]:
         """Those along `key`, by position. In the store, each stands for its last token alone."""
-        path = self._store.tree.match(salt, key)
+        path = self._store.tree.match(namespace, key)
         return {end: each for end, found in path for each in found if each.label.start}
 
     def _vacate(self, start: _Start | None, free_slots: list[int]) -> int:
@@ -196,7 +200,7 @@ class IdleSlots(Checkpoints):
             and checkpoint
         ):
             self._store.drop(checkpoint)
-        self._ledger.hits[tier] += position * is_there
+        self._events.hits[tier] += position * is_there
         return is_there
 
     def _borrow(self, donor: int, slot: int, position: int, partial: State | None) -> State | None:
@@ -244,4 +248,4 @@ class IdleSlots(Checkpoints):
     def _forget(self, slot: int) -> None:
         idle = self._idle.pop(slot)
         self._slots.remove(idle.node, slot)
-        self._ledger.remove(idle.number)
+        self._events.remove(idle.number)

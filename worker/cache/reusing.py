@@ -6,7 +6,7 @@ from collections.abc import Collection
 from tokenloom.runtime.prefix_tree import common_length, pack
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.base import KvCache
-from tokenloom.worker.cache.events import Ledger
+from tokenloom.worker.cache.events import CacheEvents
 from tokenloom.worker.cache.store import Store
 from tokenloom.worker.sequence import Sequence
 
@@ -17,22 +17,22 @@ _CLOSING_SECONDS = 2.0  # a supervisor waits three
 class ReusingCache(KvCache):
     least_gain: int  # fewer tokens than this are not worth a step's wait
 
-    def __init__(self, memory: Memory, store: Store, ledger: Ledger) -> None:
+    def __init__(self, memory: Memory, store: Store, events: CacheEvents) -> None:
         super().__init__(memory)
         self._store = store
-        self._ledger = ledger
+        self._events = events
 
     def should_wait(self, sequence: Sequence, prefilling: Collection[Sequence]) -> bool:
         opening = sequence.tokens[: self.least_gain]
         leaders = [
             other
             for other in prefilling
-            if other.salt == sequence.salt and other.tokens[: self.least_gain] == opening
+            if other.namespace == sequence.namespace and other.tokens[: self.least_gain] == opening
         ]
         if not leaders:
             return False
         key = reusable_key(sequence)
-        enough = self._reusable(sequence.salt, key) + self.least_gain
+        enough = self._reusable(sequence.namespace, key) + self.least_gain
         for leader in leaders:
             shared = common_length(key, pack(leader.tokens))
             if shared >= enough and self._will_offer(leader, shared):
@@ -48,7 +48,7 @@ class ReusingCache(KvCache):
             self.evict_idle()
         self._store.close(deadline)
 
-    def _reusable(self, salt: bytes, key: bytes) -> int:
+    def _reusable(self, namespace: bytes, key: bytes) -> int:
         raise NotImplementedError
 
     def _will_offer(self, leader: Sequence, length: int) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tokenloom.runtime.prefix_tree import TOKEN_BYTES, Node, PrefixTree, pack
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.disk import Label
-from tokenloom.worker.cache.events import Ledger
+from tokenloom.worker.cache.events import CacheEvents
 from tokenloom.worker.cache.reusing import MOST_LOADED_PER_GAINED, ReusingCache, reusable_key
 from tokenloom.worker.cache.store import Snapshot, Store
 from tokenloom.worker.sequence import Sequence
@@ -29,7 +29,7 @@ class _Published(NamedTuple):
 
 
 class _Idle(NamedTuple):
-    salt: bytes
+    namespace: bytes
     key: bytes
     node: Node[int]
     number: int
@@ -42,7 +42,7 @@ class SharedCells(ReusingCache):
         self,
         memory: Memory,
         store: Store,
-        ledger: Ledger,
+        events: CacheEvents,
         cells: int,
         scratch: int,
         spare_ids: Iterable[int],
@@ -52,7 +52,7 @@ class SharedCells(ReusingCache):
 
         An entry that leaves for want of an id is saved only if `least_saved` cells are its own.
         """
-        super().__init__(memory, store, ledger)
+        super().__init__(memory, store, events)
         self._cells = cells
         self._scratch = scratch
         self._spare_ids = list(spare_ids)
@@ -73,14 +73,14 @@ class SharedCells(ReusingCache):
         super().attach(sequence, free_slots)
         key = reusable_key(sequence)
         self._publish_what_helps(sequence, key)
-        sequence.computed, owner = self._longest(sequence.salt, key)
+        sequence.computed, owner = self._longest(sequence.namespace, key)
         if sequence.computed:
             self._memory.copy(owner, sequence.slot, 0, sequence.computed)
-            self._ledger.hits["device"] += sequence.computed
+            self._events.hits["device"] += sequence.computed
             if owner in self._idle:
                 self._idle.move_to_end(owner)
         self._register(sequence, key[: sequence.computed * TOKEN_BYTES])
-        for snapshot, end in self._chain(sequence.salt, key, sequence.computed):
+        for snapshot, end in self._chain(sequence.namespace, key, sequence.computed):
             if not self._restore(sequence, snapshot, end):
                 break
 
@@ -109,14 +109,14 @@ class SharedCells(ReusingCache):
             self._forget(owner, self._idle.pop(owner))
         super().clear()
 
-    def _reusable(self, salt: bytes, key: bytes) -> int:
-        length, _ = self._longest(salt, key)
-        chain = self._chain(salt, key, length)
+    def _reusable(self, namespace: bytes, key: bytes) -> int:
+        length, _ = self._longest(namespace, key)
+        chain = self._chain(namespace, key, length)
         return chain[-1][1] if chain else length
 
-    def _longest(self, salt: bytes, key: bytes) -> tuple[int, int]:
+    def _longest(self, namespace: bytes, key: bytes) -> tuple[int, int]:
         """How much of `key` is on the device, and an id that owns all of that."""
-        path = self._owned.match(salt, key)
+        path = self._owned.match(namespace, key)
         return (path[-1][0], next(iter(path[-1][1]))) if path else (0, -1)
 
     def _free_cells(self) -> int:
@@ -126,15 +126,15 @@ class SharedCells(ReusingCache):
     def _publish_what_helps(self, sequence: Sequence, key: bytes) -> int:
         """Returns how much of `key` running sequences then hold."""
         # Idle cells do not count here, or a running twin of them would be claimed twice.
-        length = self._claimed.match_length(sequence.salt, key)
+        length = self._claimed.match_length(sequence.namespace, key)
         for other, published in list(self._running.items()):
             if (
                 published.length <= length < min(other.computed, sequence.first_output)
-                and other.salt == sequence.salt
+                and other.namespace == sequence.namespace
                 and other.tokens[length] == sequence.tokens[length]
             ):
                 self._publish(other)
-                length = self._claimed.match_length(sequence.salt, key)
+                length = self._claimed.match_length(sequence.namespace, key)
         return length
 
     def _publish(self, sequence: Sequence) -> None:
@@ -142,7 +142,7 @@ class SharedCells(ReusingCache):
         if sequence.computed == start:
             return
         key = pack(sequence.tokens[: sequence.computed])
-        end, owner = self._longest(sequence.salt, key)
+        end, owner = self._longest(sequence.namespace, key)
         if end > start:  # computed twice: give up ours, so that the count of cells stays exact
             self._memory.remove(sequence.slot, start, end)
             self._memory.copy(owner, sequence.slot, start, end)
@@ -151,7 +151,8 @@ class SharedCells(ReusingCache):
 
     def _register(self, sequence: Sequence, key: bytes) -> None:
         nodes = (
-            tree.add(sequence.salt, key, sequence.slot) for tree in (self._owned, self._claimed)
+            tree.add(sequence.namespace, key, sequence.slot)
+            for tree in (self._owned, self._claimed)
         )
         published = self._running[sequence] = _Published(key, *nodes)
         self._published_tokens += published.length
@@ -163,7 +164,7 @@ class SharedCells(ReusingCache):
         self._claimed.remove(published.claim, sequence.slot)
 
     def _keep(self, sequence: Sequence, key: bytes) -> None:
-        salt, path = sequence.salt, self._owned.match(sequence.salt, key)
+        namespace, path = sequence.namespace, self._owned.match(sequence.namespace, key)
         if longer := [owner for owner in path[-1][1] if owner in self._idle]:
             self._idle.move_to_end(longer[0])
             return
@@ -173,33 +174,33 @@ class SharedCells(ReusingCache):
         if self._idle and not self._spare_ids:
             self._evict_oldest(self._least_saved)
         if not self._spare_ids:
-            self._spill(sequence.slot, salt, key, self._least_saved)
+            self._spill(sequence.slot, namespace, key, self._least_saved)
             return
         owner = self._spare_ids.pop()
         self._memory.copy(sequence.slot, owner, 0, sequence.computed)
-        node = self._owned.add(salt, key, owner)
-        self._idle[owner] = _Idle(salt, key, node, self._ledger.add(salt, key))
+        node = self._owned.add(namespace, key, owner)
+        self._idle[owner] = _Idle(namespace, key, node, self._events.add(namespace, key))
 
     def _evict_oldest(self, least_saved: int = 0) -> None:
         owner, idle = self._idle.popitem(last=False)
-        self._spill(owner, idle.salt, idle.key, least_saved)
+        self._spill(owner, idle.namespace, idle.key, least_saved)
         self._forget(owner, idle)
 
     def _forget(self, owner: int, idle: _Idle) -> None:
         self._memory.remove(owner)
         self._owned.remove(idle.node, owner)
-        self._ledger.remove(idle.number)
+        self._events.remove(idle.number)
         self._spare_ids.append(owner)
 
-    def _spill(self, owner: int, salt: bytes, key: bytes, least: int) -> None:
+    def _spill(self, owner: int, namespace: bytes, key: bytes, least: int) -> None:
         """Save the cells that only `owner` has, if there are `least` and they are not saved yet."""
         if not self._store.is_enabled:
             return
-        shared = [end for end, owners in self._owned.match(salt, key) if len(owners) > 1]
+        shared = [end for end, owners in self._owned.match(namespace, key) if len(owners) > 1]
         gaps, start = [], max(shared, default=0)
         if len(key) // TOKEN_BYTES - start < least:
             return
-        saved, cursor = self._store.tree.match(salt, key), 0
+        saved, cursor = self._store.tree.match(namespace, key), 0
         for end, snapshots in saved:
             if snapshots and end > start:
                 if cursor > start:
@@ -214,14 +215,14 @@ class SharedCells(ReusingCache):
             self._memory.copy(owner, self._scratch, start, end)
             state = self._memory.save(self._scratch)
             self._memory.remove(self._scratch)
-            self._store.put(Label(salt, key[: end * TOKEN_BYTES], start), state)
+            self._store.put(Label(namespace, key[: end * TOKEN_BYTES], start), state)
         for snapshot in reversed(earlier):  # a stretch is of no use without those before it
             self._store.touch(snapshot)
 
-    def _chain(self, salt: bytes, key: bytes, start: int) -> list[tuple[Snapshot, int]]:
+    def _chain(self, namespace: bytes, key: bytes, start: int) -> list[tuple[Snapshot, int]]:
         """The snapshots that carry `key` on from `start`, each with how far it does."""
         chain: list[tuple[Snapshot, int]] = []
-        for end, snapshots in self._store.tree.match(salt, key):
+        for end, snapshots in self._store.tree.match(namespace, key):
             if end <= start:
                 continue
             if not snapshots:
@@ -244,6 +245,6 @@ class SharedCells(ReusingCache):
             return False
         self._memory.copy(self._scratch, sequence.slot, sequence.computed, end)
         self._memory.remove(self._scratch)
-        self._ledger.hits[tier] += end - sequence.computed
+        self._events.hits[tier] += end - sequence.computed
         sequence.computed = end
         return True

@@ -9,7 +9,7 @@ from tokenloom.protocol import limits
 from tokenloom.runtime.prefix_tree import TOKEN_BYTES, Node, PrefixTree
 from tokenloom.worker.backend import State
 from tokenloom.worker.cache.disk import Disk, Label
-from tokenloom.worker.cache.events import Ledger
+from tokenloom.worker.cache.events import CacheEvents
 
 
 @dataclass(eq=False, slots=True)
@@ -56,10 +56,10 @@ class _Tier:
 
 
 class Store:
-    def __init__(self, ledger: Ledger, host_bytes: int, disk: Disk | None = None) -> None:
+    def __init__(self, events: CacheEvents, host_bytes: int, disk: Disk | None = None) -> None:
         self.tree = PrefixTree[Snapshot]()
         self.disk = disk
-        self._ledger = ledger
+        self._events = events
         self._in_host = _Tier(host_bytes)
         self._on_disk = _Tier(disk.capacity if disk else 0)
         for path, label, size in disk.scan() if disk else ():
@@ -102,7 +102,7 @@ class Store:
             self.disk.delete(snapshot.path)
         snapshot.state = snapshot.path = None
         self.tree.remove(snapshot.node, snapshot, snapshot.label.start)
-        self._ledger.remove(snapshot.number)
+        self._events.remove(snapshot.number)
 
     def clear(self) -> None:
         for snapshot in [*self._in_host.snapshots, *self._on_disk.snapshots]:
@@ -121,8 +121,8 @@ class Store:
             self.disk.close()
 
     def _index(self, label: Label, size: int) -> Snapshot:
-        snapshot = Snapshot(label, size, self._ledger.add(*label))
-        snapshot.node = self.tree.add(label.salt, label.key, snapshot, label.start)
+        snapshot = Snapshot(label, size, self._events.add(*label))
+        snapshot.node = self.tree.add(label.namespace, label.key, snapshot, label.start)
         return snapshot
 
     def _shrink(self) -> None:

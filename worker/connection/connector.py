@@ -23,7 +23,7 @@ _LOOKUP_SECONDS = 2.0
 Dial = Callable[[str, Callable[[], bool]], Link]
 
 
-class Joiner:
+class Connector:
     def __init__(self, dial: Dial) -> None:
         self.wake = sockets.Wake()  # for each arrival
         self._dial = dial

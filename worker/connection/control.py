@@ -52,7 +52,7 @@ class Controller:
             yield self._spell(call, reply)
 
     def reset(self) -> None:
-        """Its frontend is gone, and must not leave the others paused."""
+        """Its gateway is gone, and must not leave the others paused."""
         if self._has_paused:
             self._resume()
 

@@ -1,4 +1,4 @@
-"""One frontend's messages to and from the engine. No sockets and no clock."""
+"""One gateway's messages to and from the engine. No sockets and no clock."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ _HEARTBEAT_SECONDS = 1.0
 _decode_text = Decoder[str](str)
 
 
-class Session:
+class MessageHandler:
     def __init__(
         self,
         engine: Engine,
@@ -30,9 +30,9 @@ class Session:
         self._index = index
         self._send = send
         self._is_our_router = is_our_router
-        self._frontend = engine.attach(takes_reports=is_our_router)
+        self._gateway = engine.attach(takes_reports=is_our_router)
         self._last_said = 0.0
-        self._called_for: list[str] = []
+        self._liveness_checks: list[str] = []
 
     def handle(self, frames: list[bytes]) -> None:
         """Raises `MalformedFrame`, or `StartupError` if the router will not have us."""
@@ -41,27 +41,27 @@ class Session:
                 request = decode_request(payload)
                 if request.rid is None or len(request.rid) > limits.MAX_RID_LENGTH:
                     raise MalformedFrame("a request has no id, or too long a one")
-                self._engine.add(self._frontend, request.rid, request)
+                self._engine.add(self._gateway, request.rid, request)
             case [MessageType.ABORT, payload, *_]:
-                self._engine.abort(self._frontend, decode_abort(payload))
+                self._engine.abort(self._gateway, decode_abort(payload))
             case [MessageType.CONTROL, payload, *_]:
                 self.controller.handle(decode_control(payload))
             case [MessageType.REFUSE, payload] if self._is_our_router:
                 raise StartupError(f"the router refused this worker: {_decode_text(payload)}")
             case [MessageType.DRAIN, *_] if self._is_our_router:
                 self.is_drained = True
-            case [MessageType.ROLL_CALL, payload] if self._is_our_router:
-                self._called_for.append(_decode_text(payload))
+            case [MessageType.LIVENESS_CHECK, payload] if self._is_our_router:
+                self._liveness_checks.append(_decode_text(payload))
             case _:
                 raise MalformedFrame("unknown message type")
 
     def flush(self, now: float, only_if_urgent: bool = False) -> bool:
         """Send what is due. True if that included a frame."""
         # Reports go first, so that the router knows where a chat is cached before its next turn.
-        is_quiet = bool(self._frontend.requests) and now - self._last_said > _HEARTBEAT_SECONDS
-        while self._report(even_without_news=is_quiet or bool(self._called_for)):
+        is_quiet = bool(self._gateway.requests) and now - self._last_said > _HEARTBEAT_SECONDS
+        while self._report(force=is_quiet or bool(self._liveness_checks)):
             is_quiet, self._last_said = False, now
-        frame = self._engine.take_frame(self._frontend, only_if_urgent)
+        frame = self._engine.take_frame(self._gateway, only_if_urgent)
         if frame is not None:
             frame.engine_index, self._last_said = self._index, now
             payload = encode(frame)
@@ -77,23 +77,21 @@ class Session:
         return frame is not None
 
     def warn_of_long_step(self, seconds: float) -> None:
-        self._report(even_without_news=True, busy_seconds=seconds)
+        self._report(force=True, busy_seconds=seconds)
 
     def announce_leaving(self) -> bool:
-        """False if this frontend cannot take the requests over."""
-        return self._report(even_without_news=True, is_leaving=True)
+        """False if this gateway cannot take the requests over."""
+        return self._report(force=True, is_leaving=True)
 
     def close(self) -> None:
-        self._engine.detach(self._frontend)
+        self._engine.detach(self._gateway)
         self.controller.reset()
 
-    def _report(
-        self, even_without_news: bool, busy_seconds: float = 0.0, is_leaving: bool = False
-    ) -> bool:
-        report = self._engine.take_report(self._frontend, even_without_news)
+    def _report(self, force: bool, busy_seconds: float = 0.0, is_leaving: bool = False) -> bool:
+        report = self._engine.take_report(self._gateway, force)
         if report is not None:
             report.engine_index = self._index
             report.busy_seconds, report.is_leaving = busy_seconds, is_leaving
-            report.called_for, self._called_for = self._called_for, []
+            report.liveness_checks, self._liveness_checks = self._liveness_checks, []
             self._send(encode(report))
         return report is not None

@@ -1,4 +1,4 @@
-"""The worker's connection to one frontend, from the handshake until it closes."""
+"""The worker's connection to one gateway, from the handshake until it closes."""
 
 import logging
 from collections.abc import Callable
@@ -31,7 +31,7 @@ _decode_init = Decoder[HandshakeInit](HandshakeInit)
 
 
 class LinkLost(Exception):
-    """The frontend is gone, and has forgotten our requests."""
+    """The gateway is gone, and has forgotten our requests."""
 
 
 class Link:
@@ -44,7 +44,7 @@ class Link:
         names: WorkerFacts | UnsetType = UNSET,
         is_wanted: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Wait for a frontend at `address`, for as long as it is wanted, and register with it."""
+        """Wait for a gateway at `address`, for as long as it is wanted, and register with it."""
         self._identity = engine_identity(index)
         self._key = key
         init = self._shake_hands(address, names, is_wanted)
@@ -69,7 +69,7 @@ class Link:
     def receive(self, wait_ms: int) -> list[bytes] | None:
         """The next message, if one comes in time. -1 waits for ever."""
         if self.is_stuck:
-            # Leaving tells the frontend that its requests are lost. Dropping a frame would not.
+            # Leaving tells the gateway that its requests are lost. Dropping a frame would not.
             raise LinkLost("it has stopped reading")
         ready = self._waiter.wait(wait_ms)
         if not ready:

@@ -10,17 +10,17 @@ from tokenloom.protocol.engine.reports import Totals, WorkerReport
 from tokenloom.protocol.engine.requests import TokenizedGenerateReqInput
 from tokenloom.protocol.errors import ABANDONED_STATUS, InvalidRequest, Overloaded, TokenloomError
 from tokenloom.protocol.request_ids import log_request
-from tokenloom.worker.cache.events import Ledger, News
-from tokenloom.worker.engine.request_factory import Intake
+from tokenloom.worker.cache.events import CacheEvents, Subscription
+from tokenloom.worker.engine.request_factory import RequestFactory
 from tokenloom.worker.engine.step import Stepper
 from tokenloom.worker.scheduling.request import Request
 
 
-class Frontend:
+class Gateway:
     """One router's or gateway's requests, and what it has yet to be told."""
 
-    def __init__(self, news: News | None) -> None:
-        self.news = news  # None for one that takes no reports
+    def __init__(self, subscription: Subscription | None) -> None:
+        self.subscription = subscription  # None for one that takes no reports
         self.requests: dict[str, Request] = {}
         self.frame = BatchTokenIDOutSlim.empty()
         self.due: dict[Request, None] = {}  # running, with tokens for the next frame
@@ -29,15 +29,15 @@ class Frontend:
 
 
 class Engine:
-    def __init__(self, stepper: Stepper, intake: Intake, ledger: Ledger) -> None:
+    def __init__(self, stepper: Stepper, factory: RequestFactory, events: CacheEvents) -> None:
         self.stepper = stepper
         self.starts_requests = True
         self.decodes = True
         self._scheduler = stepper.scheduler
-        self._intake = intake
-        self._ledger = ledger
-        self._frontends: list[Frontend] = []
-        self._owners: dict[Request, Frontend] = {}
+        self._factory = factory
+        self._events = events
+        self._gateways: list[Gateway] = []
+        self._owners: dict[Request, Gateway] = {}
         self._unstarted: dict[Request, None] = {}  # held by a pause, or by their grammar
         self._stepped: dict[Request, None] = {}  # since the last frame, which is when it matters
 
@@ -53,39 +53,39 @@ class Engine:
     def is_drained(self) -> bool:
         return not self._scheduler.has_work
 
-    def attach(self, takes_reports: bool) -> Frontend:
-        self._frontends.append(Frontend(self._ledger.subscribe() if takes_reports else None))
-        return self._frontends[-1]
+    def attach(self, takes_reports: bool) -> Gateway:
+        self._gateways.append(Gateway(self._events.subscribe() if takes_reports else None))
+        return self._gateways[-1]
 
-    def detach(self, frontend: Frontend) -> None:
-        self.abort(frontend, list(frontend.requests))
-        self._frontends.remove(frontend)
-        if frontend.news is not None:
-            self._ledger.unsubscribe(frontend.news)
+    def detach(self, gateway: Gateway) -> None:
+        self.abort(gateway, list(gateway.requests))
+        self._gateways.remove(gateway)
+        if gateway.subscription is not None:
+            self._events.unsubscribe(gateway.subscription)
 
-    def add(self, frontend: Frontend, rid: str, message: TokenizedGenerateReqInput) -> None:
+    def add(self, gateway: Gateway, rid: str, message: TokenizedGenerateReqInput) -> None:
         try:
-            if rid in frontend.requests:
+            if rid in gateway.requests:
                 raise InvalidRequest("duplicate id: a request with this rid is running")
             if len(self._owners) >= limits.MAX_WORKER_REQUESTS:
                 raise Overloaded(f"the worker is full, with {len(self._owners)} requests")
-            request = frontend.requests[rid] = self._intake.accept(rid, message)
-            self._owners[request] = frontend
+            request = gateway.requests[rid] = self._factory.accept(rid, message)
+            self._owners[request] = gateway
             self._unstarted[request] = None
         except TokenloomError as error:
-            frontend.frame.add_row(rid, [], FinishDetails.of_error(error), len(message.input_ids))
+            gateway.frame.add_row(rid, [], FinishDetails.of_error(error), len(message.input_ids))
 
-    def abort(self, frontend: Frontend, rids: list[str]) -> None:
+    def abort(self, gateway: Gateway, rids: list[str]) -> None:
         for rid in rids:
-            if request := frontend.requests.get(rid):
-                self._abort(request, "aborted by the frontend")
+            if request := gateway.requests.get(rid):
+                self._abort(request, "aborted by the gateway")
 
     def abort_all(self, reason: str) -> None:
         for request in list(self._owners):
             self._abort(request, reason)
 
     def flush_caches(self) -> None:
-        self._intake.grammars.clear()
+        self._factory.grammars.clear()
         self._scheduler.release_finished()
         self._scheduler.cache.clear()
 
@@ -102,23 +102,21 @@ class Engine:
             for request in [request for request in stepped if request.finish]:
                 self._note_progress(request)
 
-    def take_report(
-        self, frontend: Frontend, even_without_news: bool = False
-    ) -> WorkerReport | None:
+    def take_report(self, gateway: Gateway, force: bool = False) -> WorkerReport | None:
         """One follows every ending, and every change in the cache or in the room that we have."""
-        if frontend.news is None:
+        if gateway.subscription is None:
             return None
-        slots, others = self._scheduler.slots, len(self._owners) - len(frontend.requests)
-        room = self._scheduler.out_of_kv, max(slots - others, slots // len(self._frontends), 1)
-        if not (even_without_news or frontend.news or room != frontend.reported):
+        slots, others = self._scheduler.slots, len(self._owners) - len(gateway.requests)
+        room = self._scheduler.out_of_kv, max(slots - others, slots // len(self._gateways), 1)
+        if not (force or gateway.subscription or room != gateway.reported):
             return None
-        frontend.reported = room
+        gateway.reported = room
         return WorkerReport(
-            0, *frontend.news.take(), self.stepper.pace.speed, self._totals(), *room
+            0, *gateway.subscription.take(), self.stepper.costs.speed, self._totals(), *room
         )
 
     def take_frame(
-        self, frontend: Frontend, only_if_urgent: bool = False
+        self, gateway: Gateway, only_if_urgent: bool = False
     ) -> BatchTokenIDOutSlim | None:
         """All that has happened since the last frame, if anything has.
 
@@ -127,14 +125,14 @@ class Engine:
         for request in self._stepped:
             self._note_progress(request)
         self._stepped.clear()
-        frame = frontend.frame
-        if not frame.rids and (not frontend.due or (only_if_urgent and not frontend.is_urgent)):
+        frame = gateway.frame
+        if not frame.rids and (not gateway.due or (only_if_urgent and not gateway.is_urgent)):
             return None
-        for request in frontend.due:
+        for request in gateway.due:
             request.report(frame)
-        frontend.due.clear()
-        frontend.is_urgent = False
-        frontend.frame = BatchTokenIDOutSlim.empty()
+        gateway.due.clear()
+        gateway.is_urgent = False
+        gateway.frame = BatchTokenIDOutSlim.empty()
         frame.num_running = len(self._scheduler.running)
         frame.num_waiting = len(self._owners) - frame.num_running
         frame.kv_active_pages = self._scheduler.kv_used
@@ -149,14 +147,14 @@ class Engine:
             "kv_active_pages": scheduler.kv_used,
             "kv_total_pages": scheduler.kv_tokens,
             "steps": self.stepper.steps,
-            "grammars_compiled": self._intake.grammars.compiled,
+            "grammars_compiled": self._factory.grammars.compiled,
             **msgspec.to_builtins(self._totals()),
         }
 
     def _totals(self) -> Totals:
         stepper = self.stepper
         totals = Totals(
-            stepper.prefilled_tokens, dict(self._ledger.hits), self._scheduler.preemptions
+            stepper.prefilled_tokens, dict(self._events.hits), self._scheduler.preemptions
         )
         if speculator := stepper.speculator:
             totals.spec_verify_ct = speculator.rounds
@@ -183,13 +181,13 @@ class Engine:
 
     def _note_progress(self, request: Request) -> None:
         if request.finish:
-            frontend = self._owners.pop(request)
-            del frontend.requests[request.rid]
-            frontend.due.pop(request, None)
-            frontend.reported = None
+            gateway = self._owners.pop(request)
+            del gateway.requests[request.rid]
+            gateway.due.pop(request, None)
+            gateway.reported = None
             self._unstarted.pop(request, None)
             self._stepped.pop(request, None)
-            request.report(frontend.frame)
+            request.report(gateway.frame)
             log_request(
                 "generated",
                 request.rid,
@@ -198,6 +196,6 @@ class Engine:
                 cached_tokens=request.cached or 0,
             )
         elif request.is_due:
-            frontend = self._owners[request]
-            frontend.due[request] = None
-            frontend.is_urgent |= request.is_urgent
+            gateway = self._owners[request]
+            gateway.due[request] = None
+            gateway.is_urgent |= request.is_urgent

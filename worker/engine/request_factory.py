@@ -24,7 +24,7 @@ _UNSUPPORTED = (
 _SPLIT_PREFILL = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 
 
-class Intake:
+class RequestFactory:
     def __init__(self, tokenizer: Tokenizer, max_model_len: int, engine_index: int) -> None:
         self.tokenizer = tokenizer
         self.grammars = GrammarCompiler(tokenizer)
@@ -59,11 +59,9 @@ class Intake:
             raise InvalidRequest(f"data_parallel_rank is not this worker's, {self._engine_index}")
         params, prompt = message.sampling_params, message.input_ids
         if params.n != 1:
-            raise InvalidRequest(f"n must be 1 on a worker, not {params.n}; the frontend fans out")
+            raise InvalidRequest(f"n must be 1 on a worker, not {params.n}; the gateway fans out")
         if params.stop_strings:
-            raise InvalidRequest(
-                "stop and stop_strs are the frontend's work; a worker sees no text"
-            )
+            raise InvalidRequest("stop and stop_strs are the gateway's work; a worker sees no text")
         validation.check_sampling(params, PROMPT_LENGTH_PARAMETER)
         length = (params.custom_params or {}).get(PROMPT_LENGTH_PARAMETER, len(prompt))
         is_scored = message.logprob_start_len >= 0

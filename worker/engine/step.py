@@ -9,7 +9,7 @@ from tokenloom.worker.backend import Backend, Batch, DeviceSampler
 from tokenloom.worker.engine.step_sampling import StepSampling
 from tokenloom.worker.errors import DecodeError, NoKvCacheSlot
 from tokenloom.worker.sampling.sampler import Sampler
-from tokenloom.worker.scheduling.cost_model import Pace
+from tokenloom.worker.scheduling.cost_model import CostModel
 from tokenloom.worker.scheduling.request import Request
 from tokenloom.worker.scheduling.scheduler import Scheduler, Span
 from tokenloom.worker.speculation.proposer import Drafts
@@ -25,14 +25,14 @@ class Stepper:
         self,
         backend: Backend,
         scheduler: Scheduler[Request],
-        pace: Pace,
+        costs: CostModel,
         sampler: Sampler,
         speculator: Speculator | None = None,
         device_sampler: DeviceSampler | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.scheduler = scheduler
-        self.pace = pace
+        self.costs = costs
         self.speculator = speculator
         self.steps = 0
         self.prefilled_tokens = 0
@@ -47,15 +47,15 @@ class Stepper:
 
     def step(self) -> list[Request]:
         """The requests that took part. Those that have finished are no longer running."""
-        spans = self.scheduler.schedule(self.pace.chunking())
+        spans = self.scheduler.schedule(self.costs.chunking())
         if not spans:
             return []
         spans.sort(key=_slot)  # with a stream for each slot, any other order costs extra passes
-        drafts = self.speculator.draft(spans, self.scheduler, self.pace) if self.speculator else {}
+        drafts = self.speculator.draft(spans, self.scheduler, self.costs) if self.speculator else {}
         started = self._clock()
         batch = _batch(spans, drafts)
         sampling = StepSampling(self._sampler, self._device_sampler, spans, drafts, batch)
-        at_worst = self.pace.longest_plausible(len(batch.tokens), max(batch.positions))
+        at_worst = self.costs.longest_plausible(len(batch.tokens), max(batch.positions))
         if at_worst > _LONG_STEP_SECONDS and self.before_long_step:
             self.before_long_step(at_worst)
         prompt_rows = 0
@@ -77,7 +77,7 @@ class Stepper:
         sampling.draw(logits)
         self.steps += 1
         self.prefilled_tokens += prompt_rows
-        self.pace.record(len(batch.tokens), prompt_rows > 0, self._clock() - started, bool(drafts))
+        self.costs.record(len(batch.tokens), prompt_rows > 0, self._clock() - started, bool(drafts))
         if self.speculator:
             self.speculator.learn(spans, drafts)
         self._settle(spans, drafts)

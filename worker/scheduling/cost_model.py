@@ -17,7 +17,7 @@ _ANCHOR_ROWS = (1, 8)
 _ANCHOR_WEIGHT = 3.0  # in steps
 
 
-class Pace:
+class CostModel:
     """A step takes `speed.step`, and so much for each row."""
 
     def __init__(

@@ -5,7 +5,7 @@ from collections import deque
 from tokenloom.models.tokenizer import Tokenizer
 from tokenloom.protocol import limits
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
-from tokenloom.protocol.engine.reports import PROMPT_LENGTH_PARAMETER, salt_of
+from tokenloom.protocol.engine.reports import PROMPT_LENGTH_PARAMETER, cache_namespace
 from tokenloom.protocol.engine.requests import (
     TokenizedGenerateReqInput,
     seed_from,
@@ -28,7 +28,7 @@ from tokenloom.worker.sampling.sampler import (
 from tokenloom.worker.scheduling.thinking import ThinkingBudget
 from tokenloom.worker.sequence import Sequence
 
-# Nobody is watching an unstreamed answer, but a frontend still has stop strings to look for.
+# Nobody is watching an unstreamed answer, but a gateway still has stop strings to look for.
 _UNSTREAMED_INTERVAL = 16
 
 
@@ -36,7 +36,7 @@ class Request(Sequence):
     def __init__(
         self, rid: str, message: TokenizedGenerateReqInput, max_model_len: int, model: Tokenizer
     ) -> None:
-        super().__init__(message.input_ids, salt_of(message.sampling_params.custom_params))
+        super().__init__(message.input_ids, cache_namespace(message.sampling_params.custom_params))
         self.params = params = message.sampling_params
         self.rid = rid
         self.finish: FinishDetails | None = None

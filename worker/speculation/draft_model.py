@@ -60,7 +60,7 @@ class DraftModelProposer(ContextProposer):
         """A slot's last request may have begun like this one, as a chat's last turn does."""
         slot = self._slots[request.slot]
         if slot.request is not request:
-            if slot.request and slot.request.salt != request.salt:
+            if slot.request and slot.request.namespace != request.namespace:
                 self._wipe(request.slot)
             slot.request, slot.agreed = request, 0
         ours, theirs = slot.tokens[slot.agreed :], request.tokens[slot.agreed : len(slot.tokens)]

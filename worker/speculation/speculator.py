@@ -4,7 +4,7 @@ import logging
 
 from tokenloom.protocol.engine.reports import Speed
 from tokenloom.protocol.errors import TokenloomError
-from tokenloom.worker.scheduling.cost_model import Pace
+from tokenloom.worker.scheduling.cost_model import CostModel
 from tokenloom.worker.scheduling.request import Request
 from tokenloom.worker.scheduling.scheduler import Scheduler, Span
 from tokenloom.worker.speculation.planner import Planner
@@ -26,7 +26,7 @@ class Speculator:
         self._probing_seconds = 0.0
 
     def draft(
-        self, spans: list[Span[Request]], scheduler: Scheduler[Request], pace: Pace
+        self, spans: list[Span[Request]], scheduler: Scheduler[Request], costs: CostModel
     ) -> Drafts:
         self._offers = {}
         proposer, speed = self._proposer, self._speed
@@ -36,8 +36,8 @@ class Speculator:
             self._collect_offers(proposer, spans)
             if not self._offers:
                 return {}
-            rows, uneven = scheduler.spare_rows(spans), pace.uneven_row_seconds(spans)
-            lengths = self._choose(proposer, len(spans), rows, uneven, pace.draft_seconds)
+            rows, uneven = scheduler.spare_rows(spans), costs.uneven_row_seconds(spans)
+            lengths = self._choose(proposer, len(spans), rows, uneven, costs.draft_seconds)
             if not lengths:
                 return {}
             scheduler.reserve_extra(spans, sum(lengths.values()))

@@ -9,7 +9,7 @@ from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.base import KvCache
 from tokenloom.worker.cache.checkpoints import Checkpoints
 from tokenloom.worker.cache.disk import Disk
-from tokenloom.worker.cache.events import Ledger
+from tokenloom.worker.cache.events import CacheEvents
 from tokenloom.worker.cache.idle_slots import IdleSlots
 from tokenloom.worker.cache.shared_cells import SharedCells
 from tokenloom.worker.cache.store import Store
@@ -40,7 +40,7 @@ def keeps_idle_cells(context: Context, config: WorkerConfig, own_attention: bool
 
 
 def open_cache(
-    context: Context, head: Context | None, config: WorkerConfig, pooled: bool, ledger: Ledger
+    context: Context, head: Context | None, config: WorkerConfig, pooled: bool, events: CacheEvents
 ) -> KvCache:
     memory: Memory = MirroredMemory(context.memory, head.memory) if head else context.memory
     if not config.prefix_cache:
@@ -56,7 +56,7 @@ def open_cache(
     disk = None
     if config.kv_disk:
         disk = Disk(config.kv_disk, _fingerprint(context, head), config.kv_disk_mb << 20)
-    store, shape, model = Store(ledger, host_bytes, disk), context.shape, context.model
+    store, shape, model = Store(events, host_bytes, disk), context.shape, context.model
     keeps_slots = pooled and model.has_partial_state
     kind = "idle slots" if keeps_slots else "checkpoints"
     kind = ("pooled" if pooled else "compact") if shape.shares_cells else kind
@@ -64,11 +64,11 @@ def open_cache(
     least = 0 if disk else _least_saved(context)
     if keeps_slots:
         window = model.window if model.rewinds_freely else 0
-        return IdleSlots(memory, store, ledger, shape.kv_tokens, window, least, cells_stay)
+        return IdleSlots(memory, store, events, shape.kv_tokens, window, least, cells_stay)
     if not shape.shares_cells:
-        return Checkpoints(memory, store, ledger, least) if store.is_enabled else KvCache(memory)
+        return Checkpoints(memory, store, events, least) if store.is_enabled else KvCache(memory)
     spare_ids = range(shape.batch_ids, MAX_SEQUENCE_IDS) if pooled else ()
-    return SharedCells(memory, store, ledger, shape.kv_tokens, shape.slots, spare_ids, least)
+    return SharedCells(memory, store, events, shape.kv_tokens, shape.slots, spare_ids, least)
 
 
 def _is_remote(context: Context) -> bool:

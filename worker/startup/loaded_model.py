@@ -15,10 +15,10 @@ from tokenloom.protocol.engine.handshake import HandshakeInit, ReadyResponse, Wo
 from tokenloom.protocol.errors import StartupError
 from tokenloom.runtime.lifecycle import worker_name
 from tokenloom.worker.backend import Backend
-from tokenloom.worker.cache.events import Ledger
+from tokenloom.worker.cache.events import CacheEvents
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.engine.engine import Engine
-from tokenloom.worker.engine.request_factory import Intake
+from tokenloom.worker.engine.request_factory import RequestFactory
 from tokenloom.worker.engine.step import Stepper
 from tokenloom.worker.llama.buffers import describe_footprint
 from tokenloom.worker.llama.context import Context, ContextShape
@@ -28,7 +28,7 @@ from tokenloom.worker.llama.model import Model
 from tokenloom.worker.llama.sampler import open_sampler
 from tokenloom.worker.plugins.host import PluginHost, TensorTap
 from tokenloom.worker.plugins.loading import load_plugin
-from tokenloom.worker.scheduling.cost_model import Pace
+from tokenloom.worker.scheduling.cost_model import CostModel
 from tokenloom.worker.scheduling.request import Request
 from tokenloom.worker.scheduling.scheduler import Scheduler
 from tokenloom.worker.speculation.speculator import Speculator
@@ -72,8 +72,8 @@ class LoadedModel:
         own_attention = has_own_attention(context)
         pooled = keeps_idle_cells(context, config, own_attention)
         proposer, head = open_proposer(context, config, speed)
-        ledger = Ledger()
-        cache = open_cache(context, head, config, pooled, ledger)
+        events = CacheEvents()
+        cache = open_cache(context, head, config, pooled, events)
         backend: Backend = context
         if plugins:
             backend = PluginHost(context, plugins, tap, model.is_recurrent or not shape.unified)
@@ -83,12 +83,14 @@ class LoadedModel:
             Scheduler[Request](
                 cache, shape.slots, shape.kv_tokens, shape.batch_tokens, shape.scored_rows
             ),
-            Pace(speed, config.max_pause_ms / 1000, cells_per_row, own_attention),
+            CostModel(speed, config.max_pause_ms / 1000, cells_per_row, own_attention),
             open_sampler(context, context.vocabulary_size),
             Speculator(proposer, speed, config.draft_tokens) if proposer else None,
             TopTokensOnDevice(context) if config.device_sampling else None,
         )
-        self.engine = Engine(stepper, Intake(model.tokenizer, self._max_model_len, index), ledger)
+        self.engine = Engine(
+            stepper, RequestFactory(model.tokenizer, self._max_model_len, index), events
+        )
         return_freed_memory()
 
     def ready_response(self, init: HandshakeInit | None = None) -> ReadyResponse:

@@ -17,7 +17,7 @@ _ABSENT_SECONDS = 30.0
 _PROBE_SECONDS, _PROBE_GAP_SECONDS = 0.5, 2.0
 
 
-class Keeper:
+class Restarter:
     def __init__(self, start: Callable[[], Child], needs: Sequence[str] = ()) -> None:
         """The child is not started again until something listens at each HOST:PORT it `needs`."""
         self._needs = needs

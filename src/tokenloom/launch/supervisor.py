@@ -13,14 +13,14 @@ import zmq
 
 from tokenloom.frontend.http.config import FrontendConfig
 from tokenloom.launch.commands import as_flags, check_alive, start_command
-from tokenloom.launch.restarter import MOST_FAILED_STARTS, Keeper
+from tokenloom.launch.restarter import MOST_FAILED_STARTS, Restarter
 from tokenloom.launch.worker_plans import plan_workers
 from tokenloom.protocol import limits
 from tokenloom.protocol.errors import RouterUnavailable, StartupError
 from tokenloom.protocol.transport import addresses, sockets
 from tokenloom.router.client.blocking import BlockingRouterClient
 from tokenloom.router.config import RouterConfig
-from tokenloom.router.sockets.workers import lane_addresses
+from tokenloom.router.sockets.workers import pair_addresses
 from tokenloom.runtime.lifecycle import worker_name
 from tokenloom.runtime.probe import is_healthy
 from tokenloom.worker.config import WorkerConfig
@@ -28,7 +28,7 @@ from tokenloom.worker.config import WorkerConfig
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-_POLLS_PER_ROLL_CALL = 30
+_POLLS_PER_HEALTH_CHECK = 30
 _NOT_FOR_THE_ROUTER = dict.fromkeys(["TOKENLOOM_MODEL", "TOKENLOOM_CHAT_TEMPLATE"])
 
 
@@ -46,24 +46,24 @@ def check_free(*wanted: str) -> None:
 @contextmanager
 def own_detokenizer(listen: str, key: Path | None) -> Iterator[None]:
     """For a router without a supervisor: one that is started again whenever it dies."""
-    keeper, stopping = _detokenizer(listen, key), threading.Event()
+    restarter, stopping = _detokenizer(listen, key), threading.Event()
 
     def keep() -> None:
         polls_alive = 0
         while not stopping.wait(_POLL_SECONDS):
-            polls_alive = polls_alive + 1 if keeper.child.process.poll() is None else 0
-            if polls_alive > _POLLS_PER_ROLL_CALL:
-                keeper.note(is_working=True, seconds=0)
-            keeper.check()
+            polls_alive = polls_alive + 1 if restarter.child.process.poll() is None else 0
+            if polls_alive > _POLLS_PER_HEALTH_CHECK:
+                restarter.note(is_working=True, seconds=0)
+            restarter.check()
 
-    thread = threading.Thread(target=keep, name="keeper", daemon=True)
+    thread = threading.Thread(target=keep, name="restarter", daemon=True)
     thread.start()
     try:
         yield
     finally:
         stopping.set()
         thread.join()
-        keeper.child.stop()
+        restarter.child.stop()
 
 
 class Supervisor:
@@ -73,9 +73,9 @@ class Supervisor:
         self._config = config
         self._frontend_config = frontend
         self._key = key
-        self._keepers: list[Keeper] = []  # in the order in which they started
-        self._workers: list[Keeper] = []
-        self._frontend: Keeper | None = None
+        self._restarters: list[Restarter] = []  # in the order in which they started
+        self._workers: list[Restarter] = []
+        self._frontend: Restarter | None = None
         self._client = BlockingRouterClient(addresses.dialable(config.listen), timeout=1, key=key)
 
     def run(self, model: Path, workers: int | None, config: WorkerConfig) -> None:
@@ -86,7 +86,7 @@ class Supervisor:
             flags = ("--no-detokenizer", *as_flags(self._config))
             self._router = self._keep("the router", "router", *flags, **_NOT_FOR_THE_ROUTER)
             self._detokenizer = _detokenizer(self._config.listen, self._key)
-            self._keepers.append(self._detokenizer)
+            self._restarters.append(self._detokenizer)
             if self._frontend_config:
                 self._start_frontend(self._frontend_config)
             # One at a time: each worker sees how much of the host's memory the others have left.
@@ -96,9 +96,9 @@ class Supervisor:
             log.info("ready at %s%s", self._config.listen, http)
             self._watch()
 
-    def _keep(self, name: str, *arguments: str, **variables: str | None) -> Keeper:
-        self._keepers.append(_keeper(name, self._key, *arguments, **variables))
-        return self._keepers[-1]
+    def _keep(self, name: str, *arguments: str, **variables: str | None) -> Restarter:
+        self._restarters.append(_restarter(name, self._key, *arguments, **variables))
+        return self._restarters[-1]
 
     def _start_frontend(self, config: FrontendConfig) -> None:
         flags = [f"--router={addresses.dialable(self._config.listen)}", "--insecure"]
@@ -112,11 +112,11 @@ class Supervisor:
         arguments += [f"--key={self._key}"] if self._key else []
         start = partial(start_command, f"worker {index}", *arguments, TOKENLOOM_PROBE=None)
         endpoints = [e for e in config.rpc_endpoints if e in (config.device_names or [e])]
-        self._workers.append(Keeper(start, needs=endpoints))
-        self._keepers.append(self._workers[-1])
+        self._workers.append(Restarter(start, needs=endpoints))
+        self._restarters.append(self._workers[-1])
         while True:
-            check_alive(keeper.child for keeper in self._keepers)
-            if self._call_the_roll(seconds=0) and all(each.has_worked for each in self._keepers):
+            check_alive(restarter.child for restarter in self._restarters)
+            if self._check_health(seconds=0) and all(each.has_worked for each in self._restarters):
                 return
             time.sleep(_POLL_SECONDS)
 
@@ -125,20 +125,20 @@ class Supervisor:
         while True:
             time.sleep(_POLL_SECONDS)
             polls += 1
-            for keeper in self._keepers:
-                keeper.check()
-            lost = [keeper for keeper in self._keepers if keeper.has_given_up]
-            vital = [keeper for keeper in lost if keeper not in self._workers]
+            for restarter in self._restarters:
+                restarter.check()
+            lost = [restarter for restarter in self._restarters if restarter.has_given_up]
+            vital = [restarter for restarter in lost if restarter not in self._workers]
             if vital or len(lost) == len(self._workers):
                 name = (vital or lost)[0].child.name
                 raise StartupError(f"{name} failed to start {MOST_FAILED_STARTS} times in a row")
-            is_starting = not all(each.has_worked or each.has_given_up for each in self._keepers)
-            if is_starting or polls >= _POLLS_PER_ROLL_CALL:
-                self._call_the_roll(polls * _POLL_SECONDS)
+            is_starting = not all(each.has_worked or each.has_given_up for each in self._restarters)
+            if is_starting or polls >= _POLLS_PER_HEALTH_CHECK:
+                self._check_health(polls * _POLL_SECONDS)
                 polls = 0
 
-    def _call_the_roll(self, seconds: float) -> bool:
-        """Tell each keeper whether its child is doing its job. True if the cluster is ready."""
+    def _check_health(self, seconds: float) -> bool:
+        """Tell each restarter whether its child is doing its job. True if the cluster is ready."""
         router, detokenizer, workers = self._router, self._detokenizer, self._workers
         if self._frontend and (http := self._frontend_config):
             self._frontend.note(is_healthy(http.host, http.port), seconds)
@@ -150,30 +150,32 @@ class Supervisor:
         router.note(True, seconds)
         detokenizer.note(status.detokenizers > 0, seconds)
         working = {each.name for each in status.workers if not each.is_stalled}
-        for keeper in workers:
-            keeper.note(worker_name(keeper.child.process.pid) in working, seconds)
+        for restarter in workers:
+            restarter.note(worker_name(restarter.child.process.pid) in working, seconds)
         return status.ready
 
     def _stop_all(self) -> None:
         # The router after its workers, or they would rejoin, and before the detokenizer, or it
         # would report a loss.
-        for keeper in filter(None, (self._frontend, *self._workers)):
-            keeper.child.process.terminate()
-        for keeper in self._keepers:
-            keeper.child.stop()
+        for restarter in filter(None, (self._frontend, *self._workers)):
+            restarter.child.process.terminate()
+        for restarter in self._restarters:
+            restarter.child.stop()
 
     def _remove_socket_files(self) -> None:
         """The router removes its own, unless it was killed."""
         listen, handshake = self._config.listen, self._config.handshake
-        lanes = (lane_addresses(handshake, lane) for lane in range(limits.MAX_WORKERS_PER_INDEX))
-        for address in (listen, handshake, *(address for pair in lanes for address in pair)):
+        pairs = (pair_addresses(handshake, pair) for pair in range(limits.MAX_WORKERS_PER_INDEX))
+        for address in (listen, handshake, *(address for pair in pairs for address in pair)):
             addresses.remove_stale_socket(address)
 
 
-def _keeper(name: str, key: Path | None, *arguments: str, **variables: str | None) -> Keeper:
+def _restarter(name: str, key: Path | None, *arguments: str, **variables: str | None) -> Restarter:
     arguments += (f"--key={key}",) if key else ()
-    return Keeper(partial(start_command, name, *arguments, **variables))
+    return Restarter(partial(start_command, name, *arguments, **variables))
 
 
-def _detokenizer(listen: str, key: Path | None) -> Keeper:
-    return _keeper("the detokenizer", key, "detokenizer", f"--router={addresses.dialable(listen)}")
+def _detokenizer(listen: str, key: Path | None) -> Restarter:
+    return _restarter(
+        "the detokenizer", key, "detokenizer", f"--router={addresses.dialable(listen)}"
+    )

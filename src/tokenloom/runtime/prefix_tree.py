@@ -1,6 +1,7 @@
 """A radix tree over token ids that says who holds which stretch of which prompt.
 
-Keys are packed tokens, so that comparing a long prefix is one `memcmp`. Each salt has its own root.
+Keys are packed tokens, so that comparing a long prefix is one `memcmp`. Each cache namespace has
+its own root.
 """
 
 import struct
@@ -33,7 +34,7 @@ class Node(Generic[Holder]):
 
     def __init__(self, parent: "Node[Holder] | None", edge: bytes, end: int) -> None:
         self.parent = parent
-        self.edge = edge  # a root's is its salt
+        self.edge = edge  # a root's is its namespace
         self.end = end  # in tokens from the root
         self.children: dict[bytes, Node[Holder]] = {}  # by their first token
         self.holders: dict[Holder, int] = {}  # to how many times each holds it
@@ -48,10 +49,10 @@ class PrefixTree(Generic[Holder]):
     def __bool__(self) -> bool:
         return bool(self._roots)
 
-    def match(self, salt: bytes, key: bytes) -> list[tuple[int, dict[Holder, int]]]:
+    def match(self, namespace: bytes, key: bytes) -> list[tuple[int, dict[Holder, int]]]:
         """The stretches along `key`, from its start: where each ends, and who holds it."""
         path = []
-        node = self._roots.get(salt)
+        node = self._roots.get(namespace)
         while node:
             offset = node.end * TOKEN_BYTES
             child = node.children.get(key[offset : offset + TOKEN_BYTES])
@@ -64,13 +65,15 @@ class PrefixTree(Generic[Holder]):
             node = child
         return path
 
-    def match_length(self, salt: bytes, key: bytes) -> int:
-        path = self.match(salt, key)
+    def match_length(self, namespace: bytes, key: bytes) -> int:
+        path = self.match(namespace, key)
         return path[-1][0] if path else 0
 
-    def add(self, salt: bytes, key: bytes, holder: Holder, start: int = 0) -> Node[Holder]:
+    def add(self, namespace: bytes, key: bytes, holder: Holder, start: int = 0) -> Node[Holder]:
         """`holder` has the tokens of `key` from `start` on. Give the result to `remove`."""
-        root = self._roots.get(salt) or self._roots.setdefault(salt, Node(None, salt, 0))
+        root = self._roots.get(namespace) or self._roots.setdefault(
+            namespace, Node(None, namespace, 0)
+        )
         node = last = _descend(_descend(root, key[: start * TOKEN_BYTES]), key)
         last.endings += 1
         while node.parent and node.end > start:
