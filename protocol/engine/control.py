@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class ControlCall(Struct, array_like=True):
-    """The spelling that SMG sends. It gets exactly one `ControlReplySlim`."""
+    """A control call by method name, as SMG sends it. It gets exactly one `ControlReplySlim`."""
 
     call_id: int
     method: str
@@ -14,6 +14,8 @@ class ControlCall(Struct, array_like=True):
 
 
 class ControlReplySlim(Struct, array_like=True, tag=True):
+    """The reply to a `ControlCall`. `message` holds the error, or a query's result as JSON."""
+
     call_id: int
     success: bool
     message: str | None = None
@@ -21,51 +23,67 @@ class ControlReplySlim(Struct, array_like=True, tag=True):
 
 
 class _Tagged(Struct, array_like=True, tag=True):
-    """The other spelling: a class name, two unused fields, then the arguments."""
+    """A control message in the tagged spelling: a class name, two unused fields, the arguments."""
 
     rid: Any = None
     http_worker_ipc: Any = None
 
 
 class FlushCacheReqInput(_Tagged):
-    pass
+    """A call to empty every tier of the worker's prefix cache, and its compiled grammars."""
 
 
 class FlushCacheReqOutput(_Tagged):
+    """The reply that says whether the caches were emptied."""
+
     success: bool = False
 
 
 class PauseSchedulerReqInput(_Tagged):
+    """A call to stop starting new requests.
+
+    `mode` says what becomes of the running ones: "abort" ends them, "wait" lets them finish, and
+    "keep" suspends them.
+    """
+
     mode: str = "abort"
 
 
 class PauseSchedulerReqOutput(_Tagged):
+    """The reply to a pause. Unless the mode is "keep", it waits for the running requests to end."""
+
     success: bool = False
     message: str = ""
 
 
 class ResumeSchedulerReqInput(_Tagged):
-    pass
+    """A call to end a pause, so that the worker starts and decodes requests again."""
 
 
 class ResumeSchedulerReqOutput(_Tagged):
+    """The reply that says whether the pause has ended."""
+
     success: bool = False
     message: str = ""
 
 
 class IsSchedulerPausedReqInput(_Tagged):
-    pass
+    """A call that asks whether the worker is holding new requests back."""
 
 
 class IsSchedulerPausedReqOutput(_Tagged):
+    """The reply that says whether the worker is holding new requests back."""
+
     is_paused: bool = False
 
 
 class GetInternalStateReq(_Tagged):
-    pass
+    """A call that asks for the worker's load and counters."""
 
 
 class GetInternalStateReqOutput(_Tagged):
+    """The reply that holds the worker's load and counters, by name."""
+
     internal_state: dict[str, Any] = {}
 
 

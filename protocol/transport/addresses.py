@@ -14,18 +14,22 @@ _MAX_PORT = 65_535
 
 
 def ipc_path(address: str) -> Path | None:
+    """Returns the file behind an `ipc://` address, or None for any other address."""
     return Path(address.removeprefix("ipc://")) if address.startswith("ipc://") else None
 
 
 def tcp_host(address: str) -> str:
+    """Returns the host of a `tcp://` address. An IPv6 host keeps its brackets."""
     return address.removeprefix("tcp://").rpartition(":")[0]
 
 
 def is_wildcard(address: str) -> bool:
+    """Returns whether binding the address listens on every network interface."""
     return address.startswith("tcp://") and tcp_host(address) in ("*", "0.0.0.0", "[::]")
 
 
 def is_local(address: str) -> bool:
+    """Returns whether only this machine can reach the address: it is loopback, or not TCP."""
     if not address.startswith("tcp://"):
         return True
     host = tcp_host(address)
@@ -36,16 +40,18 @@ def is_local(address: str) -> bool:
 
 
 def dialable(address: str) -> str:
-    """The address at which this machine reaches a socket bound to `address`."""
+    """Returns the address at which this machine reaches a socket bound to `address`."""
     return f"tcp://127.0.0.1:{address.rpartition(':')[2]}" if is_wildcard(address) else address
 
 
 def is_host_and_port(text: str) -> bool:
+    """Returns whether the text is HOST:PORT, with a port from 1 to 65535."""
     host, _, port = text.rpartition(":")
     return bool(host) and port.isascii() and port.isdigit() and 0 < int(port) <= _MAX_PORT
 
 
 def check_address(address: str) -> None:
+    """Raises `StartupError` unless the address is a usable `tcp://HOST:PORT` or `ipc://PATH`."""
     if address.startswith("ipc://") and address != "ipc://":
         if len(address.removeprefix("ipc://").encode()) > zmq.IPC_PATH_MAX_LEN:
             raise StartupError(
@@ -57,28 +63,31 @@ def check_address(address: str) -> None:
 
 
 def is_listening(path: Path) -> bool:
+    """Returns whether a process accepts connections on the Unix socket at `path`."""
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(str(path)) == 0
 
 
 def remove_stale_socket(address: str) -> None:
-    """Delete the file behind an ipc address, unless a process is listening on it."""
+    """Deletes the file behind an ipc address, unless a process is listening on it."""
     path = ipc_path(address)
     if path and path.is_socket() and not is_listening(path):
         path.unlink(missing_ok=True)
 
 
 def free_port() -> int:
+    """Returns a loopback TCP port that is free now, without reserving it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
 
 
 def free_address() -> str:
+    """Returns a loopback `tcp://` address whose port is free now."""
     return f"tcp://127.0.0.1:{free_port()}"
 
 
 def listen_on(host: str, port: int, flag: str) -> socket.socket:
-    """A plain TCP socket, for HTTP."""
+    """Opens a plain listening TCP socket, or raises a `StartupError` that points to `flag`."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family)

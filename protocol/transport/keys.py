@@ -17,6 +17,8 @@ _Z85 = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%
 
 
 class Key(msgspec.Struct, frozen=True):
+    """The contents of a key file: a CurveZMQ key pair, and the router's public key."""
+
     version: Literal[1]  # of the file's format
     public: _Z85
     secret: _Z85
@@ -25,6 +27,7 @@ class Key(msgspec.Struct, frozen=True):
 
     @property
     def is_clusters(self) -> bool:
+        """Whether this is the key that the cluster's own processes share, and not a client's."""
         return self.public == self.router
 
     def __repr__(self) -> str:
@@ -32,6 +35,7 @@ class Key(msgspec.Struct, frozen=True):
 
 
 def load_key(path: str | os.PathLike[str]) -> Key:
+    """Reads a key file, and raises `StartupError` unless it holds a matching key pair."""
     try:
         with open(path, "rb") as file:
             data = file.read(_MAX_FILE_BYTES)
@@ -50,6 +54,7 @@ def load_key(path: str | os.PathLike[str]) -> Key:
 
 
 def load_cluster_key(path: Path | None) -> Key | None:
+    """Reads the cluster's key if a path is given, and refuses a client's key."""
     key = load_key(path) if path else None
     if key and not key.is_clusters:
         raise StartupError(f"{path} is a client's key; this process needs {CLUSTER_FILE}")
@@ -57,7 +62,10 @@ def load_cluster_key(path: Path | None) -> Key | None:
 
 
 def generate_keys(folder: Path, clients: int) -> list[Path]:
-    """Make the cluster's key unless it is there, and add keys for more clients."""
+    """Makes the cluster's key unless it is there, and adds keys for `clients` more clients.
+
+    Returns the files that it wrote, the cluster's first.
+    """
     cluster_path = folder / CLUSTER_FILE
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

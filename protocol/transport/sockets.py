@@ -34,6 +34,7 @@ _send = zmq.backend.Socket.send
 
 
 def open_socket(kind: int) -> Socket:
+    """Creates a socket that has our limits on frames and queues, and does not linger on closing."""
     socket: Socket = zmq.Context.instance().socket(kind)
     socket.linger = 0
     socket.maxmsgsize = limits.MAX_FRAME_BYTES
@@ -44,13 +45,16 @@ def open_socket(kind: int) -> Socket:
 
 
 def expect_heartbeats(socket: Socket, seconds: float) -> None:
-    """Close a connection whose other end is frozen or cut off. A busy peer still answers."""
+    """Makes the socket close a connection whose peer has been frozen or cut off for `seconds`.
+
+    A peer that is only busy still answers.
+    """
     socket.heartbeat_ivl = _HEARTBEAT_MS
     socket.heartbeat_timeout = int(seconds * 1000)
 
 
 def bind(socket: Socket, address: str, key: Key | None = None, domain: bytes = MEMBERS) -> str:
-    """Bind, and return the address with any wildcard port filled in."""
+    """Binds the socket, and returns the address with any wildcard port filled in."""
     if key:
         socket.curve_server, socket.curve_secretkey = True, key.secret.encode()
         socket.zap_domain = domain
@@ -71,13 +75,14 @@ def bind(socket: Socket, address: str, key: Key | None = None, domain: bytes = M
 
 
 def close(socket: Socket, bound_address: str) -> None:
-    """Close a bound socket. libzmq would leave an ipc address's file behind."""
+    """Closes a bound socket, and deletes the ipc file that libzmq would leave behind."""
     socket.close()
     if path := ipc_path(bound_address):
         path.unlink(missing_ok=True)
 
 
 def connect(socket: Socket, address: str, key: Key | None = None) -> None:
+    """Starts to connect without waiting for the peer, using CurveZMQ if there is a key."""
     if key:
         socket.curve_serverkey = key.router.encode()
         socket.curve_publickey, socket.curve_secretkey = key.public.encode(), key.secret.encode()
@@ -92,11 +97,12 @@ def connect(socket: Socket, address: str, key: Key | None = None) -> None:
 
 
 def has_message(socket: Socket) -> bool:
+    """Returns whether a message can be received without blocking."""
     return bool(_get_option(socket, _EVENTS) & _POLLIN)  # type: ignore[operator]
 
 
 def try_send(socket: Socket, *frames: bytes) -> bool:
-    """Send without waiting. False means that the peer is gone or its queue is full."""
+    """Sends a message without waiting. Returns False if the peer is gone or its queue is full."""
     try:
         for frame in frames[:-1]:
             _send(socket, frame, _NOW_WITH_MORE)
@@ -109,6 +115,7 @@ def try_send(socket: Socket, *frames: bytes) -> bool:
 
 
 def receive(socket: Socket) -> list[zmq.Frame]:
+    """Waits for the next message, and returns all its frames without copying them."""
     frames = [socket.recv(copy=False)]
     while frames[-1].more:
         frames.append(socket.recv(copy=False))
@@ -116,21 +123,22 @@ def receive(socket: Socket) -> list[zmq.Frame]:
 
 
 def connection_of(frame: zmq.Frame) -> int:
-    """The file descriptor that a frame came in on; `Monitor` names connections the same way."""
+    """Returns the file descriptor that a frame came in on, as `Monitor` names connections."""
     return int(frame.get(zmq.SRCFD))
 
 
 class Waiter:
-    """Sleeps until a socket or file descriptor can be read. A leaner `zmq.Poller`."""
+    """A leaner `zmq.Poller`, which sleeps until a socket or file descriptor can be read."""
 
     def __init__(self, *sources: Socket | int) -> None:
         self._items = [(source, _POLLIN) for source in sources]
 
     def add(self, *sources: Socket | int) -> None:
+        """Watches more sockets or file descriptors, after those that it has."""
         self._items += [(source, _POLLIN) for source in sources]
 
     def wait(self, timeout_ms: int = -1) -> list[Socket | int]:
-        """The readable sources, in the order in which they were added."""
+        """Waits for readable sources, and returns them in the order in which they were added."""
         return [source for source, _ in zmq.zmq_poll(self._items, timeout_ms)]
 
 
@@ -148,12 +156,13 @@ class Monitor:
         self.socket.connect(address)
 
     def events(self) -> Iterator[tuple[int, int]]:
-        """Yield each pending event with its connection."""
+        """Yields each pending event with its connection's file descriptor."""
         while has_message(self.socket):
             event, connection = struct.unpack("=HI", self.socket.recv_multipart()[0])
             yield event, connection
 
     def close(self) -> None:
+        """Stops monitoring, and leaves the watched socket open."""
         self._watched.disable_monitor()
         self.socket.close(linger=0)
 
@@ -166,8 +175,10 @@ class Wake:
         os.set_blocking(self._write_end, False)
 
     def signal(self) -> None:
+        """Makes `fd` readable, without blocking."""
         with suppress(BlockingIOError):  # full, so readable already
             os.write(self._write_end, b"!")
 
     def clear(self) -> None:
+        """Consumes the pending signals. It blocks if there are none."""
         os.read(self.fd, 1 << 16)

@@ -10,32 +10,40 @@ from tokenloom.protocol.validation import check_stop_strings
 
 
 class Text(Struct, frozen=True):
-    """`text` is final. More may be held."""
+    """Text that a decoder releases for good. It may still be holding more back."""
 
     text: str
 
 
 class Held(Struct, frozen=True):
-    """Nothing to release: a partial stop string, a partial character or an empty piece."""
+    """The output of a token that releases no text.
+
+    The cause is a partial stop string, a partial character or an empty piece.
+    """
 
 
 class Stopped(Struct, frozen=True):
-    """Finished, with nothing to release."""
+    """The output of a token that ends the sequence and releases no text."""
 
 
 class StoppedWithText(Struct, frozen=True):
-    """Finished, and `text` is the last."""
+    """The output of a token that ends the sequence and releases its last text."""
 
     text: str
 
 
 class SequenceEnded(TokenloomError):
+    """Raised when a decoder is given a token after its sequence has ended."""
+
     def __init__(self) -> None:
         super().__init__("the sequence has ended; drop late tokens before the decoder")
 
 
 class Stops(Struct, frozen=True, kw_only=True):
-    """A visible stop is part of the output, and a hidden one is not."""
+    """The token ids and strings that end a sequence.
+
+    A visible stop is part of the output, and a hidden one is not.
+    """
 
     hidden_ids: frozenset[int] = frozenset()
     visible_ids: frozenset[int] = frozenset()
@@ -50,21 +58,22 @@ _HELD = Held()
 
 
 class SequenceDecoder:
-    """Token ids to whole characters. Invalid bytes become U+FFFD."""
+    """Decodes token ids into whole characters. Invalid bytes become U+FFFD."""
 
     def __init__(self, pieces: Sequence[bytes], strip_space: bool = False) -> None:
-        """`strip_space` removes the tokenizer's dummy space from the start of the text."""
+        """Starts a sequence. `strip_space` removes the tokenizer's dummy space from its start."""
         self._pieces = pieces
         self._strip_space = strip_space
         self._partial = b""
         self.ended = False
 
     def append(self, token: int) -> Text | Held:
+        """Adds a token, and returns the characters that it completes, or `Held` if none."""
         text = self.decode(token)
         return Text(text) if text else _HELD
 
     def decode(self, token: int) -> str:
-        """`append`, giving a plain string."""
+        """Adds a token as `append` does, but returns a plain string, which may be empty."""
         if self.ended:
             raise SequenceEnded
         piece = self._pieces[token]
@@ -77,6 +86,7 @@ class SequenceDecoder:
         return text
 
     def finish(self) -> str:
+        """Ends the sequence, and returns any partial character as U+FFFD."""
         self.ended = True
         partial, self._partial = self._partial, b""
         return partial.decode(errors="replace")
@@ -99,13 +109,14 @@ class StopSequenceDecoder:
         self.matched: int | str | None = None
 
     def append(self, token: int) -> Text | Held | Stopped | StoppedWithText:
+        """Adds a token, and returns the text that it releases and whether it ends the sequence."""
         text = self.decode(token)
         if self.matched is None:
             return Text(text) if text else _HELD
         return StoppedWithText(text) if text else Stopped()
 
     def decode(self, token: int) -> str:
-        """`append`, giving a plain string. It has stopped once `matched` is set."""
+        """Adds a token as `append` does, but returns a plain string. A stop sets `matched`."""
         if token in self._stops.hidden_ids and not self._decoder.ended:
             self.matched = token
             return self.finish()
@@ -127,12 +138,12 @@ class StopSequenceDecoder:
         return text[:cut]
 
     def finish(self) -> str:
-        """End without a stop, and return whatever is held."""
+        """Ends the sequence without a stop, and returns whatever is held."""
         held, self._held = self._held, ""
         return held + self._decoder.finish()
 
     def _first_match(self, text: str) -> tuple[str, int] | None:
-        """The stop string that ends first, and where it cuts the text."""
+        """Returns the stop string that ends first, and where it cuts the text."""
         match = None
         search_end = len(text)
         for string, visible in self._strings:

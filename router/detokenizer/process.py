@@ -21,6 +21,7 @@ _decode = Decoder[ToDetokenizer](ToDetokenizer)
 
 
 def run_detokenizer(address: str, key: Key | None) -> None:
+    """Serves the router at `address` forever, reconnecting with fresh state after each loss."""
     collect_garbage_rarely()
     dropped, has_warned = DroppedFrames(), False
     while True:
@@ -32,7 +33,7 @@ def run_detokenizer(address: str, key: Key | None) -> None:
 
 
 def _serve(socket: sockets.Socket, address: str, key: Key | None, dropped: DroppedFrames) -> bool:
-    """Until the connection ends. True if that was at its handshake."""
+    """Serves one connection until it ends, and returns whether it failed at its handshake."""
     sockets.expect_heartbeats(socket, limits.SILENT_PEER_SECONDS)
     monitor = sockets.Monitor(socket, zmq.EVENT_DISCONNECTED | sockets.HANDSHAKE_FAILED)
     sockets.connect(socket, address, key)

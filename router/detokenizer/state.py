@@ -14,11 +14,14 @@ from tokenloom.router.detokenizer.streams import Streams
 
 
 class DetokenizerState:
+    """A detokenizer's open streams, and how many frames it has decoded in the current epoch."""
+
     def __init__(self) -> None:
         self.streams = Streams()
         self._epoch = self._frames = 0
 
     def handle(self, message: ToDetokenizer) -> Decoded | None:
+        """Applies a message from the router, and returns a reply only for a frame of tokens."""
         match message:
             case BatchTokenIDOutSlim():
                 self._frames += 1
@@ -39,4 +42,5 @@ class DetokenizerState:
         return None
 
     def sign_of_life(self) -> Decoded:
+        """Returns an empty reply, which tells the router that this detokenizer is not stuck."""
         return Decoded([], [], [], self._epoch, self._frames)

@@ -39,7 +39,10 @@ class _Stream:
         self.origin = opening.origin
 
     def advance(self, ids: list[int], cached_tokens: int) -> Chunk:
-        """Tokens that the worker made after a stop string are dropped, and not counted."""
+        """Decodes a row's tokens into the stream's next chunk.
+
+        Tokens that the worker made after a stop string are dropped, and not counted.
+        """
         decoder, text, count, details = self.decoder, "", 0, None
         if decoder.matched is not None:
             ids, details = [], FinishDetails.aborted("the resumed answer had ended already", 400)
@@ -65,7 +68,7 @@ class _Stream:
         return chunk
 
     def complete(self, chunk: Chunk, output: RequestOutput) -> None:
-        """Add what most rows lack: an ending, logprobs, counts of drafts."""
+        """Adds to a chunk what most rows lack: an ending, logprobs and counts of drafts."""
         if output.finish_reason and not chunk.finish_reason:
             chunk.text += self.decoder.finish()
             chunk.finish_reason = output.finish_reason
@@ -94,6 +97,8 @@ _UNKNOWN = _Model(Vocabulary([], [], [], adds_space=False))  # its streams fail 
 
 
 class Streams:
+    """The open streams by request id, and the vocabularies that they are decoded with."""
+
     def __init__(self) -> None:
         self._models: dict[str, _Model] = {}
         self._streams: dict[str, _Stream] = {}
@@ -102,12 +107,14 @@ class Streams:
         return len(self._streams)
 
     def learn(self, vocabulary: Vocabulary) -> None:
+        """Stores a model's vocabulary, or forgets the model if the vocabulary has no pieces."""
         if vocabulary.pieces:
             self._models[vocabulary.model] = _Model(vocabulary)
         else:
             self._models.pop(vocabulary.model, None)
 
     def open(self, opening: OpenStream) -> None:
+        """Starts a stream with its stops, and replays any tokens that its client already has."""
         model = self._models.get(opening.origin.model if opening.origin else "", _UNKNOWN)
         vocabulary = model.vocabulary
         ids = frozenset(opening.stop_token_ids)
@@ -129,13 +136,16 @@ class Streams:
         )
 
     def move(self, rid: str, new_rid: str, origin: Origin | None) -> None:
+        """Gives an open stream a new request id, and the origin that its next chunk reports."""
         if stream := self._streams.pop(rid, None):
             self._streams[new_rid], stream.origin = stream, origin
 
     def close(self, rid: str) -> None:
+        """Forgets a stream, if it is open, without sending its client anything."""
         self._streams.pop(rid, None)
 
     def decode(self, frame: BatchTokenIDOutSlim) -> Decoded:
+        """Turns a worker's frame into encoded messages for clients, and closes ended streams."""
         decoded = Decoded([], [], [])
         rows: defaultdict[bytes, list[tuple[int, Chunk]]] = defaultdict(list)
         failures = []

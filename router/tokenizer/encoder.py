@@ -11,6 +11,8 @@ from tokenloom.router.tokenizer.template import ChatTemplate
 
 
 class PromptEncoder:
+    """Turns one model's prompts into token ids. A chat message cannot spell a control token."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._template = self._compile(tokenizer.chat_template)
@@ -26,6 +28,11 @@ class PromptEncoder:
         self._wedge = f"~{secrets.randbits(96)}~"
 
     def encode(self, prompt: TextPrompt | ChatPrompt, template: str | None = None) -> list[int]:
+        """Returns the prompt's ids, starting with BOS if the model wants one.
+
+        A chat is rendered with `template`, or else with the model's own. In a text prompt, control
+        spellings do become control tokens.
+        """
         tokenizer = self._tokenizer
         if isinstance(prompt, TextPrompt):
             ids = tokenizer.encode(prompt.text, parse_control=True)
@@ -47,7 +54,7 @@ class PromptEncoder:
         return "" if token is None else self._tokenizer.pieces[token].decode(errors="replace")
 
     def _disarm(self, value: Any) -> Any:
-        """Wedge apart every control token's spelling, in every string of the messages."""
+        """Breaks up every control token's spelling with the wedge, in every string of `value`."""
         match value:
             case str():
                 if self._control.search(value):
@@ -60,7 +67,10 @@ class PromptEncoder:
         return value
 
     def _disarm_ending(self, text: str) -> str:
-        """Or whatever the template puts next could complete a spelling."""
+        """Adds the wedge to text that ends in the beginning of a control token's spelling.
+
+        Otherwise whatever the template puts next could complete the spelling.
+        """
         body = text.rstrip()
         sizes = range(1, min(len(body), self._longest) + 1)
         if any(body[-size:] in self._beginnings for size in sizes):

@@ -14,14 +14,14 @@ _ROLES = {"developer": "system", "function": "tool", "ipython": "tool"} | {
 
 
 def normalise(messages: Messages) -> Messages:
-    """Check the messages, and give each its content as one string, which all templates take."""
+    """Checks the messages, and gives each its content as one string, which all templates take."""
     if not messages:
         raise InvalidRequest("the list of messages is empty; give at least one")
     return [_normalised(message, number) for number, message in enumerate(messages)]
 
 
 def without_system_role(messages: Messages) -> Messages:
-    """For a template that has none: the system's text goes before the user's first."""
+    """Moves the system's text into the user's first message, for templates with no system role."""
     match messages:
         case [{"role": "system"} as system, {"role": "user"} as user, *rest]:
             return [{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest]

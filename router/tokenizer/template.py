@@ -1,4 +1,4 @@
-"""Rendering messages and tools, with what a template lacks made up for."""
+"""Rendering messages and tools with a chat template, and making up for what it lacks."""
 
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,8 @@ _OUR_VARIABLES = {"messages", "tools", "bos_token", "eos_token"}
 
 
 class ChatTemplate:
+    """A model's Jinja chat template, compiled when it is first used."""
+
     def __init__(self, source: str | None, bos: str, eos: str) -> None:
         self.source = source
         self._tokens = {"bos_token": bos, "eos_token": eos}
@@ -23,6 +25,10 @@ class ChatTemplate:
     def render(
         self, messages: Messages, tools: Tools = None, arguments: dict[str, Any] | None = None
     ) -> str:
+        """Returns the prompt's text, or raises `InvalidRequest` if it cannot be rendered.
+
+        Tools and a system message go into ordinary turns if the template has no place for them.
+        """
         if self.source is None:
             raise InvalidRequest(
                 "the model has no chat template; send the prompt as a string, or start its "

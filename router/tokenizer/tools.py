@@ -24,7 +24,10 @@ To call one, write its name and its arguments as JSON, like this:
 
 @lru_cache(MAX_MODELS)
 def tool_format(template: str | None) -> ToolFormat | None:
-    """None for a template that has no tools, or writes calls in a way that we cannot read."""
+    """Detects the format in which a chat template writes tool calls.
+
+    Returns None for a template that has no tools, or writes calls in a way that we cannot read.
+    """
     if template is None or "tools" not in template:
         return None
     if "[TOOL_CALLS]" in template:
@@ -37,7 +40,7 @@ def tool_format(template: str | None) -> ToolFormat | None:
 
 
 def with_mistral_ids(messages: Messages) -> Messages:
-    """Its templates refuse any id but nine letters and digits."""
+    """Rewrites tool call ids as nine letters and digits, which Mistral's templates require."""
 
     def shortened(holder: dict[str, Any], key: str) -> dict[str, Any]:
         given = str(holder.get(key))
@@ -54,7 +57,7 @@ def with_mistral_ids(messages: Messages) -> Messages:
 
 
 def as_plain_turns(messages: Messages, tools: list[dict[str, Any]] | None) -> Messages:
-    """The tools, calls and results, as text in the turns that every template has."""
+    """Rewrites the tools, calls and results as text in the turns that every template has."""
     turns: Messages = []
     for is_result, group in itertools.groupby(messages, lambda each: each["role"] == "tool"):
         if is_result:
