@@ -44,7 +44,7 @@ class WorkerActor:
         threading.Thread(target=self._watch, name="watch", daemon=True).start()
 
     def wait_until_loaded(self) -> tuple[bool, str]:
-        """With its name, or with what became of it."""
+        """Waits for the worker, and returns True and its name, or False and how it exited."""
         while self._child.process.poll() is None:
             if is_healthy("127.0.0.1", self._port):
                 return True, worker_name(self._child.process.pid)
@@ -52,6 +52,7 @@ class WorkerActor:
         return False, self._child.describe_exit()
 
     def stop(self) -> None:
+        """Stops the worker process, and waits for it to exit."""
         self._child.stop()  # it hands its requests over first
 
     def _watch(self) -> None:
@@ -64,6 +65,7 @@ class WorkerActor:
 
 
 def connect(address: str) -> None:
+    """Joins the Ray cluster at `address` in our Ray namespace, or raises `StartupError`."""
     try:
         if is_host_and_port(address) and "://" not in address:  # Ray would retry for minutes
             host, _, port = address.rpartition(":")
@@ -78,7 +80,10 @@ def connect(address: str) -> None:
 def scale(
     group: str, count: int, cpus: int, gpus: float, arguments: Sequence[str], seconds: float
 ) -> list[str]:
-    """Leave the group with `count` workers, and give their names."""
+    """Starts or stops actors until the group has `count` workers, and returns their names.
+
+    It waits up to `seconds` for them to load. If one fails, those that it started are removed.
+    """
     if count:
         _warn_if_no_node_fits(cpus, gpus)
     running = _members(group)

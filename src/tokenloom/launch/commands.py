@@ -16,14 +16,16 @@ EXPLAINED_EXIT = 1  # the status of a process that has printed why it stops
 
 
 class ChildExplained(Exception):
-    """A child stopped and has already said why."""
+    """Raised when a child has stopped and has already printed why."""
 
 
 def start_command(name: str, *arguments: str, **variables: str | None) -> Child:
+    """Starts `tokenloom ARGUMENTS` as a child, with `variables` set in its environment."""
     return Child(name, "tokenloom", arguments, variables)
 
 
 def as_flags(config: RouterConfig | WorkerConfig | FrontendConfig) -> list[str]:
+    """Returns a config as command-line flags, repeating a flag for a tuple and leaving out None."""
     return [
         f"--{name.replace('_', '-')}={value}"
         for name, values in asdict(config).items()
@@ -33,6 +35,7 @@ def as_flags(config: RouterConfig | WorkerConfig | FrontendConfig) -> list[str]:
 
 
 def check_alive(children: Iterable[Child]) -> None:
+    """Raises if a child has exited: `ChildExplained` if it said why, or else `StartupError`."""
     for child in children:
         if child.process.poll() == EXPLAINED_EXIT:
             raise ChildExplained
@@ -41,7 +44,10 @@ def check_alive(children: Iterable[Child]) -> None:
 
 
 def pull(model: str) -> Path:
-    """In a child, so that the libraries for it do not stay in this process's memory."""
+    """Downloads and converts a model as needed, and returns the path of its GGUF file.
+
+    A child does the work, so that the libraries for it do not stay in this process's memory.
+    """
     child = Child("the download", "tokenloom", ["pull", "--", model], stdout=subprocess.PIPE)
     try:
         path, _ = child.process.communicate()

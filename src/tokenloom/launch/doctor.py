@@ -22,6 +22,8 @@ _DISPLAY_CLASS = "0x03"
 
 
 class Finding(NamedTuple):
+    """One entry of the doctor's report, with a fix if it is a problem."""
+
     subject: str
     text: str
     fix: str | None = None  # if it is a problem
@@ -40,6 +42,7 @@ _BUILDS = {"CUDA": ("cuda", "CUDA"), "MTL": ("metal", "METAL"), "ROCm": ("rocm",
 
 
 def find_cards() -> list[Card]:
+    """Lists the Apple, NVIDIA and AMD GPUs that the system has, without asking llama.cpp."""
     if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
         return [Card("Apple silicon", "MTL")]
     cards = [Card(name, "CUDA") for name in _nvidia_names()]
@@ -52,6 +55,7 @@ def find_cards() -> list[Card]:
 
 
 def check_gpus(backends: Sequence[str], used: Sequence[Gpu], cards: Sequence[Card]) -> Finding:
+    """Reports the GPUs in use, or why one that is present goes unused and how to fix that."""
     if used:
         names = (f"{gpu} ({format_size(gpu.memory().free)} free)" for gpu in used)
         return Finding("GPU", ", ".join(names))
@@ -72,7 +76,10 @@ def check_gpus(backends: Sequence[str], used: Sequence[Gpu], cards: Sequence[Car
 
 
 def check_fit(path: Path, config: WorkerConfig) -> Finding:
-    """What each worker of `serve` would choose, by the workers' own calculation."""
+    """Reports whether the model fits and the sizes that each worker of `serve` would choose.
+
+    It uses the workers' own calculation.
+    """
     plans = share_gpus(path, config, workers=None) or [{}]
     try:
         fitted = fit(path, replace(config, **plans[0]))

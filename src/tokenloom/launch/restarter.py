@@ -18,8 +18,10 @@ _PROBE_SECONDS, _PROBE_GAP_SECONDS = 0.5, 2.0
 
 
 class Restarter:
+    """Restarts a child that dies or stops answering, and gives up after repeated failed starts."""
+
     def __init__(self, start: Callable[[], Child], needs: Sequence[str] = ()) -> None:
-        """The child is not started again until something listens at each HOST:PORT it `needs`."""
+        """Starts the child. A restart waits for a listener at each HOST:PORT in `needs`."""
         self._needs = needs
         self._awaited: str | None = None
         self._start = start
@@ -32,7 +34,10 @@ class Restarter:
         self._absent_seconds = 0.0
 
     def note(self, is_working: bool, seconds: float) -> None:
-        """What was seen of it just now, `seconds` after the last look."""
+        """Records a health check's result, `seconds` after the previous one.
+
+        A child that has worked, and then fails its checks for too long, is killed.
+        """
         if self._restart_at is not None:
             return
         self._absent_seconds = 0 if is_working else self._absent_seconds + seconds
@@ -43,6 +48,7 @@ class Restarter:
             self.child.process.kill()
 
     def check(self) -> None:
+        """Restarts a dead child once its back-off has passed, or sets `has_given_up`."""
         now = time.monotonic()
         if self.has_given_up or self.child.process.poll() is None:
             return

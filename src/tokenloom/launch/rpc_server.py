@@ -25,7 +25,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 def run_rpc_server(listener: socket.socket, device: str, threads: int, most_bytes: int) -> None:
-    """Serves until the process is stopped."""
+    """Relays each connection to a device process of its own, until this process is stopped."""
 
     def start_child(port: int) -> Child:
         arguments = [device, f"127.0.0.1:{port}", str(threads), str(most_bytes)]

@@ -33,7 +33,10 @@ _NOT_FOR_THE_ROUTER = dict.fromkeys(["TOKENLOOM_MODEL", "TOKENLOOM_CHAT_TEMPLATE
 
 
 def check_free(*wanted: str) -> None:
-    """Fail before any download, and before our workers can join somebody else's router."""
+    """Raises `StartupError` unless each of the addresses can be bound.
+
+    This fails before any download, and before our workers can join somebody else's router.
+    """
     context = zmq.Context()
     with ExitStack() as cleanup:
         cleanup.callback(context.term)  # waits until the ports are free again
@@ -45,7 +48,7 @@ def check_free(*wanted: str) -> None:
 
 @contextmanager
 def own_detokenizer(listen: str, key: Path | None) -> Iterator[None]:
-    """For a router without a supervisor: one that is started again whenever it dies."""
+    """Runs a detokenizer for a router that has no supervisor, and restarts it whenever it dies."""
     restarter, stopping = _detokenizer(listen, key), threading.Event()
 
     def keep() -> None:
@@ -67,6 +70,8 @@ def own_detokenizer(listen: str, key: Path | None) -> Iterator[None]:
 
 
 class Supervisor:
+    """Runs a router, a detokenizer, workers and any frontend as children, each with a restarter."""
+
     def __init__(
         self, config: RouterConfig, frontend: FrontendConfig | None, key: Path | None
     ) -> None:
@@ -79,6 +84,11 @@ class Supervisor:
         self._client = BlockingRouterClient(addresses.dialable(config.listen), timeout=1, key=key)
 
     def run(self, model: Path, workers: int | None, config: WorkerConfig) -> None:
+        """Starts the processes, keeps them running until a stop signal, and then stops them all.
+
+        It also ends, with an error, if a process dies during start-up, or if restarts keep failing
+        for every worker or for any other process.
+        """
         with ExitStack() as cleanup:
             cleanup.callback(self._remove_socket_files)
             cleanup.callback(self._stop_all)
@@ -138,7 +148,7 @@ class Supervisor:
                 polls = 0
 
     def _check_health(self, seconds: float) -> bool:
-        """Tell each restarter whether its child is doing its job. True if the cluster is ready."""
+        """Tells each restarter whether its child works. Returns True if the cluster is ready."""
         router, detokenizer, workers = self._router, self._detokenizer, self._workers
         if self._frontend and (http := self._frontend_config):
             self._frontend.note(is_healthy(http.host, http.port), seconds)
@@ -163,7 +173,7 @@ class Supervisor:
             restarter.child.stop()
 
     def _remove_socket_files(self) -> None:
-        """The router removes its own, unless it was killed."""
+        """Deletes the ipc files that the router leaves behind if it is killed."""
         listen, handshake = self._config.listen, self._config.handshake
         pairs = (pair_addresses(handshake, pair) for pair in range(limits.MAX_WORKERS_PER_INDEX))
         for address in (listen, handshake, *(address for pair in pairs for address in pair)):

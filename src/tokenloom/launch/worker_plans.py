@@ -25,7 +25,7 @@ _COPIES_SHARE = 0.75  # of the memory; the rest is for KV caches
 
 
 def plan_workers(model: Path, workers: int | None, config: WorkerConfig) -> list[WorkerConfig]:
-    """Each worker's settings, which also hold when it is started again."""
+    """Returns each worker's config, with its share of the machine. It also holds for restarts."""
     on_gpus = [] if workers == 1 or config.gpu_layers == 0 else _share_gpus(model, workers, config)
     count = len(on_gpus) or workers or 1
     config = replace(config, threads=config.threads or max(1, decoding_threads() // count))

@@ -14,18 +14,20 @@ FORMAT_VERSION = 1
 
 
 def cache_folder() -> Path:
+    """Returns the folder of converted models, under `TOKENLOOM_CACHE_DIR` or the user's cache."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     root = Path(os.environ.get("TOKENLOOM_CACHE_DIR") or user_cache / "tokenloom")
     return root / f"models-v{FORMAT_VERSION}"
 
 
 def path_for_repo(repo: str, quant: str) -> Path:
+    """Returns where a Hugging Face repo's conversion to `quant` is kept."""
     owner, _, name = repo.rpartition("/")
     return cache_folder() / "repos" / owner / f"{name}-{quant}.gguf"
 
 
 def path_for_folder(folder: Path, quant: str) -> Path:
-    """A path that changes whenever a file of the model does."""
+    """Returns where a folder's conversion is kept. It changes whenever a file of the model does."""
     folder = folder.resolve()
     digest = hashlib.sha256(os.fsencode(folder))
     for file in sorted(folder.iterdir()):
@@ -36,7 +38,7 @@ def path_for_folder(folder: Path, quant: str) -> Path:
 
 
 def create_once(path: Path, write: Callable[[Path], None]) -> Path:
-    """Have `write` make the file, unless it exists or another process makes it first."""
+    """Has `write` make the file, unless it exists or another process makes it first."""
     if path.exists():
         return path
     partial = path.with_suffix(".partial")

@@ -8,6 +8,7 @@ from tokenloom.protocol.errors import StartupError
 
 
 def from_folder(path: Path, quant: str | None) -> Path:
+    """Returns the cached GGUF file of a safetensors folder, converting it first if need be."""
     if not (path / "config.json").exists():
         raise StartupError(f"{path} has no config.json; give a safetensors folder or a GGUF file")
     checked = check_quant(quant)
@@ -16,6 +17,7 @@ def from_folder(path: Path, quant: str | None) -> Path:
 
 
 def from_repo(name: str, quant: str | None) -> Path:
+    """Returns a repo's GGUF file: a cached one, a download, or its safetensors converted."""
     converted = cache.path_for_repo(name, (quant or DEFAULT_QUANT).upper())
     if converted.is_file():
         return converted

@@ -22,6 +22,7 @@ logging.getLogger("gguf").setLevel(logging.ERROR)
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Reads a file that holds a JSON object, or raises a `StartupError` that names the file."""
     try:
         contents = json.loads(path.read_text(encoding="utf-8"))
     except OSError as error:
@@ -60,7 +61,7 @@ class TokenizerFiles:
 
     @cached_property
     def tokens(self) -> list[tuple[str, TokenType]]:
-        """By id, padded to the size of the model's embedding."""
+        """Each token's text and type, by id, padded to the size of the model's embedding."""
         known = {
             token: (text, self._ordinary_type(text))
             for text, token in self.definition["model"]["vocab"].items()
@@ -73,6 +74,7 @@ class TokenizerFiles:
 
     @property
     def end_ids(self) -> list[int]:
+        """The distinct ids that end generation: the tokenizer's EOS, then the configs'."""
         ids = [self.special.special_token_ids.get("eos")]
         for config in self._configs.values():
             listed = config.get("eos_token_id")
@@ -81,16 +83,19 @@ class TokenizerFiles:
 
     @property
     def adds_bos(self) -> bool:
+        """Whether the tokenizer starts each prompt with a BOS token."""
         return self.special.add_special_token.get("bos", False)
 
     @property
     def chat_template(self) -> str | None:
+        """The chat template's source, or of several named templates, the default one's."""
         template = self.special.chat_template
         if template is None or isinstance(template, str):
             return template
         return next((named["template"] for named in template if named["name"] == "default"), None)
 
     def piece(self, text: str, kind: TokenType) -> bytes:
+        """Returns the bytes that a token stands for, given its spelling in the vocabulary."""
         if kind == TokenType.UNUSED:
             return b""
         if kind == TokenType.BYTE:
@@ -109,6 +114,6 @@ class TokenizerFiles:
 
 
 def weight_files(index: Path | None) -> list[str]:
-    """`index` is the model's `SHARD_INDEX`, if it has one."""
+    """Returns the names of a model's safetensors files, from its `SHARD_INDEX` if it has one."""
     shards = read_json(index).get("weight_map", {}).values() if index else ()
     return sorted(set(shards)) or ["model.safetensors"]

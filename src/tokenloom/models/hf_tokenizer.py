@@ -11,6 +11,8 @@ from tokenloom.models.tokenizer import Tokenizer
 
 
 class HfTokenizer(Tokenizer):
+    """A tokenizer that runs a folder's tokenizer.json with the `tokenizers` library."""
+
     def __init__(self, folder: Path) -> None:
         files = TokenizerFiles(folder)
         self.pieces = [files.piece(text, kind) for text, kind in files.tokens]
@@ -27,5 +29,6 @@ class HfTokenizer(Tokenizer):
         self._tokenizer.no_padding()
 
     def encode(self, text: str, parse_control: bool) -> list[int]:
+        """Tokenizes with the `tokenizers` library, without truncation or padding."""
         self._tokenizer.encode_special_tokens = not parse_control
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)

@@ -23,6 +23,8 @@ logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
 
 class Repo:
+    """A Hugging Face repo to download from. `files` is None if it could not be listed."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.files: list[str] | None
@@ -33,9 +35,14 @@ class Repo:
 
     @property
     def has_gguf(self) -> bool:
+        """Whether the repo's listing has a GGUF file, which is False without a listing."""
         return any(name.endswith(".gguf") for name in self.files or ())
 
     def fetch_gguf(self, quant: str | None) -> Path:
+        """Downloads every part of the GGUF model for `quant`, and returns the first one's path.
+
+        Without `quant`, it takes the only model, or else Q4_K_M, or else Q8_0.
+        """
         models = _gguf_models(self.files or [])
         parts = _choose(models, quant)
         if parts is None:
@@ -48,6 +55,7 @@ class Repo:
         return paths[0]
 
     def fetch_tokenizer(self) -> Path:
+        """Downloads the config, the tokenizer and any chat template, and returns their folder."""
         folder = self._fetch("config.json").parent
         self._fetch("tokenizer.json")
         for name in _COMPANIONS:
@@ -55,6 +63,7 @@ class Repo:
         return folder
 
     def fetch_weights(self) -> None:
+        """Downloads the safetensors files into the folder that `fetch_tokenizer` returns."""
         for name in weight_files(self._fetch_if_present(SHARD_INDEX)):
             self._fetch(name)
 
@@ -83,7 +92,7 @@ class Repo:
 
 
 def cached_gguf(repo: str, quant: str) -> Path | None:
-    """A finished download, found without the network."""
+    """Returns a finished download of the repo's `quant`, if any, without using the network."""
     folder = Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
     for snapshot in sorted(folder.glob("snapshots/*"), key=lambda path: -path.stat().st_mtime):
         names = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf")]
@@ -96,7 +105,7 @@ def cached_gguf(repo: str, quant: str) -> Path | None:
 
 
 def _gguf_models(files: list[str]) -> dict[str, list[str]]:
-    """Each model's files, by their common stem. Vision projectors are not models."""
+    """Groups the GGUF files into models by their common stem, leaving out vision projectors."""
     models: dict[str, list[str]] = {}
     for name in sorted(files):
         if name.endswith(".gguf") and "mmproj" not in name.lower():

@@ -6,6 +6,7 @@ from tokenloom.models.tokenizer import GgufVocabulary, Tokenizer, TokenizerSourc
 
 
 def load_tokenizer(source: TokenizerSource) -> Tokenizer:
+    """Loads a GGUF vocabulary with llama.cpp, or a folder's tokenizer.json with `tokenizers`."""
     # Each back end is slow to import, and only one is needed.
     if isinstance(source, GgufVocabulary):
         from tokenloom.models.llama.vocabulary import LlamaTokenizer

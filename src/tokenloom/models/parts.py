@@ -7,7 +7,7 @@ _SPLIT_NAME = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
 
 
 def model_parts(path: Path) -> list[Path]:
-    """The files of a model, in order, given any one of them."""
+    """Returns the files of a model, in order, given any one of them."""
     split = _SPLIT_NAME.fullmatch(path.name)
     if not split:
         return [path]
@@ -17,4 +17,5 @@ def model_parts(path: Path) -> list[Path]:
 
 
 def model_size(path: Path) -> int:
+    """Returns the bytes that a model takes on disk, over all its parts."""
     return sum(part.stat().st_size for part in model_parts(path))

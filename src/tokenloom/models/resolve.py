@@ -12,7 +12,7 @@ _REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def resolve_model(model: str) -> Path:
-    """The model's GGUF file (the first, if split), downloaded and converted as needed."""
+    """Returns the model's GGUF file (the first, if split), downloaded and converted as needed."""
     parts = model_parts(_gguf_for(*_parse(model)))
     for part in parts:
         check_complete(part)
@@ -20,7 +20,10 @@ def resolve_model(model: str) -> Path:
 
 
 def resolve_tokenizer(model: str) -> TokenizerSource:
-    """The model's tokenizer. A safetensors model's weights are neither fetched nor read."""
+    """Returns the source of the model's tokenizer, downloaded as needed.
+
+    A safetensors model's weights are neither fetched nor read.
+    """
     source, _ = _parse(model)
     if isinstance(source, str):
         from tokenloom.models.hub import Repo
@@ -36,7 +39,7 @@ def resolve_tokenizer(model: str) -> TokenizerSource:
 
 
 def _parse(model: str) -> tuple[Path | str, str | None]:
-    """A local path or a repo's name, and the quantisation after any colon."""
+    """Splits MODEL into a local path or a repo's name, and the quantisation after any colon."""
     name, colon, quant = model.rpartition(":")
     if not colon or Path(model).expanduser().exists():
         name, quant = model, ""

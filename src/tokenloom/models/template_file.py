@@ -7,6 +7,7 @@ from tokenloom.protocol.limits import MAX_TEMPLATE_LENGTH
 
 
 def read_template(path: Path) -> str:
+    """Returns a chat template's source, or raises `StartupError` if the file does not hold one."""
     from jinja2 import TemplateSyntaxError  # only now, because a worker would keep it
 
     from tokenloom.models.jinja import compile_template

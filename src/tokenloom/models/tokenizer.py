@@ -26,6 +26,8 @@ TokenizerSource = GgufVocabulary | TokenizerFolder
 
 
 class Tokenizer(ABC):
+    """A model's vocabulary, special tokens and chat template, and a way to encode text."""
+
     pieces: list[bytes]
     control_ids: list[int]
     end_ids: list[int]
@@ -37,9 +39,13 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, text: str, parse_control: bool) -> list[int]:
-        """Ids without an added BOS. Unless `parse_control`, control spellings are plain text."""
+        """Returns the ids of `text`, without adding a BOS.
+
+        Unless `parse_control`, a control token's spelling is plain text.
+        """
 
     def vocabulary(self) -> Vocabulary:
+        """Returns the message that a detokenizer needs to turn this model's ids into text."""
         round_trip = b"".join(self.pieces[token] for token in self.encode("a", False))
         return Vocabulary(
             self.pieces,
@@ -53,7 +59,7 @@ class Tokenizer(ABC):
 
 
 def vocabulary_hash(pieces: list[bytes]) -> str:
-    """Equal for vocabularies whose ids mean the same text, however they are padded."""
+    """Returns a digest of the text that each id stands for, ignoring any padding at the end."""
     size = len(pieces)
     while size and not pieces[size - 1]:
         size -= 1

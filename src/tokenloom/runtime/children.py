@@ -14,7 +14,7 @@ _GRACE_SECONDS = 3.0
 
 
 class Child:
-    """`python -m MODULE`, holding a pipe that closes when we exit, however we exit."""
+    """A `python -m MODULE` process, holding a pipe that closes when we exit, however we exit."""
 
     def __init__(
         self,
@@ -24,7 +24,7 @@ class Child:
         variables: Mapping[str, str | None] | None = None,
         **popen: Any,
     ) -> None:
-        """A variable that is None is removed from its environment."""
+        """Starts the process. A variable that is None is removed from its environment."""
         self.name = name
         lifeline, self._held_end = os.pipe()
         # BLAS threads would only compete with ggml's for the cores.
@@ -45,6 +45,7 @@ class Child:
         os.close(lifeline)
 
     def describe_exit(self) -> str:
+        """Returns a sentence for the user on how the process ended, which it must have done."""
         code = self.process.returncode
         if code == -signal.SIGKILL:
             return f"{self.name} was killed; if you did not kill it, memory ran out"
@@ -53,6 +54,7 @@ class Child:
         return f"{self.name} exited with status {code}"
 
     def stop(self) -> None:
+        """Terminates the process and waits for it, killing it if it outlasts the grace period."""
         self.process.terminate()
         try:
             self.process.wait(_GRACE_SECONDS)
@@ -65,7 +67,7 @@ class Child:
 
 
 def exit_with_parent() -> None:
-    """In a `Child`, stop when the parent is gone. Elsewhere, do nothing."""
+    """Makes this process stop when its parent is gone, if it was started as a `Child`."""
     lifeline = os.environ.pop(_LIFELINE_VARIABLE, None)
     if lifeline is None:
         return

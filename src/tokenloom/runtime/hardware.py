@@ -15,7 +15,7 @@ _MOST_HOST_CACHE_BYTES = 8 << 30
 
 
 def usable_cores() -> int:
-    """Count the physical cores that we may use. A second thread on one only slows the first."""
+    """Counts the physical cores that we may use. A second thread on one only slows the first."""
     counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         counts.append(len(os.sched_getaffinity(0)))
@@ -28,14 +28,17 @@ def usable_cores() -> int:
 
 
 def decoding_threads() -> int:
-    """Where one core is a small loss, it is left to the router, the detokenizer and clients."""
+    """Returns the default number of threads for decoding, which is one for each usable core.
+
+    Where one core is a small loss, it is left to the router, the detokenizer and clients.
+    """
     cores = usable_cores()
     has_siblings = len(psutil.Process().cpu_affinity() or ()) > cores if psutil.LINUX else False
     return cores - 1 if cores >= _CORES_WITH_ONE_TO_SPARE and not has_siblings else cores
 
 
 def available_memory() -> int:
-    """The bytes that we can still take, before the machine or any of our cgroups is full."""
+    """Returns the bytes that we can still take before the machine or a cgroup of ours is full."""
     room = [psutil.virtual_memory().available]
     for group in _cgroups("memory"):
         limits = (word for name in _MEMORY_LIMITS for word in _words(group / name))
@@ -44,16 +47,17 @@ def available_memory() -> int:
 
 
 def host_cache_bytes(share: float) -> int:
-    """The default size of a worker's host cache, given its share of this machine's memory."""
+    """Returns the default size of a worker's host cache, given its share of the memory."""
     return min(int(available_memory() * share / 4), _MOST_HOST_CACHE_BYTES)
 
 
 def format_size(size: float) -> str:
+    """Formats a number of bytes in GiB, or in MiB if it is under one GiB."""
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
 
 
 def _held_bytes(group: Path) -> int:
-    """What a cgroup and those below it use, less the file cache, which the kernel can drop."""
+    """Returns what a cgroup and those below it use, less the file cache, which can be dropped."""
     words = _words(group / "memory.stat")
     counts = dict(zip(words[::2], words[1::2], strict=False))
     names = ("anon", "shmem") if "anon" in counts else ("total_rss", "total_shmem")
@@ -61,7 +65,7 @@ def _held_bytes(group: Path) -> int:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of its ancestors, whose limits all apply."""
+    """Yields the folders of this process's cgroup and of its ancestors, whose limits all apply."""
     own: dict[str, Path] = {}  # by controller; version 2 has one tree for all, and names none
     for line in _text(_PROCESS / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -81,7 +85,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _unescape(path: str) -> Path:
-    """Decode a path of mountinfo, which has spaces and backslashes in octal."""
+    """Decodes a path of mountinfo, which has spaces and backslashes in octal."""
     return Path(re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), path))
 
 

@@ -1,4 +1,4 @@
-"""A process's own life: its name, its garbage, and stopping cleanly on a signal."""
+"""A process's name, its garbage collection, and stopping it cleanly on a signal."""
 
 import gc
 import os
@@ -18,7 +18,11 @@ class Stop(SystemExit):
 
 
 def stop_on_signals(is_server: bool) -> None:
-    """Being told to stop is how a server ends. For anything else it is an interruption."""
+    """Makes SIGINT, SIGTERM and SIGHUP raise `Stop` in the main thread.
+
+    A server then exits with 0, since that is how it ends. For anything else it is an interruption,
+    and the status is 128 plus the signal's number.
+    """
 
     def stop(number: int, _frame: FrameType | None) -> None:
         # A second Ctrl-C must not interrupt the clean-up.
@@ -42,10 +46,14 @@ def stop_on_signals(is_server: bool) -> None:
 
 
 def collect_garbage_rarely() -> None:
-    """A frame is hundreds of short-lived lists, and each collection would stall every stream."""
+    """Exempts the existing objects from garbage collection, and makes collections rarer.
+
+    A frame is hundreds of short-lived lists, and each collection would stall every stream.
+    """
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
 
 
 def worker_name(pid: int) -> str:
+    """Returns the name, HOST-PID, under which a worker on this machine appears in the status."""
     return f"{socket.gethostname()}-{pid}"

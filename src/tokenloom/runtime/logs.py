@@ -16,6 +16,8 @@ Format = Literal["text", "json"]
 
 @dataclass(frozen=True, kw_only=True)
 class LogConfig:
+    """The flags that set how much a process logs, and in which format."""
+
     log_level: Level = "info"
     """With debug, llama.cpp's own log and a line for each request are shown."""
     log_format: Format = "text"
@@ -24,6 +26,7 @@ class LogConfig:
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
+        """Formats the message, followed by the record's facts as key=value."""
         facts = getattr(record, "facts", {})
         return super().formatMessage(record) + "".join(f" {k}={v!a}" for k, v in facts.items())
 
@@ -34,6 +37,7 @@ class _Json(logging.Formatter):
         self._process = process
 
     def format(self, record: logging.LogRecord) -> str:
+        """Formats the record and its facts as a JSON object on one line."""
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
@@ -48,7 +52,11 @@ class _Json(logging.Formatter):
 
 
 def set_up_logging(command: str, config: LogConfig | None = None) -> None:
-    """Without `config`, from the variables, which is also how child processes learn of it."""
+    """Sends this process's log to stderr, labelled with `command`.
+
+    `config` is copied into the environment, from which children learn it. Without one, the settings
+    are read from there.
+    """
     if config:
         os.environ["TOKENLOOM_LOG_LEVEL"] = config.log_level
         os.environ["TOKENLOOM_LOG_FORMAT"] = config.log_format

@@ -50,7 +50,7 @@ _TIERS = ("device", "host", "disk")
 
 
 def render(status: ClusterStatus | None) -> bytes:
-    """With None, only that no router answers."""
+    """Returns a status in Prometheus's text format, or for None, only that no router answers."""
     return generate_latest(_Collector(status))
 
 
@@ -59,6 +59,7 @@ class _Collector:
         self._status = status
 
     def collect(self) -> Iterator[Metric]:
+        """Yields the metrics of the router, its models and its workers."""
         status = self._status
         yield Gauge("tokenloom_router_up", "Whether the router answered.", status is not None)
         if status is None:

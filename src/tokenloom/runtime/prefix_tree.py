@@ -13,11 +13,12 @@ Holder = TypeVar("Holder")
 
 
 def pack(tokens: list[int]) -> bytes:
+    """Packs token ids into a key, with `TOKEN_BYTES` for each."""
     return struct.pack(f"<{len(tokens)}i", *tokens)
 
 
 def common_length(one: bytes, other: bytes) -> int:
-    """How many tokens two keys begin with alike."""
+    """Returns how many leading tokens two keys have in common."""
     low, high = 0, min(len(one), len(other)) // TOKEN_BYTES
     while low < high:
         middle = (low + high + 1) // 2
@@ -30,11 +31,13 @@ def common_length(one: bytes, other: bytes) -> int:
 
 
 class Node(Generic[Holder]):
+    """A stretch of tokens in the tree, with those who hold it."""
+
     __slots__ = ("children", "edge", "end", "endings", "holders", "parent")
 
     def __init__(self, parent: "Node[Holder] | None", edge: bytes, end: int) -> None:
         self.parent = parent
-        self.edge = edge  # a root's is its namespace
+        self.edge = edge  # a root's is its cache namespace
         self.end = end  # in tokens from the root
         self.children: dict[bytes, Node[Holder]] = {}  # by their first token
         self.holders: dict[Holder, int] = {}  # to how many times each holds it
@@ -42,6 +45,8 @@ class Node(Generic[Holder]):
 
 
 class PrefixTree(Generic[Holder]):
+    """An index of who holds which tokens of which prompts, by cache namespace and prefix."""
+
     def __init__(self) -> None:
         self._roots: dict[bytes, Node[Holder]] = {}
         self.held_tokens = 0  # each counted once, however many hold it
@@ -50,7 +55,7 @@ class PrefixTree(Generic[Holder]):
         return bool(self._roots)
 
     def match(self, namespace: bytes, key: bytes) -> list[tuple[int, dict[Holder, int]]]:
-        """The stretches along `key`, from its start: where each ends, and who holds it."""
+        """Returns the stretches along `key`, from its start: where each ends, and who holds it."""
         path = []
         node = self._roots.get(namespace)
         while node:
@@ -66,11 +71,15 @@ class PrefixTree(Generic[Holder]):
         return path
 
     def match_length(self, namespace: bytes, key: bytes) -> int:
+        """Returns how many leading tokens of `key` are in the tree, whether held or not."""
         path = self.match(namespace, key)
         return path[-1][0] if path else 0
 
     def add(self, namespace: bytes, key: bytes, holder: Holder, start: int = 0) -> Node[Holder]:
-        """`holder` has the tokens of `key` from `start` on. Give the result to `remove`."""
+        """Records that `holder` has the tokens of `key` from `start` on.
+
+        Returns the node to give to `remove`.
+        """
         root = self._roots.get(namespace) or self._roots.setdefault(
             namespace, Node(None, namespace, 0)
         )
@@ -84,6 +93,7 @@ class PrefixTree(Generic[Holder]):
         return last
 
     def remove(self, node: Node[Holder], holder: Holder, start: int = 0) -> None:
+        """Undoes the `add` that returned `node`, and prunes the nodes that are no longer needed."""
         node.endings -= 1
         while parent := node.parent:
             if node.end > start:
@@ -99,7 +109,7 @@ class PrefixTree(Generic[Holder]):
 
 
 def _descend(node: Node[Holder], key: bytes) -> Node[Holder]:
-    """The node that ends where `key` does, made if need be."""
+    """Returns the node that ends where `key` does, making it if need be."""
     while (offset := node.end * TOKEN_BYTES) < len(key):
         first = key[offset : offset + TOKEN_BYTES]
         child = node.children.get(first)

@@ -16,19 +16,24 @@ _CLIENT_SECONDS = 2
 
 
 def verdict(is_well: bool, otherwise: str) -> Answer:
+    """Returns a route's answer: "ok" if all is well, or else the text `otherwise`."""
     return is_well, b"ok\n" if is_well else f"{otherwise}\n".encode()
 
 
 def serve_probe(address: str, routes: Routes) -> None:
+    """Serves the routes at HOST:PORT on a daemon thread, with 200 if all is well or else 503."""
     host, _, port = address.rpartition(":")
     if not is_host_and_port(address):
         raise StartupError(f"--probe takes HOST:PORT, not {address!r}")
     listener = listen_on(host.strip("[]"), int(port), "--probe")
 
     class Handler(BaseHTTPRequestHandler):
+        """Answers a GET from its route, or with 404 and the list of routes."""
+
         timeout = _CLIENT_SECONDS
 
         def do_GET(self) -> None:
+            """Calls the path's route, ignoring any query, and sends its answer as text."""
             route = routes.get(self.path.partition("?")[0])
             is_well, text = route() if route else (False, " ".join(routes).encode())
             self.send_response(200 if is_well else 503 if route else 404)
@@ -39,7 +44,7 @@ def serve_probe(address: str, routes: Routes) -> None:
                 self.wfile.write(text)
 
         def log_message(self, *_: object) -> None:
-            pass
+            """Logs nothing, in place of a line for each request."""
 
     server = ThreadingHTTPServer(listener.getsockname()[:2], Handler, bind_and_activate=False)
     server.socket.close()
@@ -48,7 +53,7 @@ def serve_probe(address: str, routes: Routes) -> None:
 
 
 def is_healthy(host: str, port: int) -> bool:
-    """Ask a probe, or a frontend. `host` is as it was bound."""
+    """Returns whether the probe or frontend bound to `host` answers `/health` with 200."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     with suppress(OSError, HTTPException), closing(HTTPConnection(host, port, timeout=1)) as http:
         http.request("GET", "/health")

@@ -20,6 +20,8 @@ Count = Annotated[int, Meta(gt=0, lt=2**32)]
 
 
 class Rope(Struct):
+    """The settings of the rotary position embedding, as config.json gives them."""
+
     rope_type: str | None = None
     type: str | None = None  # the older spelling of rope_type
     rope_theta: float | None = None
@@ -30,10 +32,13 @@ class Rope(Struct):
 
     @property
     def kind(self) -> str:
+        """The type of scaling, under either of its spellings, or "default" for none."""
         return self.rope_type or self.type or "default"
 
 
 class LlamaConfig(Struct):
+    """The fields of a Llama or Mistral config.json that the converter needs."""
+
     hidden_size: Count
     intermediate_size: Count
     num_hidden_layers: Count
@@ -52,6 +57,7 @@ class LlamaConfig(Struct):
 
     @classmethod
     def read(cls, folder: Path) -> "LlamaConfig":
+        """Reads a folder's config.json, and raises `StartupError` if it cannot be converted."""
         path = folder / "config.json"
         raw = read_json(path)
         if raw.get("model_type") not in _MODEL_TYPES:
@@ -75,21 +81,26 @@ class LlamaConfig(Struct):
 
     @property
     def rope(self) -> Rope:
+        """The RoPE settings, from whichever field has them, or else the defaults."""
         return self.rope_parameters or self.rope_scaling or Rope()
 
     @property
     def theta(self) -> float:
+        """RoPE's base frequency, from the RoPE settings or else from the top level."""
         return self.rope.rope_theta or self.rope_theta
 
     @property
     def kv_heads(self) -> int:
+        """The number of key and value heads, by default one for each attention head."""
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
     def head_size(self) -> int:
+        """The width of one attention head, by default an equal share of the hidden size."""
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def write(self, writer: gguf.GGUFWriter) -> None:
+        """Adds the model's dimensions and RoPE settings to a GGUF file's metadata."""
         # llama.cpp's Llama graph has no sliding window, so it is only right up to the window.
         writer.add_context_length(min(self.max_position_embeddings, self.sliding_window or 2**32))
         writer.add_vocab_size(self.vocab_size)
@@ -108,7 +119,10 @@ class LlamaConfig(Struct):
             writer.add_rope_scaling_factor(self.rope.factor)
 
     def rope_divisors(self) -> NDArray[np.float32] | None:
-        """Llama 3.1 slows the long wavelengths by `factor`, and blends in the middle ones."""
+        """Returns what Llama 3.1's scaling divides each RoPE frequency by, or None without it.
+
+        It slows the long wavelengths by `factor`, and blends in the middle ones.
+        """
         rope = self.rope
         if rope.kind != "llama3":
             return None

@@ -35,10 +35,12 @@ class _Tensor:
 
     @property
     def size(self) -> int:
+        """The bytes that the tensor takes once it is converted."""
         return math.prod(gguf.quant_shape_to_byte_shape(self.source.shape, self.type))
 
 
 def check_quant(quant: str | None) -> str:
+    """Returns the quantisation in capitals, or the default, and refuses one we cannot write."""
     name = (quant or DEFAULT_QUANT).upper()
     if name not in _FILE_TYPES:
         raise StartupError(
@@ -49,12 +51,16 @@ def check_quant(quant: str | None) -> str:
 
 
 def check_convertible(folder: Path) -> None:
-    """Fail before gigabytes of weights are downloaded."""
+    """Raises `StartupError` if the model's config or tokenizer cannot be converted.
+
+    It needs no weights, so it can fail before gigabytes of them are downloaded.
+    """
     LlamaConfig.read(folder)
     write_vocabulary(TokenizerFiles(folder), gguf.GGUFWriter(None, "llama"))
 
 
 def convert(folder: Path, target: Path, quant: str, model_name: str) -> None:
+    """Writes the safetensors model in `folder` to `target` as GGUF, showing a progress bar."""
     config = LlamaConfig.read(folder)
     tensors = _plan(folder, config, quant)
     writer = gguf.GGUFWriter(target, "llama")

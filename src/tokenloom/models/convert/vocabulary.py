@@ -28,6 +28,7 @@ _PRE_TOKENIZERS = {
 
 
 def write_vocabulary(files: TokenizerFiles, writer: gguf.GGUFWriter) -> None:
+    """Adds the tokens, their merge rules, special ids and chat template to a GGUF's metadata."""
     texts = [text for text, _ in files.tokens]
     writer.add_token_list(texts)
     writer.add_token_types([kind for _, kind in files.tokens])
@@ -54,7 +55,10 @@ def write_vocabulary(files: TokenizerFiles, writer: gguf.GGUFWriter) -> None:
 
 
 def _merge_scores(texts: list[str], merges: list[str]) -> list[float]:
-    """SentencePiece makes the highest-scoring piece first, where BPE takes the earliest merge."""
+    """Returns a score for each token that makes SentencePiece merge in BPE's order.
+
+    SentencePiece makes the highest-scoring piece first, where BPE takes the earliest merge.
+    """
     ranks: dict[str, int] = {}
     for rank, merge in enumerate(merges):
         ranks.setdefault(merge.replace(" ", ""), rank)

@@ -13,6 +13,7 @@ _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 def list_tensors(folder: Path) -> dict[str, LocalTensor]:
+    """Returns the tensors of all the model's shards by name, without reading their data."""
     index = folder / SHARD_INDEX
     tensors: dict[str, LocalTensor] = {}
     for name in weight_files(index if index.exists() else None):
@@ -21,6 +22,7 @@ def list_tensors(folder: Path) -> dict[str, LocalTensor]:
 
 
 def load_float32(tensor: LocalTensor) -> NDArray[np.float32]:
+    """Reads an F32, F16 or BF16 tensor from its file as a float32 array."""
     stored = tensor.mmap_bytes().view(_STORED_AS[tensor.dtype]).reshape(tensor.shape)
     if tensor.dtype == "BF16":  # the top half of a float32
         stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)

@@ -12,6 +12,7 @@ REINSTALL = (
 
 
 def check_binding() -> None:
+    """Raises `StartupError` unless llama-cpp-python is the tested version, and loads."""
     try:
         found = version("llama-cpp-python")
     except PackageNotFoundError:

@@ -45,13 +45,15 @@ _SETTERS: dict[type, Any] = {
 
 
 class TensorInfo(NamedTuple):
+    """A tensor as a GGUF header lists it."""
+
     name: str
     type: int  # as ggml numbers them
     size: int  # in bytes
 
 
 def list_tensors(path: Path) -> list[TensorInfo]:
-    """The tensors in all the files of a model."""
+    """Lists the tensors in all the files of a model, reading only their headers."""
     tensors = []
     for part in model_parts(path):
         with _header(part) as header:
@@ -63,6 +65,7 @@ def list_tensors(path: Path) -> list[TensorInfo]:
 
 
 def check_complete(path: Path) -> None:
+    """Raises `StartupError` unless the file is GGUF and long enough for all its tensors."""
     with _header(path) as header:
         ends = (
             _data_offset(header) + _tensor_offset(header, index) + _tensor_size(header, index)
@@ -86,7 +89,10 @@ def check_overrides(path: Path, overrides: Mapping[str, object]) -> None:
 
 
 def without_tensors(path: Path, overrides: Mapping[str, object] | None = None) -> bytes:
-    """A GGUF file with only the model's metadata, which includes vocabulary and chat template."""
+    """Returns a GGUF file of only the model's metadata, vocabulary and chat template included.
+
+    Of `overrides`, only the `tokenizer.` keys are applied.
+    """
     with _header(path) as header:
         copy = _create()
         _copy_keys(copy, header)

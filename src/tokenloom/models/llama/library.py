@@ -33,18 +33,19 @@ llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p())
 
 
 def take_error() -> str:
-    """The first error that llama.cpp logged since the last call, which is the cause."""
+    """Returns the first error that llama.cpp logged since the last call, which is the cause."""
     cause = _errors[0].split(": ", 1)[-1] if _errors else "llama.cpp gave no reason"
     _errors.clear()
     return " ".join(cause.split())
 
 
 def c_function(name: str, result: Any, *arguments: Any) -> Any:
-    """A ggml function that the binding leaves out. libllama links it in."""
+    """Binds a ggml function that llama-cpp-python leaves out, and libllama links in."""
     return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
 
 
 def load_model(path: Path, params: Any) -> Any:
+    """Loads a model and returns its handle, or raises `StartupError` with llama.cpp's reason."""
     _errors.clear()
     model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
     if not model:
@@ -53,18 +54,23 @@ def load_model(path: Path, params: Any) -> Any:
 
 
 def load_without_weights(path: Path) -> Any:
+    """Loads only a model's metadata and vocabulary, without touching any GPU."""
     params = llama_cpp.llama_model_default_params()
     params.vocab_only, params.devices = True, NO_DEVICES
     return load_model(path, params)
 
 
 def metadata(model: Any, key: str) -> str | None:
+    """Returns a loaded model's metadata value as text of up to 255 bytes, or None if absent."""
     buffer: Any = ctypes.create_string_buffer(256)
     found = llama_cpp.llama_model_meta_val_str(model, key.encode(), buffer, len(buffer)) >= 0
     return buffer.value.decode(errors="replace") if found else None
 
 
 def return_freed_memory() -> None:
-    """Loading a vocabulary leaves megabytes of holes, which glibc keeps unless it is asked."""
+    """Asks glibc, where it is the C library, to give freed memory back to the system.
+
+    Loading a vocabulary leaves megabytes of holes, which it would otherwise keep.
+    """
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

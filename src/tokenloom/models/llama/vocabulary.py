@@ -15,7 +15,10 @@ _HIDDEN = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOW
 
 
 class LlamaTokenizer(Tokenizer):
-    """`encode` can crash or stall on long, odd text. Give that only to a disposable process."""
+    """A tokenizer that uses the vocabulary of a model loaded by llama.cpp.
+
+    `encode` can crash or stall on long, odd text. Give that only to a disposable process.
+    """
 
     def __init__(self, model: Any) -> None:
         self._vocab: Any = llama_cpp.llama_model_get_vocab(model)
@@ -39,6 +42,7 @@ class LlamaTokenizer(Tokenizer):
 
     @classmethod
     def from_gguf(cls, contents: bytes) -> "LlamaTokenizer":
+        """Loads a tokenizer from the bytes of a GGUF file, which needs no tensors."""
         # A file without a name, so that nothing is left behind if loading kills the process.
         with tempfile.TemporaryFile() as file:
             file.write(contents)
@@ -48,6 +52,7 @@ class LlamaTokenizer(Tokenizer):
         return cls(model)
 
     def encode(self, text: str, parse_control: bool) -> list[int]:
+        """Tokenizes with `llama_tokenize`, growing the buffer if the ids do not fit."""
         data = text.encode()
         capacity = len(data) + 1
         while True:
