@@ -22,6 +22,8 @@ _ID_DIGITS = 24
 
 @dataclass(slots=True)
 class Job:
+    """One line of a batch file: the request to send, or the fault that keeps it from being sent."""
+
     line: int
     id: str = ""  # from what it asks, not where it stands, so that the file may be edited
     custom_id: str | None = None
@@ -31,7 +33,7 @@ class Job:
 
     @property
     def prefix_order(self) -> tuple[str, str, str]:
-        """Sorted by this, prompts that begin alike are neighbours."""
+        """A sort key that puts prompts that begin alike next to each other."""
         body = self.body or {}
         prompt = [body.get("tools"), body.get("messages"), body.get("prompt")]
         return (
@@ -42,6 +44,10 @@ class Job:
 
 
 def read_jobs(path: Path, layout: Layout, as_chat: bool, defaults: Json) -> list[Job]:
+    """Reads a batch file into a job for each line that is not blank.
+
+    A bad line becomes a job with a `fault`. `defaults` fill in what a request leaves out.
+    """
     lines = _read_lines(path)
     if not lines:
         raise StartupError(f"{path} is empty; give it a request or a prompt on each line")
@@ -67,7 +73,7 @@ def read_jobs(path: Path, layout: Layout, as_chat: bool, defaults: Json) -> list
 
 
 def _read_lines(path: Path) -> dict[int, str]:
-    """Those that are not blank, by number."""
+    """Returns the file's lines that are not blank, by line number."""
     try:
         with path.open("rb") as file:
             data = file.read(limits.MAX_BATCH_BYTES + 1)
@@ -84,7 +90,10 @@ def _read_lines(path: Path) -> dict[int, str]:
 
 
 def _looks_like_json(lines: list[str]) -> bool:
-    """Broken JSON must not be taken for prompts, nor one prompt in quotes make the file JSON."""
+    """Guesses whether the lines are JSON or plain prompts.
+
+    Broken JSON must not be taken for prompts, nor one prompt in quotes make the file JSON.
+    """
     first, values = lines[0].strip(), 0
     if first == "[" or first.startswith(("{", "[{")):
         return True

@@ -22,6 +22,8 @@ _RECORD_START = b'{"id":"batch_req_'
 
 
 class Response(Struct):
+    """The HTTP response within a record, with its body left as encoded JSON."""
+
     status_code: int
     request_id: str
     body: msgspec.Raw
@@ -42,6 +44,8 @@ _decode = msgspec.json.Decoder(Record).decode
 
 
 class Results:
+    """An open results file, which knows the jobs that earlier runs have answered."""
+
     def __init__(self, path: Path, file: BinaryIO, jobs: list[Job]) -> None:
         self._path, self._file, self._jobs = path, file, jobs
         self._offsets: dict[str, int] = {}
@@ -49,6 +53,7 @@ class Results:
         self._read_earlier({job.id for job in jobs})
 
     def add(self, job: Job, status: int, request_id: str, body: Json) -> None:
+        """Appends a job's result and flushes it, so that it survives if this process is killed."""
         response = Response(status, request_id, msgspec.Raw(msgspec.json.encode(body)))
         record = Record(
             job.id, job.custom_id, response, body.get("error"), job.line, FORMAT_VERSION
@@ -58,6 +63,7 @@ class Results:
         self._file.flush()
 
     def put_in_order(self) -> None:
+        """Replaces the file atomically with each job's latest result, in the input's order."""
         partial = self._path.with_name(f"{self._path.name}.partial")
         with partial.open("wb") as ordered:
             os.fchmod(ordered.fileno(), os.fstat(self._file.fileno()).st_mode)
@@ -103,6 +109,7 @@ class Results:
 
 @contextmanager
 def open_results(path: Path, jobs: list[Job]) -> Iterator[Results]:
+    """Opens the results file or creates it, and locks it against other runs."""
     if path.exists() and not path.is_file():
         raise StartupError(
             f"{path} is not a plain file, which resuming needs; give another --output"

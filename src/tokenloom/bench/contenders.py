@@ -32,6 +32,8 @@ _PEER_NGRAMS = {
 
 
 class Contender(NamedTuple):
+    """A server to be timed: its name in the report, its role, and how to start or reach it."""
+
     name: str
     role: Role
     start: Callable[[], AbstractAsyncContextManager[Server]]
@@ -39,6 +41,8 @@ class Contender(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Lineup:
+    """The options of a benchmark, which decide the servers that are compared and their flags."""
+
     model: Path
     threads: int
     draft: Path | None = None
@@ -51,13 +55,16 @@ class Lineup:
 
     @property
     def starts_servers(self) -> bool:
+        """Whether the benchmark starts its own servers, instead of timing running ones."""
         return not (self.router or self.urls)
 
     def settings(self, workload: Workload) -> Settings:
+        """Returns the servers' sizes for a workload, dividing the threads among its workers."""
         threads = max(1, self.threads // workload.workers)
         return Settings(self.model, threads, workload.slots, workload.kv_tokens, workload.workers)
 
     def contenders(self, workload: Workload) -> list[Contender]:
+        """Returns our cluster, its baselines and the peers, or else the running servers given."""
         if self.starts_servers:
             return self._ours(workload) + self._peers(workload)
         running = [
@@ -91,7 +98,7 @@ class Lineup:
         return ours
 
     def _peers(self, workload: Workload) -> list[Contender]:
-        """Each of its set-ups that could be the best."""
+        """Returns a contender for each set-up of llama-server that could be its best."""
         if self.llama_server is None:
             return []
         variants = {"unified KV": [_UNIFIED], "KV per slot": [_PER_SLOT]}
@@ -119,5 +126,5 @@ class Lineup:
 
 
 def _spaced(flags: list[str]) -> list[str]:
-    """llama-server does not take `--name=value`."""
+    """Splits each `--name=value` in two, because llama-server does not take that form."""
     return [part for flag in flags for part in flag.split("=", 1)]

@@ -12,6 +12,8 @@ from tokenloom.worker.llama.sizing import open_context
 
 
 class Floor:
+    """A baseline that loads the model in this process, and times only its decode calls."""
+
     def __init__(self, settings: Settings) -> None:
         config = WorkerConfig(
             threads=settings.threads,
@@ -23,7 +25,7 @@ class Floor:
         self._context = open_context(self._model, config)
 
     def run(self, chats: list[Chat]) -> Round:
-        """For chats of one turn each, with answers of one length."""
+        """Times the batches that the chats need. Each has one turn, and answers of one length."""
         started, rows, batch = time.perf_counter(), 0, Batch()
         prompts = [chat[0].tokens for chat in chats]
         for slot, prompt in enumerate(prompts):
@@ -43,5 +45,6 @@ class Floor:
         return Round(seconds=seconds, tokens=rows, finished=len(chats))
 
     def close(self) -> None:
+        """Frees the llama.cpp context and the model."""
         self._context.close()
         self._model.close()

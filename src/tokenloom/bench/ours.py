@@ -20,6 +20,8 @@ _HOST = "127.0.0.1"
 
 
 class Cluster:
+    """A tokenloom cluster that is timed through `RouterClient`."""
+
     def __init__(self, client: RouterClient) -> None:
         self.processes: list[psutil.Process] = []
         self.client = client
@@ -28,6 +30,7 @@ class Cluster:
     @classmethod
     @asynccontextmanager
     async def at(cls, address: str) -> AsyncIterator["Cluster"]:
+        """Connects to a running cluster, and fails at once if its router does not answer."""
         async with RouterClient(address) as client:
             await client.status()
             yield cls(client)
@@ -35,6 +38,7 @@ class Cluster:
     @classmethod
     @asynccontextmanager
     async def start(cls, settings: Settings, flags: Sequence[str]) -> AsyncIterator["Cluster"]:
+        """Runs `tokenloom serve` on free ports, yields once it is ready, and then stops it."""
         listen, handshake, port = free_address(), free_address(), free_port()
         child = start_command(
             "tokenloom serve",
@@ -62,6 +66,7 @@ class Cluster:
     async def stream(
         self, prompt: list[int], new_tokens: int, sampler: str, seed: int
     ) -> AsyncGenerator[Piece, None]:
+        """Streams an answer from the router, with a piece for each chunk."""
         options: Any = {"max_new_tokens": new_tokens, "seed": seed, **SAMPLERS[sampler]}
         async with aclosing(self.client.stream(prompt, ignore_eos=True, **options)) as chunks:
             async for chunk in chunks:
@@ -70,6 +75,8 @@ class Cluster:
 
 
 class ClusterOverHttp:
+    """A tokenloom cluster that is timed through its frontend's `/v1/completions`."""
+
     def __init__(self, http: aiohttp.ClientSession, cluster: Cluster) -> None:
         self.processes = cluster.processes
         self.client = cluster.client
@@ -81,12 +88,14 @@ class ClusterOverHttp:
     async def start(
         cls, settings: Settings, flags: Sequence[str]
     ) -> AsyncIterator["ClusterOverHttp"]:
+        """Starts a cluster as `Cluster.start` does, and opens an HTTP session for its frontend."""
         async with Cluster.start(settings, flags) as cluster, open_session() as http:
             yield cls(http, cluster)
 
     async def stream(
         self, prompt: list[int], new_tokens: int, sampler: str, seed: int
     ) -> AsyncGenerator[Piece, None]:
+        """Streams an answer from the frontend, with a piece for each server-sent event."""
         body = {"prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True, "seed": seed}
         counts = {"include_usage": True, "continuous_usage_stats": True}
         body |= {

@@ -18,7 +18,10 @@ from tokenloom.protocol.transport.addresses import free_port
 
 
 class LlamaServers:
-    """With several, a request goes to the one with the fewest open, as a proxy would send it."""
+    """One or more llama-server processes that are timed as one server.
+
+    A request goes to the one with the fewest open, as a proxy would send it.
+    """
 
     def __init__(self, http: aiohttp.ClientSession, urls: list[str]) -> None:
         self.processes: list[psutil.Process] = []
@@ -28,6 +31,7 @@ class LlamaServers:
     @classmethod
     @asynccontextmanager
     async def at(cls, urls: list[str]) -> AsyncIterator["LlamaServers"]:
+        """Connects to running servers, and raises `StartupError` if one is not ready."""
         async with open_session() as http:
             for url in urls:
                 if not await _is_ready(http, url):
@@ -39,6 +43,7 @@ class LlamaServers:
     async def start(
         cls, binary: Path, settings: Settings, flags: Sequence[str]
     ) -> AsyncIterator["LlamaServers"]:
+        """Starts a server for each worker, yields once all are ready, and then kills them."""
         async with AsyncExitStack() as cleanup:
             http = await cleanup.enter_async_context(open_session())
             ports = [free_port() for _ in range(settings.workers)]
@@ -58,6 +63,7 @@ class LlamaServers:
     async def stream(
         self, prompt: list[int], new_tokens: int, sampler: str, seed: int
     ) -> AsyncGenerator[Piece, None]:
+        """Streams an answer from `/completion` on the server with the fewest open requests."""
         # Only the stages in use, and greedy as top-k 1: the fastest chain for each.
         sampling = {"top_k": 1, "temperature": 0} if sampler == "greedy" else SAMPLERS[sampler]
         stages = ["top_k"] if "top_k" in sampling else []
@@ -76,7 +82,10 @@ class LlamaServers:
 
 
 def server_features(binary: Path) -> str:
-    """It logs them only when verbose, so a throwaway start that fails to load is asked."""
+    """Returns the features that a llama-server binary was built with.
+
+    It logs them only when verbose, so this starts it once more, on a model that does not exist.
+    """
     with tempfile.TemporaryDirectory() as empty:
         probe = [str(binary), "--verbosity", "4", "--model", f"{empty}/none.gguf"]
         probe += ["--port", str(free_port())]

@@ -23,6 +23,8 @@ _HOPELESS = 0.8  # of the best peer's speed: no noise explains it, so it runs no
 
 
 class Entry(Struct):
+    """One contender's measurements on one workload."""
+
     name: str
     role: Role
     rounds: list[Round] = []
@@ -30,16 +32,20 @@ class Entry(Struct):
 
     @property
     def speed(self) -> float:
+        """The median of its rounds' tokens per second."""
         return median(each.speed for each in self.rounds)
 
 
 class Result(Struct):
+    """Every contender's measurements on one workload."""
+
     workload: str
     kind: str
     entries: list[Entry]
     own_model: str | None = None  # if the workload ran on one
 
     def best(self, role: Role) -> Entry | None:
+        """Returns the fastest entry of a role, among those that ran the most rounds."""
         entries = [entry for entry in self.entries if entry.role == role]
         most = max((len(entry.rounds) for entry in entries), default=0)
         complete = [entry for entry in entries if len(entry.rounds) == most]
@@ -51,6 +57,10 @@ class Result(Struct):
 async def race(
     lineup: Lineup, workload: Workload, encode: Encode, rounds: int, seed: int
 ) -> Result:
+    """Starts the contenders, warms them up, and times each on the same chats in every round.
+
+    Their order reverses each round, and a peer that is far behind the best one is dropped.
+    """
     async with AsyncExitStack() as stack:
         if workload.shape:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenloom-bench-"))

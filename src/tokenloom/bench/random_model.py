@@ -11,6 +11,8 @@ from gguf.vocab import bytes_to_unicode
 
 
 class Shape(NamedTuple):
+    """The architecture and dimensions of a random model."""
+
     width: int
     hidden: int  # of one expert, if there are experts
     layers: int
@@ -36,7 +38,7 @@ Sizes = dict[str, tuple[int, ...]]
 
 
 def write_random_model(path: Path, shape: Shape) -> Path:
-    """Write a model as fast as the disk takes it: its matrices repeat a pool of random blocks."""
+    """Writes a model as fast as the disk takes it: its matrices repeat a pool of random blocks."""
     shape = shape._replace(head_width=shape.head_width or shape.width // shape.heads)
     writer = gguf.GGUFWriter(path, shape.architecture)
     _add_settings(writer, shape)
@@ -155,7 +157,10 @@ def _write_blocks(file: BinaryIO, count: int, spread: float, rng: np.random.Gene
 
 @cache
 def _pool(spread: float) -> np.ndarray:
-    """Random blocks. Each is a half-float scale and 32 nibbles, whose own spread is 4.6."""
+    """Returns random Q4_0 blocks whose weights have about the standard deviation `spread`.
+
+    Each is a half-float scale and 32 nibbles, whose own spread is 4.6.
+    """
     rng = np.random.default_rng(0)
     blocks = rng.integers(256, size=(_POOL_BLOCKS, _BLOCK_BYTES), dtype=np.uint8)
     scales = rng.choice(np.array([-1, 1], np.float16), _POOL_BLOCKS) * np.float16(spread / 4.6)

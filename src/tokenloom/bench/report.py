@@ -20,6 +20,7 @@ HEADER = (
 
 
 def table_rows(result: Result) -> str:
+    """Returns a workload's Markdown rows under `HEADER`: ours, the baselines and the best peer."""
     ours, rows = result.best("ours"), []
     baselines = [entry for entry in result.entries if entry.role == "baseline"]
     for entry in filter(None, (ours, *baselines, result.best("peer"))):
@@ -52,11 +53,12 @@ def table_rows(result: Result) -> str:
 
 
 def write_json(path: Path, setup: dict[str, str], results: list[Result]) -> None:
+    """Saves the set-up and every round's measurements as one JSON object, with a format version."""
     path.write_bytes(msgspec.json.encode({"version": FORMAT_VERSION, **setup, "results": results}))
 
 
 def write_plot(path: Path, results: list[Result]) -> None:
-    """Our speed over the peer's, or with only one server, its speed."""
+    """Saves a bar chart of our speed over the peer's, or with only one server, of its speed."""
     from matplotlib.figure import Figure
 
     pairs = [(r.workload, r.best("ours"), r.best("peer")) for r in results if r.kind != "pause"]
@@ -92,7 +94,7 @@ def _worker_bytes(entry: Entry) -> int:
 
 
 def _ratios(ours: Entry, theirs: Entry) -> list[float]:
-    """Quartiles of the ratio in each round, so that a machine's drift cancels."""
+    """Returns the quartiles of our speed over theirs, taken by round so that drift cancels."""
     ratios = [a.speed / b.speed for a, b in zip(ours.rounds, theirs.rounds, strict=True)]
     return list(np.percentile(ratios, [25, 50, 75]))
 

@@ -14,7 +14,7 @@ POLL_SECONDS = 0.2
 
 
 class Settings(NamedTuple):
-    """The same for every server. All but `workers` are of one worker."""
+    """The model and sizes that every server is started with. All but `workers` are per worker."""
 
     model: Path
     threads: int
@@ -24,23 +24,28 @@ class Settings(NamedTuple):
 
 
 class Piece(NamedTuple):
+    """One part of a streamed answer: its new tokens, and the request's running counts."""
+
     tokens: list[int]
     generated: int  # so far
     prefilled: int  # known by the last piece
 
 
 class Server(Protocol):
+    """What a round needs of a server: answers to time, and processes whose memory to measure."""
+
     processes: list[psutil.Process]
 
     def stream(
         self, prompt: list[int], new_tokens: int, sampler: str, seed: int
     ) -> AsyncGenerator[Piece, None]:
-        """Raises `TokenloomError` if the request fails."""
+        """Streams an answer of `new_tokens` tokens, or raises `TokenloomError` if it fails."""
 
 
 async def read_events(
     http: aiohttp.ClientSession, url: str, body: dict[str, Any]
 ) -> AsyncGenerator[dict[str, Any], None]:
+    """Posts `body`, and yields each server-sent JSON event. An error raises `RequestFailed`."""
     try:
         async with http.post(url, json=body) as response:
             response.raise_for_status()
@@ -55,5 +60,6 @@ async def read_events(
 
 
 def open_session() -> aiohttp.ClientSession:
+    """Opens an HTTP session that gives each request a new connection, with no limit on them."""
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=3600))

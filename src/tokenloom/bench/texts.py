@@ -19,7 +19,7 @@ def _sentence(rng: random.Random) -> str:
 
 
 def to_edit(rng: random.Random, sentences: int) -> str:
-    """A text with one slip, and the start of its corrected copy."""
+    """Returns a prompt to copy from: a text with one typo, and the start of its corrected copy."""
     text = " ".join(_sentence(rng) for _ in range(sentences))
     start = " ".join(text.split()[:3])
     return (
@@ -28,4 +28,5 @@ def to_edit(rng: random.Random, sentences: int) -> str:
 
 
 def opening(rng: random.Random) -> str:
+    """Returns the start of a story, for the model to continue freely."""
     return f"{_sentence(rng)} Nobody could have guessed that"

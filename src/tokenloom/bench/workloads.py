@@ -26,7 +26,7 @@ Encode = Callable[[str], list[int]]
 
 
 class Turn(NamedTuple):
-    """Its prompt is the chat so far, answers included, and then `tokens`."""
+    """One request of a chat. Its prompt is the chat so far, answers included, and then `tokens`."""
 
     tokens: list[int]
     new_tokens: int
@@ -38,6 +38,8 @@ Chat = list[Turn]
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    """A benchmark case: a round's chats, how many of them run at once, and the servers' size."""
+
     name: str
     make: Callable[[random.Random, Encode], list[Chat]]
     at_once: int
@@ -51,6 +53,8 @@ class Workload:
 
 
 def catalogue(streams: tuple[int, ...]) -> list[Workload]:
+    """Returns every workload, with the decoding ones at each number of simultaneous `streams`."""
+
     def sized(group: str, count: int, slot_tokens: int = 128) -> Callable[..., Workload]:
         slots = max(32, count)
         kv_tokens = slots * slot_tokens
@@ -123,9 +127,10 @@ def _chats(count: int, rng: random.Random, _: Encode) -> list[Chat]:
 
 
 def _long_chats(rng: random.Random, _: Encode) -> list[Chat]:
-    """Each opens with more than a window. Of the later turns, every other one has to go back.
+    """Makes chats that open with more than a sliding window, and go back in every other turn.
 
-    It drops the two tokens before the last answer, as templates do with the start of reasoning.
+    Such a turn drops the two tokens before the last answer, as templates do with the start of
+    reasoning.
     """
     return [
         [
@@ -137,7 +142,7 @@ def _long_chats(rng: random.Random, _: Encode) -> list[Chat]:
 
 
 def _pause(rng: random.Random, _: Encode) -> list[Chat]:
-    """The second starts once the first is under way, and ends both."""
+    """Makes a long answer, and a long prompt that starts once that is under way and ends both."""
     return [[Turn(_noise(rng, 16), 2000)], [Turn(_noise(rng, 3000), 1)]]
 
 

@@ -29,6 +29,7 @@ _CLIENTS = (ask.generate, ask.chat, batch.batch)
 
 
 def build_app() -> cyclopts.App:
+    """Builds the parser of every command. Flags can also come from `TOKENLOOM_` variables."""
     app = cyclopts.App(
         name="tokenloom",
         help="A serving cluster for GGUF language models.",
@@ -54,6 +55,7 @@ def build_app() -> cyclopts.App:
 
 
 def main() -> None:
+    """Runs the command in `sys.argv`, and turns an expected error into one line and a status."""
     command = sys.argv[1] if sys.argv[1:] else ""
     stop_on_signals(is_server=command.replace("-", "_") in (server.__name__ for server in _SERVERS))
     exit_with_parent()

@@ -21,6 +21,8 @@ _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """The flags by which `generate` and `chat` choose a model and sample from it."""
+
     model: ModelName = None
     max_new_tokens: int | None = None
     """Most tokens in an answer. Default: until the model stops or the context is full."""
@@ -132,7 +134,7 @@ def drain(worker: str, *, router: RouterFlag = ROUTER_ADDRESS, key: KeyFlag = No
 
 
 def printable(text: str) -> str:
-    """Text that cannot send commands to a terminal."""
+    """Escapes control characters, so that the text cannot send commands to a terminal."""
     return _TERMINAL_CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 

@@ -34,6 +34,7 @@ ModelName = Annotated[
 
 
 def router_addresses(connect: tuple[str, ...]) -> list[str]:
+    """Returns the distinct addresses in the `--connect` values, split at commas and checked."""
     addresses = list(dict.fromkeys(part.strip() for each in connect for part in each.split(",")))
     for address in addresses:
         check_address(address.replace(DNS_SCHEME, "tcp://", 1))
