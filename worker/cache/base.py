@@ -1,4 +1,4 @@
-"""What the scheduler asks of the KV cache. This class itself reuses nothing."""
+"""What the scheduler asks of the KV cache."""
 
 from collections.abc import Collection
 
@@ -7,45 +7,53 @@ from tokenloom.worker.sequence import Sequence
 
 
 class KvCache:
+    """The scheduler's interface to the KV cache, and the implementation that reuses nothing."""
+
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
 
     def claimed(self, running: Collection[Sequence]) -> int:
-        """The cells that these need for all their tokens. The other cells can be had."""
+        """Returns how many cells `running` need for all their tokens. The rest are available."""
         return sum([len(sequence.tokens) for sequence in running])
 
     def cells_needed(self, sequence: Sequence) -> int:
-        """What admitting it would add to `claimed`."""
+        """Returns how many cells admitting `sequence` would add to `claimed`."""
         return len(sequence.tokens)
 
     def should_wait(self, sequence: Sequence, prefilling: Collection[Sequence]) -> bool:
-        """Whether another sequence is about to compute tokens that this one could reuse."""
+        """Returns whether another sequence is about to compute tokens that this one could reuse."""
         return False
 
     def attach(self, sequence: Sequence, free_slots: list[int]) -> None:
-        """Give it one of these slots, fill that with all that can be reused, and set `computed`."""
+        """Gives `sequence` a free slot, fills it with what can be reused, and sets `computed`."""
         sequence.slot = min(free_slots)
 
     def reserve(self, cells: int) -> None:
-        """Free this many cells for the next step."""
+        """Evicts idle state until `cells` cells are free for the next step, or none is left."""
 
     def checkpoint(self, sequence: Sequence) -> None:
-        """It has reached one of its `checkpoints`."""
+        """Saves the state of a sequence that has reached one of its `checkpoints`."""
 
     def rewind(self, sequence: Sequence) -> bool:
-        """Drop what its slot holds beyond `computed`. If that fails, the slot is unusable."""
+        """Drops what the sequence's slot holds beyond `computed`.
+
+        Returns False if that fails, and the slot is then unusable.
+        """
         return self._memory.remove(sequence.slot, sequence.computed)
 
     def release(self, sequence: Sequence, intact: bool) -> None:
-        """Free its slot. Unless `intact`, a failed step may have written beyond `computed`."""
+        """Frees the sequence's slot.
+
+        Unless `intact`, a failed step may have written beyond `computed`.
+        """
         self._memory.remove(sequence.slot)
 
     def evict_idle(self) -> bool:
-        """Free all cells that no running sequence uses. False if there were none."""
+        """Frees all cells that no running sequence uses, and returns whether there were any."""
         return False
 
     def clear(self) -> None:
-        """Forget all that no running sequence uses, in every tier."""
+        """Forgets all that no running sequence uses, in every tier."""
 
     def close(self) -> None:
-        """Write out what is to survive a restart."""
+        """Writes out what is to survive a restart."""

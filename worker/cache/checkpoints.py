@@ -18,14 +18,17 @@ LEAST_GAIN = 32
 
 
 class Checkpoints(ReusingCache):
+    """A prefix cache that saves and loads snapshots of a sequence's whole state."""
+
     def __init__(
         self, memory: Memory, store: Store, events: CacheEvents, least_saved: int = 0
     ) -> None:
-        """No snapshot is taken of fewer than `least_saved` tokens."""
+        """Sets up the cache to take no snapshot of fewer than `least_saved` tokens."""
         super().__init__(memory, store, events)
         self.least_gain = max(LEAST_GAIN, least_saved)
 
     def attach(self, sequence: Sequence, free_slots: list[int]) -> None:
+        """Loads the longest snapshot that is a prefix of `sequence`, and plans its checkpoints."""
         super().attach(sequence, free_slots)
         key = reusable_key(sequence)
         while snapshot := self._longest(sequence.namespace, key):
@@ -38,16 +41,21 @@ class Checkpoints(ReusingCache):
         self._plan_checkpoints(sequence, self._store.tree.match_length(sequence.namespace, key))
 
     def checkpoint(self, sequence: Sequence) -> None:
+        """Saves the sequence's whole state to the store, unless it is there already."""
         key = pack(sequence.tokens[: sequence.computed])
         self._save_whole(Label(sequence.namespace, key, 0), sequence.slot)
 
     def release(self, sequence: Sequence, intact: bool) -> None:
+        """Frees the slot, after saving its state if that is intact and long enough."""
         if intact and sequence.computed >= self.least_gain:
             self.checkpoint(sequence)
         super().release(sequence, intact)
 
     def _plan_checkpoints(self, sequence: Sequence, parting: int) -> None:
-        """Where it parts from an earlier request, a third may well do so too."""
+        """Plans checkpoints at `parting` and near the end of the prompt, if they gain enough.
+
+        `parting` is where the sequence differs from an earlier request, as a third may well do too.
+        """
         last = sequence.computed
         for position in (parting, len(sequence.tokens) - PROMPT_TAIL):
             if position >= last + self.least_gain:

@@ -28,7 +28,7 @@ _MAX_UNWRITTEN_BYTES = 256 << 20
 
 
 class Label(NamedTuple):
-    """The state is that of the tokens of `key` from `start` on."""
+    """What a piece of saved state covers: the tokens of `key` from `start` on, in a namespace."""
 
     namespace: bytes
     key: bytes
@@ -36,8 +36,10 @@ class Label(NamedTuple):
 
 
 class Disk:
+    """The disk tier: a locked folder of checksummed state files, written on a background thread."""
+
     def __init__(self, root: Path, fingerprint: bytes, capacity: int) -> None:
-        """Workers may share `root`: each takes the first folder that no other has locked."""
+        """Locks the first folder under `root` that is free, so that workers may share `root`."""
         self.capacity = capacity
         self._fingerprint = fingerprint
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="kv-disk")
@@ -51,7 +53,10 @@ class Disk:
             ) from None
 
     def scan(self) -> list[tuple[Path, Label, int]]:
-        """Earlier runs' files and their sizes, least recently used first."""
+        """Returns earlier runs' files with their labels and sizes, least recently used first.
+
+        Files that are incomplete or have a bad header are deleted.
+        """
         for partial in self._folder.glob("*.partial"):
             _delete(partial)
         found = []
@@ -65,7 +70,10 @@ class Disk:
         return [(path, label, size) for _, path, label, size in sorted(found)]
 
     def write(self, label: Label, state: State, wait: bool = False) -> Path | None:
-        """Start writing. None if the disk is too far behind, unless told to wait."""
+        """Starts writing `state` to a new file, and returns its path.
+
+        Returns None if the disk is too far behind. With `wait`, it blocks until the write ends.
+        """
         self._unwritten = {path: job for path, job in self._unwritten.items() if not job[1].done()}
         if sum(len(state) for state, _ in self._unwritten.values()) > _MAX_UNWRITTEN_BYTES:
             return None
@@ -77,6 +85,7 @@ class Disk:
         return path
 
     def read(self, path: Path, expected: Label) -> State | None:
+        """Returns the state saved at `path`, or None if it is missing, damaged or mislabelled."""
         if path in self._unwritten and not self._unwritten[path][1].done():
             return self._unwritten[path][0]
         with suppress(OSError, ValueError, struct.error), path.open("rb") as file:
@@ -89,9 +98,11 @@ class Disk:
         return None
 
     def delete(self, path: Path) -> None:
+        """Deletes the file in the background."""
         self._writer.submit(_delete, path)  # after its write
 
     def close(self) -> None:
+        """Finishes the pending writes and deletions, and unlocks the folder."""
         self._writer.shutdown()
         self._lock.release()
 

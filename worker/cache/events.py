@@ -9,6 +9,8 @@ _REPORT_BYTES = 4 << 20
 
 
 class Subscription:
+    """The cache events that one router has yet to be sent. It is true while there are any."""
+
     def __init__(self, entries: dict[int, Stored]) -> None:
         self.untold = dict(entries)
         self.evicted: list[int] = []
@@ -17,7 +19,7 @@ class Subscription:
         return bool(self.untold or self.evicted)
 
     def take(self) -> tuple[list[Stored], list[int]]:
-        """As much as suits one message."""
+        """Removes and returns as many new entries as suit one report, and all evictions."""
         stored, size = [], 0
         while self.untold and size < _REPORT_BYTES:
             stored.append(self.untold.pop(next(iter(self.untold))))
@@ -27,6 +29,8 @@ class Subscription:
 
 
 class CacheEvents:
+    """The cache's entries in all tiers, whose changes it passes on to each subscription."""
+
     def __init__(self) -> None:
         self.hits = Counter[str]()  # tokens reused, by tier
         self._numbers = itertools.count()
@@ -34,13 +38,16 @@ class CacheEvents:
         self._readers: list[Subscription] = []
 
     def subscribe(self) -> Subscription:
+        """Returns a new subscription, which starts with every entry that is cached now."""
         self._readers.append(Subscription(self._entries))
         return self._readers[-1]
 
     def unsubscribe(self, subscription: Subscription) -> None:
+        """Stops passing events to `subscription`."""
         self._readers.remove(subscription)
 
     def add(self, namespace: bytes, key: bytes, start: int = 0) -> int:
+        """Records that `key` is cached from `start` on, and returns the new entry's number."""
         number = next(self._numbers)
         entry = self._entries[number] = Stored(number, namespace, key, start)
         for subscription in self._readers:
@@ -48,6 +55,7 @@ class CacheEvents:
         return number
 
     def remove(self, number: int) -> None:
+        """Records an entry's eviction. A subscriber not yet sent the entry is sent neither."""
         del self._entries[number]
         for subscription in self._readers:
             if subscription.untold.pop(number, None) is None:

@@ -43,6 +43,8 @@ class _Start(NamedTuple):
 
 
 class IdleSlots(Checkpoints):
+    """A prefix cache that leaves finished sequences in their slots until the room is needed."""
+
     def __init__(
         self,
         memory: Memory,
@@ -53,7 +55,9 @@ class IdleSlots(Checkpoints):
         least_saved: int = 0,
         cells_stay: bool = False,
     ) -> None:
-        """With a `window`, the partial state is only that, and can be cut while it is all there.
+        """Sets up the cache over a pool of `cells` cells.
+
+        With a `window`, the partial state is only that, and can be cut while it is all there.
 
         If `cells_stay`, none is copied to the host, and so a window cannot be lent.
         """
@@ -66,6 +70,7 @@ class IdleSlots(Checkpoints):
         self._idle = OrderedDict[int, _Idle]()  # least recently used first
 
     def attach(self, sequence: Sequence, free_slots: list[int]) -> None:
+        """Gives `sequence` a slot with the best prefix that a slot or the store can supply."""
         namespace, key = sequence.namespace, reusable_key(sequence)
         parting = max(tree.match_length(namespace, key) for tree in (self._slots, self._store.tree))
         start = self._best_start(namespace, key)
@@ -82,16 +87,19 @@ class IdleSlots(Checkpoints):
             self._plan_checkpoints(sequence, parting)
 
     def reserve(self, cells: int) -> None:
+        """Evicts idle slots, least recently used first, until `cells` cells are free."""
         while self._idle and self._free_cells() < cells:
             self._evict(next(iter(self._idle)))
 
     def checkpoint(self, sequence: Sequence) -> None:
+        """Saves only the sequence's partial state, unless the store has it for that position."""
         key, end = pack(sequence.tokens[: sequence.computed]), sequence.computed
         if self._store.is_enabled and end not in self._checkpoints(sequence.namespace, key):
             state = self._memory.save(sequence.slot, partial=True)
             self._store.put(Label(sequence.namespace, key, end - 1), state)
 
     def release(self, sequence: Sequence, intact: bool) -> None:
+        """Leaves the sequence's state idle in its slot, or drops it if short or not `intact`."""
         slot, length = sequence.slot, sequence.computed
         prompt = self._running.pop(slot).node
         given_up_from = max(min(prompt.end, length) - PROMPT_TAIL, length // 2)
@@ -104,12 +112,14 @@ class IdleSlots(Checkpoints):
         self._idle[slot] = _Idle(label, node, self._events.add(*label), given_up_from)
 
     def evict_idle(self) -> bool:
+        """Empties every idle slot, saving its state to the store unless `cells_stay`."""
         had_any = bool(self._idle)
         for slot in list(self._idle):
             self._evict(slot)
         return had_any
 
     def clear(self) -> None:
+        """Empties the idle slots and the store, saving nothing."""
         for slot in list(self._idle):
             self._forget(slot)
             self._memory.remove(slot)
@@ -133,7 +143,10 @@ class IdleSlots(Checkpoints):
         return max(starts, key=self._merit, default=None)
 
     def _holders(self, namespace: bytes, key: bytes) -> Iterator[tuple[int | Snapshot, int, bool]]:
-        """Whatever has cells of `key`, how many, and whether its partial state suits that many."""
+        """Yields each slot or snapshot that has cells of `key`.
+
+        With each comes how many it has, and whether its partial state suits that many.
+        """
         in_slots = {slot: end for end, slots in self._slots.match(namespace, key) for slot in slots}
         for slot, end in in_slots.items():
             shared = min(end, length := self._length(slot))
@@ -155,7 +168,10 @@ class IdleSlots(Checkpoints):
         return idle is not None and start.position >= idle.given_up_from
 
     def _checkpoints(self, namespace: bytes, key: bytes) -> dict[int, Snapshot]:
-        """Those along `key`, by position. In the store, each stands for its last token alone."""
+        """Returns the checkpoints along `key`, by position.
+
+        In the store, each stands for its last token alone.
+        """
         path = self._store.tree.match(namespace, key)
         return {end: each for end, found in path for each in found if each.label.start}
 
@@ -232,7 +248,7 @@ class IdleSlots(Checkpoints):
         return idle.node.end if idle else self._running[slot].sequence.computed
 
     def _free_cells(self) -> int:
-        """At least so many are free: a cell that two slots share is counted twice."""
+        """Returns a lower bound on the free cells: one that two slots share is counted twice."""
         running = sum([each.sequence.computed for each in self._running.values()])
         return self._cells - running - sum([each.node.end for each in self._idle.values()])
 

@@ -1,4 +1,4 @@
-"""What the two caches that reuse tokens have in common."""
+"""What the caches that reuse tokens have in common."""
 
 import time
 from collections.abc import Collection
@@ -15,6 +15,8 @@ _CLOSING_SECONDS = 2.0  # a supervisor waits three
 
 
 class ReusingCache(KvCache):
+    """The base of the prefix caches, which keep state that leaves the device in a `Store`."""
+
     least_gain: int  # fewer tokens than this are not worth a step's wait
 
     def __init__(self, memory: Memory, store: Store, events: CacheEvents) -> None:
@@ -23,6 +25,7 @@ class ReusingCache(KvCache):
         self._events = events
 
     def should_wait(self, sequence: Sequence, prefilling: Collection[Sequence]) -> bool:
+        """Returns whether waiting for one of `prefilling` saves `least_gain` tokens or more."""
         opening = sequence.tokens[: self.least_gain]
         leaders = [
             other
@@ -40,9 +43,11 @@ class ReusingCache(KvCache):
         return False
 
     def clear(self) -> None:
+        """Drops every snapshot in host memory and on disk."""
         self._store.clear()
 
     def close(self) -> None:
+        """Moves idle and host state to the disk tier, if there is one, as far as time allows."""
         deadline = time.monotonic() + _CLOSING_SECONDS
         if self._store.disk:
             self.evict_idle()
@@ -52,9 +57,10 @@ class ReusingCache(KvCache):
         raise NotImplementedError
 
     def _will_offer(self, leader: Sequence, length: int) -> bool:
-        """Whether `leader` has yet to compute about `length` tokens, and then will share them."""
+        """Returns whether `leader` has yet to compute about `length` tokens and will share them."""
         return leader.computed < length
 
 
 def reusable_key(sequence: Sequence) -> bytes:
+    """Returns the packed tokens that a cache may supply: those before the first wanted logits."""
     return pack(sequence.tokens[: sequence.first_output])

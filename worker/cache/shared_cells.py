@@ -36,6 +36,8 @@ class _Idle(NamedTuple):
 
 
 class SharedCells(ReusingCache):
+    """A prefix cache in which sequences with a common prefix share its cells on the device."""
+
     least_gain = 8
 
     def __init__(
@@ -48,7 +50,9 @@ class SharedCells(ReusingCache):
         spare_ids: Iterable[int],
         least_saved: int = 0,
     ) -> None:
-        """State moves through the id `scratch`. Without `spare_ids`, no idle cell stays.
+        """Sets up the cache over a pool of `cells` cells.
+
+        State moves through the id `scratch`. Without `spare_ids`, no idle cell stays.
 
         An entry that leaves for want of an id is saved only if `least_saved` cells are its own.
         """
@@ -64,12 +68,15 @@ class SharedCells(ReusingCache):
         self._idle = OrderedDict[int, _Idle]()  # by id, least recently used first
 
     def claimed(self, running: Collection[Sequence]) -> int:
+        """Returns how many cells `running` need, counting each shared cell once."""
         return super().claimed(running) - self._published_tokens + self._claimed.held_tokens
 
     def cells_needed(self, sequence: Sequence) -> int:
+        """Returns how many of the sequence's tokens no running sequence can share with it."""
         return len(sequence.tokens) - self._publish_what_helps(sequence, reusable_key(sequence))
 
     def attach(self, sequence: Sequence, free_slots: list[int]) -> None:
+        """Gives `sequence` a slot with its longest prefix, from the device and then the store."""
         super().attach(sequence, free_slots)
         key = reusable_key(sequence)
         self._publish_what_helps(sequence, key)
@@ -85,10 +92,12 @@ class SharedCells(ReusingCache):
                 break
 
     def reserve(self, cells: int) -> None:
+        """Evicts idle entries, least recently used first, until `cells` cells are free."""
         while self._idle and self._free_cells() < cells:
             self._evict_oldest()
 
     def release(self, sequence: Sequence, intact: bool) -> None:
+        """Frees the slot, and keeps its cells under a spare id or else offers them to the store."""
         if not intact:
             self.rewind(sequence)
         self._publish(sequence)
@@ -99,12 +108,14 @@ class SharedCells(ReusingCache):
         self._memory.remove(sequence.slot)
 
     def evict_idle(self) -> bool:
+        """Moves every idle entry off the device, into the store if that is enabled."""
         had_any = bool(self._idle)
         while self._idle:
             self._evict_oldest()
         return had_any
 
     def clear(self) -> None:
+        """Drops the idle entries and empties the store, saving nothing."""
         for owner in list(self._idle):
             self._forget(owner, self._idle.pop(owner))
         super().clear()
@@ -115,7 +126,7 @@ class SharedCells(ReusingCache):
         return chain[-1][1] if chain else length
 
     def _longest(self, namespace: bytes, key: bytes) -> tuple[int, int]:
-        """How much of `key` is on the device, and an id that owns all of that."""
+        """Returns how much of `key` is on the device, and an id that owns all of that."""
         path = self._owned.match(namespace, key)
         return (path[-1][0], next(iter(path[-1][1]))) if path else (0, -1)
 
@@ -124,7 +135,10 @@ class SharedCells(ReusingCache):
         return self._cells - self._owned.held_tokens - private
 
     def _publish_what_helps(self, sequence: Sequence, key: bytes) -> int:
-        """Returns how much of `key` running sequences then hold."""
+        """Publishes running sequences' private cells that match `key`, so that they can be shared.
+
+        Returns how much of `key` running sequences then hold.
+        """
         # Idle cells do not count here, or a running twin of them would be claimed twice.
         length = self._claimed.match_length(sequence.namespace, key)
         for other, published in list(self._running.items()):
@@ -193,7 +207,7 @@ class SharedCells(ReusingCache):
         self._spare_ids.append(owner)
 
     def _spill(self, owner: int, namespace: bytes, key: bytes, least: int) -> None:
-        """Save the cells that only `owner` has, if there are `least` and they are not saved yet."""
+        """Saves the cells that only `owner` has, if there are `least` and they are not stored."""
         if not self._store.is_enabled:
             return
         shared = [end for end, owners in self._owned.match(namespace, key) if len(owners) > 1]
@@ -220,7 +234,7 @@ class SharedCells(ReusingCache):
             self._store.touch(snapshot)
 
     def _chain(self, namespace: bytes, key: bytes, start: int) -> list[tuple[Snapshot, int]]:
-        """The snapshots that carry `key` on from `start`, each with how far it does."""
+        """Returns the snapshots that continue `key` from `start`, each with how far it reaches."""
         chain: list[tuple[Snapshot, int]] = []
         for end, snapshots in self._store.tree.match(namespace, key):
             if end <= start:

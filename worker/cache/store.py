@@ -14,6 +14,8 @@ from tokenloom.worker.cache.events import CacheEvents
 
 @dataclass(eq=False, slots=True)
 class Snapshot:
+    """A piece of saved state, held in host memory (`state`) or in a file (`path`)."""
+
     label: Label
     size: int
     number: int
@@ -23,14 +25,17 @@ class Snapshot:
 
     @property
     def end(self) -> int:
+        """The position after the last token that it covers."""
         return len(self.label.key) // TOKEN_BYTES
 
     @property
     def cells(self) -> int:
+        """How many tokens it covers."""
         return self.end - self.label.start
 
     @property
     def tier(self) -> str:
+        """The name of the tier that holds it: host or disk."""
         return "disk" if self.state is None else "host"
 
 
@@ -56,6 +61,8 @@ class _Tier:
 
 
 class Store:
+    """The host and disk tiers, with a prefix tree that finds their snapshots by tokens."""
+
     def __init__(self, events: CacheEvents, host_bytes: int, disk: Disk | None = None) -> None:
         self.tree = PrefixTree[Snapshot]()
         self.disk = disk
@@ -70,9 +77,11 @@ class Store:
 
     @property
     def is_enabled(self) -> bool:
+        """Whether either tier has any capacity."""
         return bool(self._in_host.capacity or self._on_disk.capacity)
 
     def put(self, label: Label, state: State | None) -> None:
+        """Adds `state`, unless it is None, to the host tier, and evicts what no longer fits."""
         if state is None:
             return
         snapshot = self._index(label, len(state))
@@ -83,17 +92,20 @@ class Store:
         self._shrink()
 
     def read(self, snapshot: Snapshot) -> State | None:
+        """Returns a snapshot's state and marks it as used. None means that it has been lost."""
         self.touch(snapshot)
         if snapshot.state is None and snapshot.path and self.disk:
             return self.disk.read(snapshot.path, snapshot.label)
         return snapshot.state
 
     def touch(self, snapshot: Snapshot) -> None:
+        """Marks a snapshot as the most recently used in its tier."""
         for tier in (self._in_host, self._on_disk):
             if snapshot in tier.snapshots:
                 tier.snapshots.move_to_end(snapshot)
 
     def drop(self, snapshot: Snapshot) -> None:
+        """Removes a snapshot from the store and deletes its file, unless it is gone already."""
         if snapshot.state is None and snapshot.path is None:
             return
         self._in_host.discard(snapshot)
@@ -105,11 +117,12 @@ class Store:
         self._events.remove(snapshot.number)
 
     def clear(self) -> None:
+        """Drops every snapshot in both tiers."""
         for snapshot in [*self._in_host.snapshots, *self._on_disk.snapshots]:
             self.drop(snapshot)
 
     def close(self, deadline: float) -> None:
-        """Move the host tier to disk, the newest first, for as long as there is time."""
+        """Moves the host tier to disk, newest first, until `deadline`, and closes the disk tier."""
         if self.disk:
             room = self._on_disk.capacity
             for snapshot in reversed(list(self._in_host.snapshots)):

@@ -21,13 +21,18 @@ _MAX_MESSAGE = 600
 
 
 class Compilation:
+    """One grammar's compilation, whose result a background thread fills in."""
+
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self.deadline = time.monotonic() + limits.GRAMMAR_COMPILE_SECONDS
         self.result: llguidance.LLMatcher | str | None = None  # a string is the compiler's message
 
     def take_matcher(self) -> llguidance.LLMatcher | None:
-        """A matcher of the caller's own, or None if it is too soon."""
+        """Returns a matcher of the caller's own, or None while the grammar is still compiling.
+
+        Raises `InvalidRequest` if it does not compile, or has run out of time.
+        """
         result = self.result
         if isinstance(result, str):
             raise InvalidRequest(f"{self.kind} does not compile: {result}")
@@ -38,6 +43,8 @@ class Compilation:
 
 
 class GrammarCompiler:
+    """Compiles grammars on background threads, and caches the most recently used."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._cache: OrderedDict[tuple[str, str], Compilation] = OrderedDict()
@@ -46,7 +53,10 @@ class GrammarCompiler:
         self.compiled = 0
 
     def compile(self, kind: str, source: str) -> Compilation:
-        """Returns at once. Requests with the same grammar share one compilation."""
+        """Starts compiling a grammar, and returns its `Compilation` at once.
+
+        Requests with the same grammar share one. Raises `Overloaded` if too many are waiting.
+        """
         key = kind, source
         known = self._cache.get(key)
         if known and (known.result is not None or time.monotonic() < known.deadline):
@@ -64,6 +74,7 @@ class GrammarCompiler:
         return compilation
 
     def clear(self) -> None:
+        """Forgets the cached grammars. Compilations under way carry on."""
         self._cache.clear()
 
     def _run(self, compilation: Compilation, source: str) -> None:

@@ -1,4 +1,4 @@
-"""One request's way through its grammar."""
+"""Holding one request's tokens to its grammar."""
 
 import time
 from collections.abc import Collection
@@ -13,7 +13,10 @@ from tokenloom.worker.sampling.sampler import Logits
 
 
 class GrammarConstraint:
-    """Its methods raise `InvalidRequest` when the grammar cannot go on."""
+    """Tracks one request's place in its grammar, and says which tokens may come next.
+
+    Its methods raise `InvalidRequest` when the grammar cannot go on.
+    """
 
     def __init__(
         self, matcher: llguidance.LLMatcher, stop_ids: Collection[int], end_ids: Collection[int]
@@ -26,13 +29,15 @@ class GrammarConstraint:
 
     @property
     def is_complete(self) -> bool:
+        """Whether the text so far satisfies the grammar, and nothing more may follow."""
         return self._matcher.is_stopped() and self._matcher.is_accepting()
 
     def mask(self, logits: Logits) -> None:
+        """Sets the logits of the banned tokens to minus infinity, in place."""
         np.putmask(logits, self.banned(), -np.inf)
 
     def banned(self) -> NDArray[np.bool_]:
-        """The tokens that may not come next. Asking again before `record` costs nothing."""
+        """Returns a mask of the tokens that may not come next, which is cached until `record`."""
         if self._banned is not None:
             return self._banned
         started = time.thread_time()
@@ -47,12 +52,13 @@ class GrammarConstraint:
         return banned
 
     def record(self, token: int) -> None:
+        """Advances the grammar past `token`."""
         self._banned, started = None, time.thread_time()
         self._matcher.consume_token(token)
         self._check(started)
 
     def forced(self) -> list[int]:
-        """The tokens that must come next, whatever the model thinks."""
+        """Returns the tokens that the grammar forces next, up to the first stop token."""
         started = time.thread_time()
         tokens = self._matcher.compute_ff_tokens()
         self._check(started)

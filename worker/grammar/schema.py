@@ -4,7 +4,10 @@ from typing import Any
 
 
 def with_fixed_spacing(schema: Any) -> dict[str, Any]:
-    """Free white space lets a model idle for ever, and keeps punctuation from being forced."""
+    """Returns `schema` with fixed JSON spacing, unless it has `x-guidance` options of its own.
+
+    Free white space lets a model idle for ever, and keeps punctuation from being forced.
+    """
     if schema is True:
         schema = {}
     if not isinstance(schema, dict) or not isinstance(schema.get("x-guidance", {}), dict):

@@ -81,7 +81,10 @@ class _Document(Struct):
 
 
 def to_lark(source: str, controls: dict[str, int]) -> str:
-    """`controls` gives the id of each control token's spelling. Raises `ValueError`."""
+    """Translates a `structural_tag` document into a Lark grammar, or raises `ValueError`.
+
+    `controls` gives the id of each control token's spelling.
+    """
     try:
         document = msgspec.json.decode(source, type=_Document)
     except msgspec.DecodeError as error:
@@ -126,7 +129,7 @@ class _Writer:
                 return f"({tag} {more})" + ("" if node.at_least_one else "?")
 
     def _triggered(self, node: _Triggered) -> str:
-        """Free text, in which a trigger must be followed by the rest of one of its tags."""
+        """Writes rules for free text in which a trigger must continue as one of its tags."""
         heads: dict[str, str] = {}
         after_text, at_once = [], []
         for tag in node.tags:

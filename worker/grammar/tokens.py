@@ -11,13 +11,13 @@ _PIECE_OF_TEXT = 512
 
 
 class ExactEncoder:
-    """Tokens that spell exactly the given text, as they would in the middle of an answer."""
+    """Encodes text as tokens that spell it exactly, as they would in the middle of an answer."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
     def __call__(self, data: bytes) -> list[int]:
-        """Stops short at a byte for which the vocabulary has no token."""
+        """Returns the tokens of `data`, stopping short at a byte that has no token."""
         text = data.decode(errors="ignore")
         ids = []
         for start in range(0, len(text), _PIECE_OF_TEXT):
@@ -69,6 +69,7 @@ class _Adapter(ExactEncoder):
 
 
 def guidance_tokenizer(tokenizer: Tokenizer) -> llguidance.LLTokenizer:
+    """Wraps the model's tokenizer for llguidance. Raises `ValueError` if it has no end token."""
     if not tokenizer.end_ids:
         raise ValueError("the model has no end token, which a grammar needs")
     wrapper = llguidance.TokenizerWrapper(_Adapter(tokenizer))

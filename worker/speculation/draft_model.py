@@ -21,6 +21,8 @@ class _Slot:
 
 
 class DraftModelProposer(ContextProposer):
+    """A proposer that drafts with a smaller model, which has a KV cache of its own."""
+
     name = "draft"
 
     def __init__(self, context: Context, vocabulary_size: int, speed: Speed) -> None:
@@ -29,10 +31,12 @@ class DraftModelProposer(ContextProposer):
         self._slots = [_Slot() for _ in range(context.shape.slots)]
 
     def offer(self, request: Request, most: int) -> Offer:
+        """Offers `most` tokens, with the time needed to catch up on the request's text."""
         behind = len(request.tokens) - 1 - self._agreed(request)
         return Offer([0] * most, behind * self._row_seconds)
 
     def propose(self, lengths: dict[Request, int]) -> Drafts:
+        """Feeds the draft model the tokens it lacks, and drafts for the requests now caught up."""
         batch, ready = Batch(), {}
         rows = min(self._context.shape.batch_tokens, _CATCH_UP_ROWS + 2 * len(lengths))
         cells = self._free_cells(lengths)
@@ -57,7 +61,10 @@ class DraftModelProposer(ContextProposer):
         return drafts
 
     def _agreed(self, request: Request) -> int:
-        """A slot's last request may have begun like this one, as a chat's last turn does."""
+        """Returns how many of the request's tokens the draft's slot holds and can keep.
+
+        A slot's last request may have begun like this one, as a chat's last turn does.
+        """
         slot = self._slots[request.slot]
         if slot.request is not request:
             if slot.request and slot.request.namespace != request.namespace:
@@ -69,7 +76,7 @@ class DraftModelProposer(ContextProposer):
         return slot.agreed
 
     def _free_cells(self, lengths: dict[Request, int]) -> int:
-        """Empties the other slots if these requests could not fit beside them."""
+        """Returns the draft's free cells, after emptying the other slots if these need the room."""
         wanted = {request.slot: len(request.tokens) + n for request, n in lengths.items()}
         others = [number for number in range(len(self._slots)) if number not in wanted]
         kv_tokens = self._context.shape.kv_tokens

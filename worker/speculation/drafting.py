@@ -12,17 +12,25 @@ _MEMORY = 0.8
 
 
 class ContextProposer(Proposer):
+    """The base of the proposers that draft by decoding in a context of their own."""
+
     most_tokens = 7
 
     def __init__(self, context: Context, vocabulary_size: int, token_seconds: float) -> None:
-        """`vocabulary_size` is what both models know. One may be padded beyond it."""
+        """Sets up sampling over the `vocabulary_size` tokens that both models know.
+
+        One of the models may be padded beyond that.
+        """
         self.token_seconds = token_seconds
         self._context = context
         self._vocabulary_size = vocabulary_size
         self._sampler = open_sampler(context, vocabulary_size)
 
     def _roll_out(self, batch: Batch, lengths: dict[Request, int]) -> Drafts:
-        """`batch` has one output for each request of `lengths`, in that order."""
+        """Decodes `batch`, then each sampled token in turn, until the drafts have their `lengths`.
+
+        `batch` has one output for each request of `lengths`, in that order.
+        """
         started, rows = time.perf_counter(), len(batch.tokens)
         drafts: Drafts = {request: [] for request in lengths}
         active = list(lengths)
@@ -49,4 +57,4 @@ class ContextProposer(Proposer):
         return drafts
 
     def _carry_over(self, batch: Batch, rows: list[int]) -> None:
-        """Give the next batch what else it needs from these outputs of the last."""
+        """Gives the next batch what else it needs from these outputs of the last."""

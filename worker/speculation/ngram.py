@@ -12,6 +12,8 @@ _WINDOW_BYTES = 32_768 * TOKEN_BYTES
 
 
 class NgramProposer(Proposer):
+    """A proposer that repeats what followed an earlier occurrence of a request's last tokens."""
+
     name = "n-gram"
     most_tokens = 15
     priors = (0.25, 0.45, 0.65, 0.8, 0.93)
@@ -22,6 +24,7 @@ class NgramProposer(Proposer):
         self._offered = WeakKeyDictionary[Request, list[int]]()
 
     def offer(self, request: Request, most: int) -> Offer | None:
+        """Offers what followed the longest match of the request's ending, if there is a match."""
         tokens = request.tokens
         text = self._texts.setdefault(request, bytearray())
         text += pack(tokens[len(text) // TOKEN_BYTES :])
@@ -38,11 +41,12 @@ class NgramProposer(Proposer):
         return Offer([bisect_right(_MATCHES, matched + n) - 1 for n in range(most)], first=draft[0])
 
     def propose(self, lengths: dict[Request, int]) -> Drafts:
+        """Returns the drafts that `offer` found, cut to `lengths`."""
         return {request: self._offered[request][:length] for request, length in lengths.items()}
 
 
 def _last_occurrence(text: bytearray, length: int, end: int) -> int | None:
-    """Where the text's last `length` tokens last ended, at or before the byte `end`."""
+    """Returns where the text's last `length` tokens last ended, at or before the byte `end`."""
     ending = text[-length * TOKEN_BYTES :]
     while (start := text.rfind(ending, max(0, len(text) - _WINDOW_BYTES), end)) >= 0:
         if start % TOKEN_BYTES == 0:

@@ -27,6 +27,8 @@ class _Rates:
 
 
 class Planner:
+    """Chooses draft lengths from acceptance rates, which it learns for each request and overall."""
+
     def __init__(self, priors: tuple[float, ...]) -> None:
         self._priors = priors
         self._shared = _Rates(len(priors), _SHARED_MEMORY)
@@ -34,7 +36,7 @@ class Planner:
 
     @staticmethod
     def could_pay(streams: int, speed: Speed) -> bool:
-        """False when even a certain token would not be worth its row."""
+        """Returns whether a token that is certain to be accepted would be worth its row."""
         return _MARGIN * streams * speed.row < speed.step + streams * speed.row
 
     def choose(
@@ -47,7 +49,9 @@ class Planner:
         uneven_row_seconds: float = 0.0,
         draft_seconds: float = 0.0,
     ) -> dict[Request, int]:
-        """Every row costs `uneven_row_seconds` more, unless all streams draft alike.
+        """Returns draft lengths, `rows` tokens at most in all, that raise tokens per second.
+
+        Every row costs `uneven_row_seconds` more, unless all streams draft alike.
 
         A step with any draft costs `draft_seconds` more, if that is not allowed for already.
         """
@@ -78,7 +82,10 @@ class Planner:
         return lengths if tokens / seconds > least_rate / _MARGIN else {}
 
     def record(self, request: Request, kinds: list[int], accepted: int) -> None:
-        """Tokens after the first wrong one were never judged."""
+        """Updates the acceptance rates from a draft whose first `accepted` tokens were right.
+
+        Tokens after the first wrong one were never judged, and do not count.
+        """
         own = self._own.get(request)
         if own is None:
             own = self._own[request] = _Rates(len(self._priors), _OWN_MEMORY)

@@ -9,13 +9,18 @@ Drafts = dict[Request, list[int]]
 
 
 class Offer(NamedTuple):
+    """What a proposer could draft for one request, for the planner to weigh."""
+
     kinds: list[int]  # one for each token that could be drafted; a kind has one acceptance rate
     start_up_seconds: float = 0.0  # before the first
     first: int | None = None  # the first token, if it is known for free
 
 
 class Proposer:
-    """Any method may raise `TokenloomError`, which switches the proposer off."""
+    """The base class of every source of draft tokens.
+
+    Any method may raise `TokenloomError`, which switches the proposer off.
+    """
 
     name: str
     most_tokens: int  # in a draft
@@ -23,11 +28,18 @@ class Proposer:
     token_seconds = 0.0  # to draft one
 
     def offer(self, request: Request, most: int) -> Offer | None:
+        """Returns what could be drafted for `request`, up to `most` tokens, or None if nothing."""
         return Offer([0] * most)
 
     def propose(self, lengths: dict[Request, int]) -> Drafts:
-        """A draft may be shorter than asked, or missing."""
+        """Returns a draft of the given length for each request.
+
+        A draft may be shorter than asked, or missing.
+        """
         raise NotImplementedError
 
     def follow(self, spans: list[Span[Request]], drafts: Drafts) -> None:
-        """The target has decoded these, and each request's `computed` says how much stands."""
+        """Updates the proposer after the target has decoded `spans` and `drafts`.
+
+        Each request's `computed` says how much of that was kept.
+        """

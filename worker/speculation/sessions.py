@@ -86,7 +86,7 @@ class _Session(ContextProposer):
 
 
 class MtpSession(_Session):
-    """For a model that carries its own next-token prediction layer."""
+    """A proposer that drafts with the model's own multi-token prediction (MTP) layer."""
 
     name = "MTP"
     _error = MtpSessionError
@@ -101,7 +101,7 @@ class MtpSession(_Session):
 
 
 class Eagle3Session(_Session):
-    """For an EAGLE-3 head, which fuses the inputs of three of the target's layers."""
+    """A proposer that drafts with an EAGLE-3 head, which fuses three target layers' inputs."""
 
     name = "EAGLE-3"
     _error = Eagle3SessionError

@@ -16,6 +16,8 @@ _PROBING_SHARE = 0.01  # of the time, spent on finding out whether drafting has 
 
 
 class Speculator:
+    """Runs a proposer and a planner around each step, and switches the proposer off if it fails."""
+
     def __init__(self, proposer: Proposer, speed: Speed, fixed_length: int | None = None) -> None:
         self.rounds = self.drafted = self.accepted = 0
         self._proposer: Proposer | None = proposer
@@ -28,6 +30,7 @@ class Speculator:
     def draft(
         self, spans: list[Span[Request]], scheduler: Scheduler[Request], costs: CostModel
     ) -> Drafts:
+        """Returns the drafts that are worth adding to this step, and reserves cells for them."""
         self._offers = {}
         proposer, speed = self._proposer, self._speed
         if not proposer or not (self._fixed_length or Planner.could_pay(len(spans), speed)):
@@ -47,6 +50,7 @@ class Speculator:
             return {}
 
     def learn(self, spans: list[Span[Request]], drafts: Drafts) -> None:
+        """Records how much of each draft was accepted, and lets the proposer follow the step."""
         for request, _, end, _ in spans if self._offers else ():
             offer = self._offers.get(request)
             if offer and (draft := drafts.get(request)):
