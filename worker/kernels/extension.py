@@ -37,7 +37,10 @@ class _Ggml(ctypes.Structure):
 
 
 class Extension:
-    """It takes no work until it is told to, and cannot be unplugged."""
+    """One instruction set's kernel library, plugged into ggml's CPU back end.
+
+    It takes no work until it is told to, and cannot be unplugged.
+    """
 
     def __init__(self, instruction_set: str) -> None:
         self.library = library = open_library(instruction_set)
@@ -58,7 +61,7 @@ class Extension:
         return int(self.library.tokenloom_attention_count())
 
     def take_attention(self, takes: bool) -> None:
-        """Applies to every context in the process."""
+        """Turns our attention kernel on or off, for every context in the process."""
         self.library.tokenloom_take_attention(c_bool(takes))
 
     @contextmanager
@@ -88,7 +91,10 @@ def _look_up_ggml(tensor_bytes: int) -> _Ggml:
 
 
 def _first_buffer_type_for_models(cpu_device: int) -> int:
-    """llama.cpp reads the list through this function, which copies it at its first call."""
+    """Returns the first of the CPU's extra buffer types, as llama.cpp sees them.
+
+    llama.cpp reads the list through the same ggml function, which copies it at its first call.
+    """
     backend = c_function("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(cpu_device)
     find = c_function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
     address = find(backend, b"ggml_backend_dev_get_extra_bufts")

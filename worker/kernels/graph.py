@@ -36,7 +36,7 @@ _compute = c_function("ggml_graph_compute_with_ctx", c_int, c_void_p, c_void_p, 
 
 
 def quantise(values: NDArray[Any], kind: int) -> NDArray[np.uint8]:
-    """The bytes of `values` in a ggml type, row after row."""
+    """Returns the bytes of `values` in the ggml type `kind`, row after row."""
     floats = np.ascontiguousarray(values, np.float32)
     out, width = np.empty(floats.nbytes, np.uint8), floats.shape[-1]
     size = _quantise(
@@ -46,13 +46,17 @@ def quantise(values: NDArray[Any], kind: int) -> NDArray[np.uint8]:
 
 
 class Graph(ExitStack):
-    """Owns its tensors until it is closed. Shapes are in NumPy's order."""
+    """A ggml context that computes single operations on tensors made from NumPy arrays.
+
+    It owns its tensors until it is closed. Shapes are in NumPy's order.
+    """
 
     def __init__(self, work_bytes: int = 4 << 20) -> None:
         super().__init__()
         self._context = self._new_context(_CONTEXT_BYTES + work_bytes, allocates=True)
 
     def tensor(self, values: NDArray[Any], kind: int = F32, buffer_type: int | None = None) -> int:
+        """Copies `values` into a new tensor of the ggml type `kind`, and returns its address."""
         data = np.ascontiguousarray(values, np.int32) if kind == I32 else quantise(values, kind)
         context = self._new_context(1024, allocates=False)
         extents = (c_int64 * values.ndim)(*reversed(values.shape))
@@ -62,7 +66,7 @@ class Graph(ExitStack):
         return tensor
 
     def compute(self, operation: str, *arguments: int | float, threads: int) -> NDArray[np.float32]:
-        """The flat result of `ggml_<operation>`, whose arguments are tensors and floats."""
+        """Runs `ggml_<operation>` on tensors and floats, and returns its result as a flat array."""
         types = [ctypes.c_float if isinstance(each, float) else c_void_p for each in arguments]
         node = c_function(f"ggml_{operation}", c_void_p, c_void_p, *types)(
             self._context, *arguments

@@ -15,11 +15,14 @@ INSTRUCTION_SETS = {
 
 
 class KernelsUnavailable(TokenloomError):
-    """Says why llama.cpp's own kernels must run."""
+    """Our kernels cannot be used, so llama.cpp's own must run. The message says why."""
 
 
 def runnable_sets() -> list[str]:
-    """The instruction sets that the CPU has and a library was built for. There is at least one."""
+    """Returns the instruction sets that the CPU has and a library was built for, fastest first.
+
+    The list is never empty: if none was built, it has the CPU's slowest, which fails to open.
+    """
     cpu_has = open_library("cpu").tokenloom_cpu_has
     cpu_has.restype = ctypes.c_bool
     supported = [name for name in INSTRUCTION_SETS if cpu_has(name.encode())]
@@ -29,6 +32,7 @@ def runnable_sets() -> list[str]:
 
 
 def open_library(name: str) -> ctypes.CDLL:
+    """Loads the compiled library of that name, or raises `KernelsUnavailable`."""
     if not _path(name).exists():
         raise KernelsUnavailable(
             "they were not built; on x86-64 or 64-bit Arm, install tokenloom again with a C++20 "

@@ -24,11 +24,14 @@ _NATIVE_HALVES = {"BF16": "ggml_cpu_has_avx512_bf16", "F16": "ggml_cpu_has_fp16_
 
 @dataclass(frozen=True)
 class Kernels:
+    """The CPU kernels in use: ours if there is an `extension`, and otherwise llama.cpp's."""
+
     name: str  # as `status` shows it
     extension: Extension | None = None
     problem: str | None = None  # why ours do not run, if they were wanted
 
     def weights_to_take(self, tensors: list[TensorInfo], output_on_cpu: bool) -> set[str]:
+        """Returns the names of the tensors that our kernels should hold in their own layout."""
         if not self.extension:
             return set()
         slower = [name for name, has in _NATIVE_HALVES.items() if c_function(has, c_int)()]

@@ -12,7 +12,10 @@ _THREADS = 2
 
 
 def check_kernels(extension: Extension) -> None:
-    """Raises `KernelsUnavailable`, naming the first kernel that disagrees."""
+    """Compares our kernels' results with ggml's, for each weight type and for attention.
+
+    Raises `KernelsUnavailable`, naming the first kernel that disagrees.
+    """
     for name, kind in WEIGHT_TYPES.items():
         _check_weights(extension, name, kind)
     for name in ("F16", "Q8_0"):
@@ -59,5 +62,5 @@ def _compare(what: str, ours: NDArray[np.float32], stock: NDArray[np.float32]) -
 
 
 def _noise(*shape: int) -> NDArray[np.float64]:
-    """Values with no short period. numpy.random would stay in a worker's memory."""
+    """Returns fixed values with no short period. numpy.random would stay in a worker's memory."""
     return np.sin(np.arange(np.prod(shape), dtype=float).reshape(shape) ** 1.5)

@@ -28,13 +28,14 @@ _device_of = c_function("ggml_backend_buft_get_device", c_void_p, c_void_p)
 
 
 class Buffers(NamedTuple):
-    """Bytes on one device."""
+    """The bytes of weights, state and compute buffers on one device."""
 
     weights: int = 0
     state: int = 0  # the KV cache, and recurrent state
     compute: int = 0
 
     def plus(self, other: "Buffers") -> "Buffers":
+        """Returns the sum of the two, field by field."""
         return Buffers(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
 
 
@@ -42,7 +43,7 @@ Footprint = dict[Gpu | None, Buffers]  # the host's are under None
 
 
 def measure_buffers(*contexts: Context) -> Footprint:
-    """What these hold together, or would hold if their models are only outlines."""
+    """Returns what the contexts hold on each device, or would if their models are only outlines."""
     footprint: Footprint = dict.fromkeys([*contexts[0].model.placement.gpus, None], Buffers())
     for number, context in enumerate(contexts):
         is_counted = any(other.model is context.model for other in contexts[:number])
@@ -57,6 +58,7 @@ def measure_buffers(*contexts: Context) -> Footprint:
 
 
 def describe_footprint(footprint: Footprint) -> str:
+    """Returns one line for the log, with the weights, cache and buffers on each device."""
     return "; ".join(
         f"{gpu.name if gpu else 'the host'} has {format_size(weights)} of weights, "
         f"{format_size(state)} of cache and {format_size(compute)} of buffers"

@@ -42,6 +42,8 @@ _ROPE_SCALING = {
 
 @dataclass(frozen=True, kw_only=True)
 class ContextShape:
+    """The sizes and options with which a context is made."""
+
     kv_tokens: int
     slots: int
     batch_tokens: int
@@ -57,10 +59,13 @@ class ContextShape:
 
     @property
     def batch_ids(self) -> int:
+        """How many sequence ids a batch may use: the slots, and any scratch id."""
         return self.slots + self.shares_cells
 
 
 class Context:
+    """A llama.cpp context over a model: the `Backend` that decodes, and its `memory`."""
+
     def __init__(
         self,
         model: Model,
@@ -68,7 +73,10 @@ class Context:
         observer: Observer | None = None,
         target: "Context | None" = None,
     ) -> None:
-        """A head may borrow tensors from its `target`."""
+        """Allocates the context, or raises `StartupError`.
+
+        A head may borrow tensors from its `target`.
+        """
         self.model = model
         self.shape = shape
         self._params = _params(shape, model.rope)  # kept, because it keeps the callback alive
@@ -100,6 +108,7 @@ class Context:
         return math.inf if self.model.rewinds_freely else int(llama_cpp.llama_n_rs_seq(self.handle))
 
     def decode(self, batch: Batch, meanwhile: Callable[[], object] | None = None) -> Logits:
+        """Runs `llama_decode`, and returns a view of llama.cpp's logits for `batch.outputs`."""
         rows, outputs = len(batch.tokens), len(batch.outputs)
         if not rows:
             raise NTokensZero
@@ -116,6 +125,7 @@ class Context:
         return self._view_logits(outputs)
 
     def close(self) -> None:
+        """Frees the context and its KV cache, but not the model."""
         llama_cpp.llama_free(self.handle)
 
     def _view_logits(self, rows: int) -> Logits:
@@ -132,7 +142,7 @@ class Context:
 
 @contextmanager
 def _attention_for(model: Model) -> Iterator[None]:
-    """Keeps attention over lists of cells from remote devices.
+    """Turns off attention over lists of cells while a context is made, if any device is remote.
 
     An RPC device claims to have every operation, though Vulkan and ROCm lack that one.
     """

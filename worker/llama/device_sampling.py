@@ -13,7 +13,10 @@ _PATIENCE_STEPS = 32
 
 
 class TopTokensOnDevice:
-    """The draw itself stays on the host, so a seed gives the same text either way."""
+    """A `DeviceSampler` that attaches one of llama.cpp's top-k samplers to each slot that asks.
+
+    The draw itself stays on the host, so a seed gives the same text either way.
+    """
 
     def __init__(self, context: Context) -> None:
         self._handle = context.handle
@@ -22,9 +25,10 @@ class TopTokensOnDevice:
         self._wasteful_steps = 0
 
     def use_for(self, wishes: dict[int, bool]) -> Container[int]:
-        """Each change rebuilds the graph, but an idle slot's sampler still runs in every step.
+        """Attaches or detaches each slot's sampler as wished, and returns the slots that have one.
 
-        So idle slots keep theirs until they have been the majority for a while.
+        Each change rebuilds the graph, but an idle slot's sampler still runs in every step. So idle
+        slots keep theirs until they have been the majority for a while.
         """
         for slot, is_wanted in wishes.items():
             if is_wanted and slot not in self._chains:
@@ -39,6 +43,7 @@ class TopTokensOnDevice:
         return self._chains
 
     def candidates(self, batch_row: int) -> Candidates:
+        """Returns views of a row's top ids and logits. Raises `NoTokenAllowed` if it has none."""
         logits: Any = llama_cpp.llama_get_sampled_logits_ith(self._handle, batch_row)
         if not logits:
             raise NoTokenAllowed

@@ -33,6 +33,8 @@ _backend_device = c_function("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_s
 
 
 class DeviceMemory(NamedTuple):
+    """A device's free and total memory, in bytes."""
+
     free: int
     total: int
 
@@ -51,6 +53,7 @@ class Gpu(NamedTuple):
 
     @property
     def is_remote(self) -> bool:
+        """Whether the device is behind an RPC server."""
         return self.backend == "RPC"
 
     @property
@@ -59,30 +62,40 @@ class Gpu(NamedTuple):
         return not (self.is_unified or self.is_remote)
 
     def memory(self) -> DeviceMemory:
-        """Asks the device, which makes this process hold some of a CUDA card's memory."""
+        """Asks the device for its free and total memory.
+
+        Asking makes this process hold some of a CUDA card's memory.
+        """
         return device_memory(self.handle)
 
 
 def backends() -> list[str]:
+    """Returns the names of the back ends that ggml has registered, such as CPU, CUDA and RPC."""
     return [_backend_name(_backend(number)).decode() for number in range(_backend_count())]
 
 
 def cpu_features() -> str:
+    """Returns llama.cpp's one-line summary of the features that it was built with."""
     return str(llama_cpp.llama_print_system_info().decode().strip(" |"))
 
 
 def cpu_device() -> int:
+    """Returns the handle of ggml's CPU device."""
     return int(_device_by_type(_CPU))
 
 
 def device_memory(handle: int) -> DeviceMemory:
+    """Asks the ggml device with this handle for its free and total memory."""
     free, total = c_size_t(), c_size_t()
     _memory(handle, byref(free), byref(total))
     return DeviceMemory(free.value, total.value)
 
 
 def find_gpus(config: WorkerConfig | None = None) -> list[Gpu]:
-    """The GPUs that `--rpc` and `--device` allow, in llama.cpp's order. No other is touched."""
+    """Returns the GPUs that `--rpc` and `--device` allow, in llama.cpp's order.
+
+    No other is touched.
+    """
     config = config or WorkerConfig()
     local = [_describe(d) for d in map(_device, range(_count())) if _is_gpu(d)]
     if not config.device_names:
@@ -103,7 +116,7 @@ def find_gpus(config: WorkerConfig | None = None) -> list[Gpu]:
 
 
 def rpc_function(name: str, result: Any, *arguments: Any) -> Any:
-    """A function of llama.cpp's RPC back end, which a build may lack."""
+    """Returns a function of llama.cpp's RPC back end, or raises `StartupError` without one."""
     if "RPC" not in backends():
         raise StartupError(
             "llama.cpp was built without its RPC back end; in a clone run `make setup`, and "
@@ -124,7 +137,7 @@ def _describe(device: int) -> Gpu:
 
 @cache
 def _connect(endpoint: str) -> list[Gpu]:
-    """The devices of an RPC server. The connection stays open for the life of the process."""
+    """Connects to an RPC server for the life of the process, and returns its devices."""
     open_backend = rpc_function("init", c_void_p, c_char_p, c_uint32)
     add_server = rpc_function("add_server", c_void_p, c_char_p)
     # With `--split-mode tensor`, a server would otherwise listen for its peers on every address.

@@ -30,15 +30,23 @@ class _TensorHead(ctypes.Structure):
 
 
 class Observer(Protocol):
-    def wants(self, name: str) -> bool: ...
+    """Receives chosen nodes of the graph while a context decodes."""
 
-    def deliver(self, name: str, values: NDArray[Any]) -> None: ...
+    def wants(self, name: str) -> bool:
+        """Returns whether the node `name` is to be delivered once it has been computed."""
 
-    def fail(self, name: str, failure: BaseException) -> None: ...
+    def deliver(self, name: str, values: NDArray[Any]) -> None:
+        """Receives a copy of a wanted node's values, with ggml's four axes, the outermost first."""
+
+    def fail(self, name: str, failure: BaseException) -> None:
+        """Receives an exception raised while handling the node `name`. The decode carries on."""
 
 
 def evaluation_callback(observer: Observer) -> Any:
-    """The caller must keep the result alive as long as the context."""
+    """Returns a C callback for `cb_eval` that shows the graph's nodes to `observer`.
+
+    The caller must keep the result alive as long as the context.
+    """
 
     def on_node(tensor: int, asking: bool, _user_data: int) -> bool:
         name = ""

@@ -15,6 +15,8 @@ _NO_RESULT = -3
 
 
 class HiddenStates:
+    """Has a context keep chosen hidden states from each decode, and reads them as arrays."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._handle = context.handle
@@ -22,27 +24,33 @@ class HiddenStates:
         self._layers = llama_cpp.llama_model_n_layer(self._model)
 
     def keep_final(self, outputs_only: bool) -> None:
+        """Makes later decodes keep the final hidden state, of every row or of the outputs only."""
         llama_cpp.llama_set_embeddings_nextn(self._handle, True, outputs_only)
 
     def final(self, rows: int) -> Hidden:
+        """Returns a view of the first `rows` final states that the last decode kept."""
         width = llama_cpp.llama_model_n_embd_out(self._model)
         return _view(llama_cpp.llama_get_embeddings_nextn(self._handle), rows, width)
 
     def keep_input_of(self, layer: int) -> None:
-        """The input of the layer after the last is the final state."""
+        """Makes later decodes keep the input of `layer` for every row.
+
+        The input of the layer after the last is the final state.
+        """
         if layer == self._layers:
             self.keep_final(outputs_only=False)
         else:
             llama_cpp.llama_set_embeddings_layer_inp(self._handle, layer, True)
 
     def input_of(self, layer: int, rows: int) -> Hidden:
+        """Returns a view of the first `rows` inputs of `layer` that the last decode kept."""
         if layer == self._layers:
             return self.final(rows)
         width = llama_cpp.llama_model_n_embd(self._model)
         return _view(llama_cpp.llama_get_embeddings_layer_inp(self._handle, layer), rows, width)
 
     def encode(self, features: Hidden) -> Hidden:
-        """Run an EAGLE-3 head's fusing layer."""
+        """Runs an EAGLE-3 head's fusing layer on `features`, and returns a state for each row."""
         size, parts = self._context.max_outputs, []
         for start in range(0, len(features), size):
             part = np.ascontiguousarray(features[start : start + size])

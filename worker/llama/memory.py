@@ -19,8 +19,13 @@ _BYTES = ctypes.POINTER(ctypes.c_uint8)
 
 
 class LlamaMemory:
+    """The `Memory` of a llama.cpp context. A sequence id out of range raises `ValueError`."""
+
     def __init__(self, context: Any, model: Model, batch_ids: int, shares_cells: bool) -> None:
-        """Where cells are shared, the ids beyond `batch_ids` can own them too, but not save."""
+        """Wraps the context's memory, or raises `StartupError` if the model keeps none.
+
+        Where cells are shared, the ids beyond `batch_ids` can own them too, but not save.
+        """
         self._context = context
         self._handle: Any = llama_cpp.llama_get_memory(context)
         if not self._handle:
@@ -30,11 +35,13 @@ class LlamaMemory:
         self._owner_ids = MAX_SEQUENCE_IDS if shares_cells else batch_ids
 
     def remove(self, owner: int, start: int = 0, end: int = -1) -> bool:
+        """Drops a range. Returns False if llama.cpp refuses, or the window at `start` is gone."""
         checked = _id(owner, self._owner_ids)
         has_window = not start or self.has_window_at(owner, start)
         return bool(llama_cpp.llama_memory_seq_rm(self._handle, checked, start, end)) and has_window
 
     def has_window_at(self, owner: int, position: int) -> bool:
+        """Returns whether `owner` has the cells of the window at `position`, or needs none."""
         if not self._window:
             return True
         first = position - (position % self._window if self._is_chunked else self._window - 1)
@@ -42,19 +49,23 @@ class LlamaMemory:
         return bool(oldest <= max(first, 0))
 
     def copy(self, source: int, owner: int, start: int, end: int) -> None:
+        """Makes `owner` another owner of `source`'s cells from `start` to `end`."""
         ids = _id(source, self._owner_ids), _id(owner, self._owner_ids)
         llama_cpp.llama_memory_seq_cp(self._handle, *ids, start, end)
 
     def length(self, owner: int) -> int:
+        """Returns the position after `owner`'s last token, or 0 if it has none."""
         return (
             int(llama_cpp.llama_memory_seq_pos_max(self._handle, _id(owner, self._owner_ids))) + 1
         )
 
     def state_size(self, owner: int, partial: bool = False) -> int:
+        """Returns how many bytes `save` needs for `owner`'s state."""
         checked = _id(owner, self._batch_ids)
         return int(llama_cpp.llama_state_seq_get_size_ext(self._context, checked, _flags(partial)))
 
     def save(self, owner: int, partial: bool = False) -> State | None:
+        """Returns `owner`'s state in llama.cpp's format, or None if llama.cpp writes nothing."""
         state = np.empty(self.state_size(owner, partial), np.uint8)
         pointer: Any = state.ctypes.data_as(_BYTES)
         which = _id(owner, self._batch_ids), _flags(partial)
@@ -62,6 +73,7 @@ class LlamaMemory:
         return state.data[:written] if written else None
 
     def load(self, owner: int, state: State, end: int, partial: bool = False) -> bool:
+        """Loads state from `save`. Unless it reaches `end`, empties `owner` and returns False."""
         if not partial:
             self.remove(owner)
         pointer: Any = np.frombuffer(state, np.uint8).ctypes.data_as(_BYTES)

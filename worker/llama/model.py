@@ -25,6 +25,8 @@ _OVERRIDE_TYPES = {int: (0, "i64"), float: (1, "f64"), bool: (2, "bool"), str: (
 
 
 class Model:
+    """A GGUF model loaded by llama.cpp, with its placement and what its architecture allows."""
+
     def __init__(
         self,
         path: Path,
@@ -32,7 +34,10 @@ class Model:
         placement: Placement | None = None,
         is_outline: bool = False,
     ) -> None:
-        """An outline has every tensor's size and place, but allocates none and cannot decode."""
+        """Loads the weights, or only an outline of them if `is_outline`.
+
+        An outline has every tensor's size and place, but allocates none and cannot decode.
+        """
         config = config or WorkerConfig()
         llama_cpp.llama_backend_init()
         self.path, self.is_outline = path, is_outline
@@ -96,23 +101,29 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> LlamaTokenizer:
+        """The tokenizer over the model's own vocabulary."""
         return LlamaTokenizer(self.handle)
 
     @property
     def trained_context(self) -> int:
-        """As YaRN lengthens it, once a context has been made."""
+        """The context length that the model was trained on.
+
+        Once a context has been made, this is the length to which YaRN extends it.
+        """
         return int(llama_cpp.llama_model_n_ctx_train(self.handle))
 
     @property
     def target_layers(self) -> list[int]:
-        """Of an EAGLE-3 head: the target's layers whose inputs it reads."""
+        """The target's layers whose inputs this model reads, if it is an EAGLE-3 head."""
         layers: Any = llama_cpp.llama_model_target_layer_ids(self.handle)
         return [layers[i] for i in range(llama_cpp.llama_model_target_layer_ids_n(self.handle))]
 
     def setting(self, name: str) -> str | None:
+        """Returns the metadata value `<architecture>.<name>` as text, or None if there is none."""
         return metadata(self.handle, f"{self.architecture}.{name}")
 
     def describe_placement(self) -> str:
+        """Returns a phrase that says how many layers are on which GPUs, and what is on the CPU."""
         if not self.gpu_layers:
             return f"all {self.layers} layers on the CPU"
         gpus = ", ".join(dict.fromkeys(map(str, self.placement.gpus)))
@@ -125,9 +136,11 @@ class Model:
         return f"{count} {self.layers} layers on the GPU ({gpus}){elsewhere}"
 
     def close(self) -> None:
+        """Frees the weights. Close the model's contexts first."""
         llama_cpp.llama_model_free(self.handle)
 
     def check_generates_text(self) -> None:
+        """Raises `StartupError` if the model has an encoder, uses diffusion or is not causal."""
         if (
             llama_cpp.llama_model_has_encoder(self.handle)
             or llama_cpp.llama_model_is_diffusion(self.handle)

@@ -35,7 +35,10 @@ class _TensorOverride(ctypes.Structure):
 
 @dataclass(frozen=True)
 class Placement:
-    """With no GPUs, everything is on the CPU."""
+    """Which GPUs hold a model's weights, and which layers and experts stay on the CPU.
+
+    With no GPUs, everything is on the CPU.
+    """
 
     gpus: tuple[Gpu, ...] = ()
     shares: tuple[float, ...] = ()  # of the model; if none are given, llama.cpp goes by free memory
@@ -44,7 +47,7 @@ class Placement:
 
 
 def given_placement(config: WorkerConfig, tensors: list[TensorInfo]) -> Placement:
-    """What the flags ask for, whether it fits or not."""
+    """Returns the placement that the flags ask for, whether it fits or not."""
     gpus, shares = given_gpus(config)
     if not gpus:
         return Placement()
@@ -57,7 +60,7 @@ def given_placement(config: WorkerConfig, tensors: list[TensorInfo]) -> Placemen
 
 
 def given_gpus(config: WorkerConfig) -> tuple[list[Gpu], list[float]]:
-    """The GPUs that are to hold layers, and their shares if `--tensor-split` gives them."""
+    """Returns the GPUs that are to hold layers, and their shares if `--tensor-split` gives them."""
     gpus = [] if config.gpu_layers == 0 else find_gpus(config)
     if config.gpu_layers and not gpus:
         raise StartupError(
@@ -77,12 +80,16 @@ def given_gpus(config: WorkerConfig) -> tuple[list[Gpu], list[float]]:
 
 
 def expert_layers(tensors: list[TensorInfo]) -> list[int]:
+    """Returns the numbers of the layers that have experts' weights, ascending."""
     matches = (re.match(_EXPERTS.format(layers=r"\d+"), tensor.name) for tensor in tensors)
     return sorted({int(match[1]) for match in matches if match})
 
 
 def place(params: Any, placement: Placement, config: WorkerConfig) -> object:
-    """Fills in a `llama_model_params`. The result must be kept alive as long as the model."""
+    """Writes `placement` into a `llama_model_params`.
+
+    Returns the arrays that it points to, which must be kept alive as long as the model.
+    """
     if not placement.gpus:
         params.devices = NO_DEVICES
         return None

@@ -21,7 +21,7 @@ class _DeviceHead(ctypes.Structure):
 
 
 def choose_device(name: str | None) -> Gpu:
-    """The device of that name. Without one, the first GPU, or else the CPU."""
+    """Returns the device of that name. Without a name, it is the first GPU, or else the CPU."""
     _start_function()
     gpus = [] if (name or "").upper() == "CPU" else find_gpus(WorkerConfig(device=name))
     if name and len(gpus) > 1:
@@ -30,7 +30,10 @@ def choose_device(name: str | None) -> Gpu:
 
 
 def serve_device(device: Gpu, endpoint: str, threads: int, most_bytes: int) -> None:
-    """Returns only if it cannot listen."""
+    """Serves `device` at `endpoint`, reporting at most `most_bytes` of memory to its client.
+
+    Returns only if it cannot listen.
+    """
     head: Any = _DeviceHead.from_address(device.handle)
     ask_device = _GetMemory(head.get_memory)
 

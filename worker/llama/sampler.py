@@ -6,6 +6,7 @@ from tokenloom.worker.sampling.sampler import Sampler
 
 
 def open_sampler(context: Context, vocabulary_size: int) -> Sampler:
+    """Returns the native sampler if our kernels are in use, and otherwise the NumPy one."""
     model = context.model
     if not model.kernels.extension:
         return Sampler(vocabulary_size)

@@ -14,12 +14,12 @@ _SCORED_LOGITS_BYTES = 64 << 20
 
 
 def open_context(model: Model, config: WorkerConfig, observer: Observer | None = None) -> Context:
-    """A context of the wanted shape, with no check that it fits."""
+    """Makes a context of the wanted shape, with no check that it fits."""
     return Context(model, wanted_shape(model, config), observer)
 
 
 def wanted_shape(model: Model, config: WorkerConfig, rewind_tokens: int = 0) -> ContextShape:
-    """The shape that a worker takes where memory is plentiful."""
+    """Returns the context shape that a worker takes where memory is plentiful."""
     threads = config.threads or decoding_threads()
     unified = config.kv_layout != "per-slot"
     shares_cells = unified and model.can_share_cells and config.prefix_cache

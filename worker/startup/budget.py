@@ -14,7 +14,10 @@ _UNIFIED_CACHE_SHARE = 0.25  # of what the weights leave: the rest is the other 
 
 
 class Budget:
-    """It reads the free memory once, so make it before anything is loaded."""
+    """The memory that a worker may take on each GPU and the host, for testing footprints against.
+
+    It reads the free memory once, so make it before anything is loaded.
+    """
 
     def __init__(self, gpus: Sequence[Gpu], config: WorkerConfig) -> None:
         self._memory_share = config.memory_share
@@ -25,21 +28,23 @@ class Budget:
             self._room[gpu] = min(free, total * config.gpu_share)
 
     def weight_of(self, gpu: Gpu) -> float:
-        """Its part in a split of the layers."""
+        """Returns the GPU's weight in a split of the layers, which is its usable bytes."""
         return max(self._usable(gpu), 1)
 
     def allows(self, footprint: Footprint) -> bool:
+        """Returns whether `footprint` fits on every GPU and on the host, with a margin left."""
         return all(sum(buffers) <= self._usable(place) for place, buffers in _loads(footprint))
 
     def allows_on_gpus(self, footprint: Footprint) -> bool:
+        """Returns whether `footprint` fits on every GPU with a margin left, ignoring the host."""
         return all(sum(buffers) <= self._usable(gpu) for gpu, buffers in footprint.items() if gpu)
 
     def barely_allows(self, footprint: Footprint) -> bool:
-        """Whether it fits if no margin is kept."""
+        """Returns whether `footprint` fits everywhere if no margin is kept."""
         return all(sum(buffers) <= self._room[place] for place, buffers in _loads(footprint))
 
     def allows_by_default(self, footprint: Footprint) -> bool:
-        """Whether a cache that nobody has asked for may be so large."""
+        """Returns whether the cache in `footprint` is within the share that a default may take."""
         is_unified = any(gpu and gpu.is_unified for gpu in footprint)
         for place, (weights, state, compute) in _loads(footprint):
             share = self._memory_share if place or is_unified else 1
@@ -49,7 +54,7 @@ class Budget:
         return True
 
     def tightest(self, footprint: Footprint) -> tuple[Gpu | None, int, float]:
-        """The place that is shortest of memory, with the bytes needed and usable there."""
+        """Returns the place that is shortest of memory, with the bytes needed and usable there."""
         places = [
             (place, sum(buffers), self._usable(place)) for place, buffers in _loads(footprint)
         ]
@@ -63,7 +68,7 @@ class Budget:
 
 
 def _loads(footprint: Footprint) -> Iterator[tuple[Gpu | None, Buffers]]:
-    """What each place holds. The host also holds what a GPU with unified memory does."""
+    """Yields what each place holds. The host also holds what a GPU with unified memory does."""
     host = footprint[None]
     for gpu, buffers in footprint.items():
         if gpu:

@@ -28,6 +28,10 @@ _SLIGHT_BYTES = 4 << 20  # of state, which are saved in about a step
 
 
 def keeps_idle_cells(context: Context, config: WorkerConfig, own_attention: bool) -> bool:
+    """Returns whether finished sequences' cells should stay on the device.
+
+    With `--kv-layout auto`, it may time a step to see whether idle cells slow it.
+    """
     if config.kv_layout != "auto":
         return config.kv_layout == "pooled"
     if not context.shape.shares_cells:
@@ -42,6 +46,7 @@ def keeps_idle_cells(context: Context, config: WorkerConfig, own_attention: bool
 def open_cache(
     context: Context, head: Context | None, config: WorkerConfig, pooled: bool, events: CacheEvents
 ) -> KvCache:
+    """Builds the KV cache that suits the context and the settings, with its host and disk tiers."""
     memory: Memory = MirroredMemory(context.memory, head.memory) if head else context.memory
     if not config.prefix_cache:
         return KvCache(memory)
@@ -76,14 +81,17 @@ def _is_remote(context: Context) -> bool:
 
 
 def _least_saved(context: Context) -> int:
-    """The fewest tokens whose state is worth copying to the host unless room is short."""
+    """Returns the fewest tokens whose state is worth copying to the host unless room is short."""
     if context.model.uses_cpu or state_bytes(context, _LEAST_SAVED_FROM_GPU) < _SLIGHT_BYTES:
         return 0
     return _LEAST_SAVED_FROM_GPU
 
 
 def _fingerprint(context: Context, head: Context | None) -> bytes:
-    """All that saved state depends on. llama.cpp would load another model's without a word."""
+    """Returns a digest of all that saved state depends on, including the model's files.
+
+    llama.cpp would load another model's state without an error.
+    """
     shape = context.shape
     streams = 1 if shape.unified else shape.slots
     layout = (STATE_VERSION, shape.kv_type, shape.flash_attention, streams, shape.shares_cells)

@@ -16,6 +16,7 @@ _FILL_CELLS = 256
 
 
 def measure_speed(context: Context) -> Speed:
+    """Times steps of one row and of several, and returns the cost of a step and of each row."""
     rows = _rows(context)
     one, several = _step_seconds(context, 1), _step_seconds(context, rows)
     row = min(max((several - one) / max(rows - 1, 1), one / 200), one * 0.9)
@@ -23,7 +24,10 @@ def measure_speed(context: Context) -> Speed:
 
 
 def has_own_attention(context: Context) -> bool:
-    """Whether our kernel takes this context's attention, which its cache and heads decide."""
+    """Decodes one token to see whether our kernel computes this context's attention.
+
+    That depends on the context's cache and heads.
+    """
     extension = context.model.kernels.extension
     if not extension or context.model.gpu_layers:
         return False
@@ -43,7 +47,7 @@ def warm_up(context: Context) -> None:
 
 
 def state_bytes(context: Context, tokens: int) -> int:
-    """The size of a sequence's saved state, worked out from those of one token and of two."""
+    """Returns the size of `tokens` tokens' saved state, extrapolated from one token's and two's."""
     sizes = []
     for rows in (1, min(2, _rows(context))):
         _decode(context, rows)
@@ -53,7 +57,7 @@ def state_bytes(context: Context, tokens: int) -> int:
 
 
 def idle_slowdown(context: Context) -> float:
-    """A step's time with the pool full of another sequence's cells, over its time without."""
+    """Measures how many times as long a step takes with the pool full of idle cells."""
     memory, scratch, rows = context.memory, context.shape.slots, _rows(context)
     cells = min(context.shape.kv_tokens - rows, _IDLE_CELLS) - _FILL_CELLS
     if cells <= 0:

@@ -31,6 +31,8 @@ _GOLDEN_RATIO = 0.618
 
 
 class Size(NamedTuple):
+    """A number of slots and of KV tokens to try a context with."""
+
     slots: int
     kv_tokens: int
 
@@ -41,6 +43,8 @@ _ROOMY = Size(4, 16_384)  # once some have to leave, a few more make little diff
 
 
 class Fit(NamedTuple):
+    """The placement and context shape chosen for a model, and the memory that they take."""
+
     placement: Placement
     shape: ContextShape
     footprint: Footprint
@@ -50,13 +54,18 @@ class Fit(NamedTuple):
 
 
 class DoesNotFit(StartupError):
+    """The model cannot fit in memory with these settings. It carries a `reason` and a `fix`."""
+
     def __init__(self, reason: str, fix: str) -> None:
         super().__init__(f"not enough memory: {reason}; {fix}")
         self.reason, self.fix = reason, fix
 
 
 def fit(path: Path, config: WorkerConfig) -> Fit:
-    """Chooses all that `config` leaves open. Raises `DoesNotFit`."""
+    """Chooses the placement, slots and KV tokens that `config` leaves open, to suit the memory.
+
+    Raises `DoesNotFit` if no choice fits.
+    """
     with closing(_Trials(path, config)) as trials:
         placement = trials.given
         if placement.gpus and config.gpu_layers is None and not trials.holds(placement, USEFUL):
@@ -73,7 +82,7 @@ def fit(path: Path, config: WorkerConfig) -> Fit:
 
 
 def fits_on_gpus(path: Path, config: WorkerConfig) -> bool:
-    """Whether the whole model goes on the GPUs, beside a useful cache."""
+    """Returns whether the whole model fits on the GPUs, beside a useful cache."""
     with closing(_Trials(path, config)) as trials:
         return not trials.outline(trials.given).uses_cpu and trials.holds(trials.given, USEFUL)
 
@@ -99,7 +108,7 @@ class _Trials:
         return self._load(placement)[0]
 
     def shape(self, placement: Placement, size: Size | None = None) -> ContextShape:
-        """The wanted shape, with whatever no flag has chosen cut down to `size`."""
+        """Returns the wanted shape, with whatever no flag has chosen cut down to `size`."""
         model, config = self.outline(placement), self.config
         shape = wanted_shape(model, config, rewind_needed(model, config))
         if size and not config.max_seqs:
@@ -176,7 +185,7 @@ def _choose_shape(trials: _Trials, placement: Placement) -> ContextShape:
 
 
 def _grow(trials: _Trials, placement: Placement, least: ContextShape) -> ContextShape:
-    """Slots and KV tokens beyond `least`, as far as they are wanted and there is room."""
+    """Adds slots and KV tokens to `least`, as far as they are wanted and there is room."""
     wanted = trials.shape(placement)
 
     def fits(slots: int, kv_tokens: int) -> bool:
@@ -205,7 +214,7 @@ def _grow(trials: _Trials, placement: Placement, least: ContextShape) -> Context
 
 
 def _explain(trials: _Trials, placement: Placement, bare: ContextShape) -> DoesNotFit:
-    """Names the flag that asks for too much, with a value that fits."""
+    """Returns an error that says what does not fit, and which flag or model would."""
     config, budget = trials.config, trials.budget
 
     def fits(slots: int, kv_tokens: int) -> bool:
@@ -232,7 +241,7 @@ def _explain(trials: _Trials, placement: Placement, bare: ContextShape) -> DoesN
 
 
 def _sizes(least: int, most: int) -> list[int]:
-    """KV sizes from one to the other, about 2% apart."""
+    """Returns KV sizes from `least` to `most`, about 2% apart."""
     sizes = [least]
     while sizes[-1] < most:
         sizes.append(min((int(sizes[-1] * 1.02) // _GRAIN + 1) * _GRAIN, most))
@@ -240,5 +249,5 @@ def _sizes(least: int, most: int) -> list[int]:
 
 
 def _most(choices: Sequence[int], is_allowed: Callable[[int], bool]) -> int:
-    """The last of the ascending `choices` that is allowed, or else the first."""
+    """Returns the last of the ascending `choices` that is allowed, or else the first."""
     return choices[bisect_left(choices, True, lo=1, key=lambda each: not is_allowed(each)) - 1]

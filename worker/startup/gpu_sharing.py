@@ -21,9 +21,10 @@ _LEAST_SHARE = 0.001
 
 
 def share_gpus(path: Path, config: WorkerConfig, workers: int | None) -> list[dict[str, Any]]:
-    """What each worker's settings add to `config`. The list is empty if there is no GPU.
+    """Divides the GPUs among workers, and returns what each one's settings add to `config`.
 
-    With no `workers`, there are as many as can each hold the whole model on GPUs of its own.
+    The list is empty if there is no GPU. With no `workers`, there are as many as can each hold the
+    whole model on GPUs of its own.
     """
     gpus, _ = given_gpus(config)
     if not gpus:
@@ -49,7 +50,7 @@ def share_gpus(path: Path, config: WorkerConfig, workers: int | None) -> list[di
 
 
 def group_gpus(names: Sequence[str], workers: int) -> list[Sequence[str]]:
-    """Each worker's GPUs: neighbours in groups of about equal size, or one to share."""
+    """Returns each worker's GPUs: neighbours in groups of about equal size, or one to share."""
     if workers >= len(names):
         return [[names[index % len(names)]] for index in range(workers)]
     ends = [len(names) * index // workers for index in range(workers + 1)]
@@ -57,12 +58,16 @@ def group_gpus(names: Sequence[str], workers: int) -> list[Sequence[str]]:
 
 
 def count_workers(names: Sequence[str], holds_model: Callable[[Sequence[str]], bool]) -> int:
+    """Returns the most workers whose groups of GPUs each hold the model, and at least one."""
     counts = range(len(names), 1, -1)
     return next((n for n in counts if all(map(holds_model, group_gpus(names, n)))), 1)
 
 
 def _share(gpus: Sequence[Gpu], sharers: int, config: WorkerConfig) -> float:
-    """An equal part of what is free now, as a part of the whole, so that it holds at a restart."""
+    """Returns the `gpu_share` of each of `sharers` workers: an equal part of what is free now.
+
+    It is given as a part of the whole memory, so that it holds at a restart.
+    """
     if sharers == 1:
         return config.gpu_share
     free = min(memory.free / max(memory.total, 1) for memory in map(Gpu.memory, gpus))

@@ -24,6 +24,7 @@ _EAGLE3_TARGETS = (
 
 
 def proposer_kind(model: Model, config: WorkerConfig) -> str:
+    """Returns the value of `--speculate`, or the default that suits the model and the settings."""
     if config.speculate:
         return config.speculate
     if config.draft:
@@ -32,6 +33,7 @@ def proposer_kind(model: Model, config: WorkerConfig) -> str:
 
 
 def rewind_needed(model: Model, config: WorkerConfig) -> int:
+    """Returns by how many tokens recurrent state must be able to go back for rejected drafts."""
     if model.rewinds_freely or proposer_kind(model, config) == "off":
         return 0
     return config.draft_tokens or _RECURRENT_DRAFT_TOKENS
@@ -40,7 +42,10 @@ def rewind_needed(model: Model, config: WorkerConfig) -> int:
 def open_proposer(
     target: Context, config: WorkerConfig, speed: Speed
 ) -> tuple[Proposer | None, Context | None]:
-    """The proposer, and the head whose cells the prefix cache must move with the target's."""
+    """Builds the proposer that the settings ask for, and returns it with its head's context.
+
+    The prefix cache must move a head's cells with the target's. Either result may be None.
+    """
     model, kind = target.model, proposer_kind(target.model, config)
     if kind == "off":
         return None, None
@@ -61,7 +66,10 @@ def open_proposer(
 def open_draft_context(
     target: Context, draft: Model | None, config: WorkerConfig
 ) -> Context | None:
-    """The context of a draft model or a head, if the proposer has one."""
+    """Makes the context of a draft model or a head, or returns None if the proposer has none.
+
+    Raises `StartupError` if the proposer cannot work with this model.
+    """
     model, kind = target.model, proposer_kind(target.model, config)
     if kind != "off" and not target.rewind_tokens:
         raise StartupError(
@@ -82,7 +90,7 @@ def open_draft_context(
 
 
 def load_draft(model: Model, config: WorkerConfig) -> Model | None:
-    """The model that `--draft` names, on the same GPUs as `model`."""
+    """Loads the model that `--draft` names on the same GPUs as `model`, if one is to be used."""
     if not config.draft or proposer_kind(model, config) == "off":
         return None
     placement = replace(model.placement, gpu_layers=config.gpu_layers, cpu_experts=frozenset())
