@@ -26,7 +26,7 @@ class Batch:
         self.hidden: Hidden | None = None  # for a head: a state beside each token
 
     def add(self, slot: int, start: int, tokens: list[int], outputs: int) -> None:
-        """Append tokens of one sequence, and ask for the logits of the last `outputs` of them."""
+        """Appends one sequence's tokens, and asks for the logits of the last `outputs` of them."""
         self.tokens += tokens
         self.positions += range(start, start + len(tokens))
         self.slots += [slot] * len(tokens)
@@ -34,8 +34,12 @@ class Batch:
 
 
 class Backend(Protocol):
+    """Runs the model on one batch at a time."""
+
     def decode(self, batch: Batch, meanwhile: Callable[[], object] | None = None) -> Logits:
-        """One row for each of `batch.outputs`, valid until the next call. Raises `DecodeError`.
+        """Runs the model on a batch, and returns a row of logits for each of `batch.outputs`.
+
+        The rows are valid until the next call. A failure raises `DecodeError`.
 
         `meanwhile` is called once the decode can no longer fail. A GPU has then only just begun.
         """
@@ -45,21 +49,25 @@ class Memory(Protocol):
     """The model's state, by sequence id. A range is of positions, and an `end` of -1 is open."""
 
     def remove(self, owner: int, start: int = 0, end: int = -1) -> bool:
-        """False if this kind of state cannot be cut there."""
+        """Drops a range of `owner`'s state. Returns False if the state cannot be cut there."""
 
     def copy(self, source: int, owner: int, start: int, end: int) -> None:
-        """Share cells, which costs no memory."""
+        """Shares a range of `source`'s cells with `owner`, which costs no memory."""
 
     def has_window_at(self, owner: int, position: int) -> bool:
-        """Whether sliding-window layers still have the cells that `position` attends to."""
+        """Returns whether sliding-window layers still have the cells that `position` attends to."""
 
     def save(self, owner: int, partial: bool = False) -> State | None:
-        """Partial state is all but the cells of full attention: recurrent state, or a window."""
+        """Returns a copy of `owner`'s state in host memory, or None if it cannot be saved.
+
+        Partial state is all but the cells of full attention: recurrent state, or a window.
+        """
 
     def load(self, owner: int, state: State, end: int, partial: bool = False) -> bool:
-        """Replace what `owner` has. False, leaving it empty, unless it then reaches `end`.
+        """Replaces `owner`'s state with saved state, and returns whether it then reaches `end`.
 
-        Partial state is loaded beside the cells of full attention, which are cut at `end`.
+        If it does not, `owner` is left empty. Partial state is loaded beside the cells of full
+        attention, which are cut at `end`.
         """
 
 
@@ -67,6 +75,10 @@ class DeviceSampler(Protocol):
     """Keeps rows of logits on the device, and fetches only their likeliest tokens."""
 
     def use_for(self, wishes: dict[int, bool]) -> Container[int]:
-        """Told which of a step's slots want it, gives those whose rows come from `candidates`."""
+        """Turns device sampling on or off for each of a step's slots, as `wishes` asks.
 
-    def candidates(self, batch_row: int) -> Candidates: ...
+        Returns the slots whose rows must then be read with `candidates`.
+        """
+
+    def candidates(self, batch_row: int) -> Candidates:
+        """Returns the ids and logits of the likeliest tokens for a row of the last batch."""

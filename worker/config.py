@@ -18,6 +18,8 @@ _MAX_MEGABYTES = 1 << 30
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
+    """A worker's settings, one for each flag. Bad or conflicting values raise `StartupError`."""
+
     name: str | None = None
     """The model's name, by which requests choose it. Default: the one in its file."""
     chat_template: Path | None = None
@@ -151,10 +153,12 @@ class WorkerConfig:
 
     @property
     def rpc_endpoints(self) -> list[str]:
+        """The HOST:PORT addresses in `rpc`, in order and without repeats."""
         return _names(self.rpc)
 
     @property
     def device_names(self) -> list[str]:
+        """The names in `device`, in order and without repeats."""
         return _names(self.device)
 
     @property
@@ -167,13 +171,13 @@ class WorkerConfig:
         return given
 
     def for_draft(self) -> "WorkerConfig":
-        """These settings without the overrides, which are meant for the main model."""
+        """Returns these settings without the overrides, which are meant for the main model."""
         cleared: dict[str, Any] = dict.fromkeys([*self.rope, "rope_scale"])
         return replace(self, override_kv=(), override_tensor=(), **cleared)
 
     @property
     def gpu_shares(self) -> list[float]:
-        """Empty unless `tensor_split` is valid."""
+        """Each GPU's share of the model, from `tensor_split`. Empty if that is unset or invalid."""
         try:
             shares = [float(share) for share in (self.tensor_split or "").split(",")]
         except ValueError:

@@ -4,12 +4,17 @@ from tokenloom.protocol.errors import TokenloomError, one_line
 
 
 class DecodeError(TokenloomError):
-    """`code` is what `llama_decode` returned or would have; from -4 down they are ours."""
+    """A failure to decode a batch.
+
+    `code` is what `llama_decode` returned or would have; from -4 down they are ours.
+    """
 
     code: int
 
 
 class NoKvCacheSlot(DecodeError):
+    """The KV cache has no room for the batch, which can be tried again once cells are freed."""
+
     code = 1
 
     def __init__(self) -> None:
@@ -17,6 +22,8 @@ class NoKvCacheSlot(DecodeError):
 
 
 class NTokensZero(DecodeError):
+    """The batch to decode has no tokens."""
+
     code = -1
 
     def __init__(self) -> None:
@@ -24,6 +31,8 @@ class NTokensZero(DecodeError):
 
 
 class Unknown(DecodeError):
+    """A decode failure that has no class of its own, with its code and any reason given."""
+
     def __init__(self, code: int, reason: str = "") -> None:
         self.code = code
         super().__init__(
@@ -32,6 +41,8 @@ class Unknown(DecodeError):
 
 
 class VetoedByDecodeHook(DecodeError):
+    """A plugin's `before_decode` or `after_decode` raised, which aborts the step's requests."""
+
     code = -4
 
     def __init__(self, reason: str) -> None:
@@ -58,8 +69,8 @@ class SessionError(TokenloomError):
 
 
 class MtpSessionError(SessionError):
-    pass
+    """The MTP head failed to draft or to follow the target."""
 
 
 class Eagle3SessionError(SessionError):
-    pass
+    """The EAGLE-3 head failed to draft or to follow the target."""

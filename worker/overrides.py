@@ -17,7 +17,7 @@ _READERS: dict[str, Callable[[str], MetadataValue]] = {
 
 
 def tensor_overrides(flags: Iterable[str]) -> list[tuple[str, str]]:
-    """Each pattern of tensor names, with the device that is to hold those tensors."""
+    """Parses `--override-tensor` into pairs of a tensor name pattern and the device to use."""
     overrides = []
     for flag in flags:
         pair = r"([^=]+)=([^=,]+)(?:,|$)"  # a pattern may have commas of its own
@@ -33,7 +33,7 @@ def tensor_overrides(flags: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def metadata_overrides(flags: Iterable[str]) -> dict[str, MetadataValue]:
-    """The new value of each key."""
+    """Parses `--override-kv` into the new value of each metadata key."""
     parts = (part for flag in flags for part in re.split(r",\s*(?=[\w.-]+=\w+:)", flag))
     return dict(map(_read_metadata, parts))
 

@@ -1,4 +1,4 @@
-"""The worker process: join each gateway, and feed the device."""
+"""The worker process: it joins each gateway, and runs the engine's steps between messages."""
 
 import logging
 import math
@@ -40,6 +40,8 @@ class _Joined(NamedTuple):
 
 
 class Worker:
+    """A loaded model, and the loop that serves it to every gateway that it has joined."""
+
     def __init__(
         self, path: Path, config: WorkerConfig, index: int | None, key: Key | None
     ) -> None:
@@ -59,14 +61,16 @@ class Worker:
 
     @property
     def is_alive(self) -> bool:
-        """For another thread to ask: whether the loop is idle or making progress."""
+        """Whether the loop is idle or making progress. Another thread may read it."""
         return time.monotonic() < self._due_back
 
     @property
     def is_serving(self) -> bool:
+        """Whether the loop is alive and has joined at least one gateway."""
         return self.is_alive and bool(self._joined)
 
     def run(self, addresses: Sequence[str]) -> None:
+        """Joins the gateways at `addresses` and serves them until drained or stopped."""
         collect_garbage_rarely()
         self._connector.start(addresses)
         with closing(self._engine):
@@ -108,7 +112,10 @@ class Worker:
             each.handler.warn_of_long_step(seconds)
 
     def _take_messages(self) -> bool:
-        """True if there were any, or a gateway came or went."""
+        """Handles messages and gateways that come or go, and returns whether there were any.
+
+        If the engine has no work, it first waits for one of them.
+        """
         engine, joined = self._engine, list(self._joined)
         if not engine.has_work and not any(each.link.is_stuck for each in joined):
             sources = [source for each in joined for source in each.link.sources]
@@ -138,7 +145,10 @@ class Worker:
         return has_input
 
     def _check_devices(self) -> None:
-        """ggml aborts if a remote device is gone. Better now than with requests that we took."""
+        """Queries each remote device, so that ggml aborts now if one is gone.
+
+        That is better than aborting later, with requests that we have taken.
+        """
         self._due_back = time.monotonic() + _HUNG_SECONDS
         for gpu in self._model.remote_gpus:
             gpu.memory()
@@ -159,7 +169,10 @@ class Worker:
         return Link(address, self._index, model.ready_response, self._key, model.names, is_wanted)
 
     def _leave(self, was_planned: bool) -> None:
-        """Wait for our routers to take the requests over, or this would look like a crash."""
+        """Closes every link, after a planned stop first letting our routers take the requests over.
+
+        Without that wait, the stop would look like a crash.
+        """
         remaining = [each for each in self._joined if not each.handler.is_drained]
         told = [each for each in remaining if was_planned and each.handler.announce_leaving()]
         for each in told:

@@ -1,4 +1,4 @@
-"""Joining routers on threads, so that one that is away does not hold up the others' requests."""
+"""Joining gateways on threads, so that one that is away does not hold up the others' requests."""
 
 import logging
 import queue
@@ -24,6 +24,8 @@ Dial = Callable[[str, Callable[[], bool]], Link]
 
 
 class Connector:
+    """Dials gateways on background threads, and hands their links to the worker's loop."""
+
     def __init__(self, dial: Dial) -> None:
         self.wake = sockets.Wake()  # for each arrival
         self._dial = dial
@@ -33,6 +35,7 @@ class Connector:
         self._busy_with: set[str] = set()  # joined, or being joined
 
     def start(self, addresses: Sequence[str]) -> None:
+        """Starts joining each address, and every address that a DNS name has now or later."""
         for address in addresses:
             if address.startswith(DNS_SCHEME):
                 _on_thread(self._follow, address)
@@ -40,9 +43,11 @@ class Connector:
                 self._want(address, {address})
 
     def rejoin(self, address: str) -> None:
+        """Starts joining an address again after its link was lost, if it is still wanted."""
         _on_thread(self._join, address, _REJOIN_PAUSE_SECONDS)
 
     def arrivals(self) -> Iterator[tuple[str, Link]]:
+        """Yields each newly joined address with its link, or raises a dial's `StartupError`."""
         while not self._arrivals.empty():
             address, link = self._arrivals.get()
             if isinstance(link, StartupError):
@@ -50,7 +55,10 @@ class Connector:
             yield address, link
 
     def _follow(self, name: str) -> None:
-        """A failed lookup changes nothing: it says more of the name server than of the routers."""
+        """Looks `name` up over and over, and makes its addresses the wanted ones.
+
+        A failed lookup changes nothing: it says more of the name server than of the routers.
+        """
         has_complained = False
         while True:
             try:
@@ -94,7 +102,10 @@ class Connector:
 
 
 def _look_up(name: str) -> set[str]:
-    """Of one family only, or a router with two addresses would be joined twice."""
+    """Resolves a DNS name to TCP addresses, preferring IPv4.
+
+    They are of one family only, or a router with two addresses would be joined twice.
+    """
     host, _, port = name.removeprefix(DNS_SCHEME).rpartition(":")
     found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     hosts = {str(entry[4][0]) for entry in found if entry[0] == socket.AF_INET}

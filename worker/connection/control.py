@@ -21,7 +21,10 @@ _CALLS_BY_METHOD: dict[str, Callable[[], wire.TaggedControl]] = {
 
 
 class Controller:
-    """Calls take effect at once. Replies keep their order, so a pause holds up later ones."""
+    """Carries out one gateway's control calls, and queues their replies.
+
+    Calls take effect at once. Replies keep their order, so a pause holds up later ones.
+    """
 
     def __init__(self, engine: Engine, index: int, facts: Callable[[], dict[str, Any]]) -> None:
         self._engine = engine
@@ -33,15 +36,18 @@ class Controller:
 
     @property
     def has_replies(self) -> bool:
+        """Whether any reply is queued, even one that a pause still holds up."""
         return bool(self._replies)
 
     def handle(self, call: wire.Control) -> None:
+        """Carries out `call` and queues its reply. Raises `MalformedFrame` if too many wait."""
         if len(self._replies) >= limits.MAX_WORKER_REQUESTS:
             raise MalformedFrame("too many control calls are waiting behind a pause")
         tagged = _as_tagged(call)
         self._replies.append((call, self._carry_out(tagged) if tagged else None))
 
     def replies(self) -> Iterator[Any]:
+        """Yields the queued replies in order, up to a pause that is waiting for requests to end."""
         if self._engine.is_drained:
             self._draining.clear()
         while self._replies:
@@ -52,7 +58,7 @@ class Controller:
             yield self._spell(call, reply)
 
     def reset(self) -> None:
-        """Its gateway is gone, and must not leave the others paused."""
+        """Undoes this gateway's pause, so that its leaving does not keep the others paused."""
         if self._has_paused:
             self._resume()
 
@@ -100,7 +106,7 @@ class Controller:
         self._draining.clear()
 
     def _spell(self, call: wire.Control, reply: wire.ControlReply | None) -> Any:
-        """The reply, in the spelling that the call came in."""
+        """Returns the reply in the wire format that the call came in."""
         if isinstance(call, wire.UnknownControl):
             tag = call.tag[:100].removesuffix("Input") + "Output"
             return [tag, None, None, False, _unsupported(call.tag)]

@@ -16,6 +16,8 @@ _decode_text = Decoder[str](str)
 
 
 class MessageHandler:
+    """Passes one gateway's messages to the engine, and sends it frames, reports and replies."""
+
     def __init__(
         self,
         engine: Engine,
@@ -35,7 +37,10 @@ class MessageHandler:
         self._liveness_checks: list[str] = []
 
     def handle(self, frames: list[bytes]) -> None:
-        """Raises `MalformedFrame`, or `StartupError` if the router will not have us."""
+        """Acts on one message from the gateway.
+
+        Raises `MalformedFrame` for a bad message, or `StartupError` if the router refuses us.
+        """
         match frames:
             case [MessageType.ADD, payload, *_]:
                 request = decode_request(payload)
@@ -56,7 +61,7 @@ class MessageHandler:
                 raise MalformedFrame("unknown message type")
 
     def flush(self, now: float, only_if_urgent: bool = False) -> bool:
-        """Send what is due. True if that included a frame."""
+        """Sends the reports, frame and replies that are due, and returns whether a frame went."""
         # Reports go first, so that the router knows where a chat is cached before its next turn.
         is_quiet = bool(self._gateway.requests) and now - self._last_said > _HEARTBEAT_SECONDS
         while self._report(force=is_quiet or bool(self._liveness_checks)):
@@ -77,13 +82,18 @@ class MessageHandler:
         return frame is not None
 
     def warn_of_long_step(self, seconds: float) -> None:
+        """Tells our router that the next step may keep this worker silent for `seconds`."""
         self._report(force=True, busy_seconds=seconds)
 
     def announce_leaving(self) -> bool:
-        """False if this gateway cannot take the requests over."""
+        """Tells our router that this worker is leaving, so that it takes the requests over.
+
+        Returns False for any other gateway, which cannot.
+        """
         return self._report(force=True, is_leaving=True)
 
     def close(self) -> None:
+        """Aborts the gateway's requests, detaches it from the engine, and undoes its pause."""
         self._engine.detach(self._gateway)
         self.controller.reset()
 

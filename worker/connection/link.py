@@ -35,6 +35,8 @@ class LinkLost(Exception):
 
 
 class Link:
+    """The sockets to one gateway. A link that is lost never reconnects, and must be replaced."""
+
     def __init__(
         self,
         address: str,
@@ -44,7 +46,7 @@ class Link:
         names: WorkerFacts | UnsetType = UNSET,
         is_wanted: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Wait for a gateway at `address`, for as long as it is wanted, and register with it."""
+        """Waits for a gateway at `address`, for as long as it is wanted, and registers with it."""
         self._identity = engine_identity(index)
         self._key = key
         init = self._shake_hands(address, names, is_wanted)
@@ -67,7 +69,10 @@ class Link:
             raise
 
     def receive(self, wait_ms: int) -> list[bytes] | None:
-        """The next message, if one comes in time. -1 waits for ever."""
+        """Returns the next message, or None if none comes in `wait_ms`. -1 waits for ever.
+
+        Raises `LinkLost` if the connection has closed or the gateway has stopped reading.
+        """
         if self.is_stuck:
             # Leaving tells the gateway that its requests are lost. Dropping a frame would not.
             raise LinkLost("it has stopped reading")
@@ -79,13 +84,18 @@ class Link:
         return self._input.recv_multipart()
 
     def send(self, payload: bytes) -> None:
-        """Never raises, because it may run in the middle of a step. `receive` does."""
+        """Sends `payload` without blocking, or marks the link as stuck if it cannot.
+
+        It never raises, because it may run in the middle of a step. The next `receive` does.
+        """
         self.is_stuck = self.is_stuck or not sockets.try_send(self._output, payload)
 
     def say_goodbye(self) -> None:
+        """Sends `ENGINE_CORE_DEAD`, which tells the gateway that this worker is gone."""
         sockets.try_send(self._output, ENGINE_CORE_DEAD)
 
     def close(self) -> None:
+        """Closes the sockets, allowing a short time for unsent output to leave."""
         for monitor in self._monitors:
             monitor.close()
         self._input.close()

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 class Veto(Exception):
-    """Raise it in a hook, with the reason, to abort the requests of the step."""
+    """The exception that a hook raises, with its reason, to abort the requests of the step."""
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,25 @@ class Tensor:
 
 
 class Plugin:
-    """Override what you need. Everything runs on the decode loop, so be quick."""
+    """The base class of plugins, whose hooks run before, during and after each decode.
+
+    Override what you need. Everything runs on the decode loop, so be quick.
+    """
 
     tensors: Collection[str] = ()
     """Names or glob patterns of the graph's nodes for `on_tensor`, such as `l_out-*`."""
 
     def before_decode(self, rows: Rows) -> None:
-        pass
+        """Receives the rows that are about to be decoded. Raise `Veto` to abort their requests."""
 
     def on_tensor(self, tensor: Tensor) -> None:
-        pass
+        """Receives each node that matches `tensors`, as the decode computes it.
+
+        An exception here aborts the requests of the step.
+        """
 
     def after_decode(self, rows: Rows) -> None:
-        """Runs only after a decode that succeeded, before any token is sampled."""
+        """Receives the rows of a decode that succeeded, before any token is sampled.
+
+        Raise `Veto` to abort their requests.
+        """

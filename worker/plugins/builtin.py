@@ -19,6 +19,7 @@ class NanGuard(Plugin):
     tensors = ("l_out-*", "result_norm")
 
     def on_tensor(self, tensor: Tensor) -> None:
+        """Raises `FloatingPointError` if the tensor holds a NaN or an infinity."""
         finite = np.isfinite(tensor.values)
         if not finite.all():
             row = int(np.argwhere(~finite)[0][0])
@@ -41,13 +42,16 @@ class HiddenStateDump(Plugin):
         self._seen: list[tuple[Tensor, Rows]] = []
 
     def before_decode(self, rows: Rows) -> None:
+        """Discards what was collected in the previous step."""
         self._seen.clear()
 
     def on_tensor(self, tensor: Tensor) -> None:
+        """Collects the layer's output, unless the dump has reached `max_mb`."""
         if tensor.rows and self._bytes_left > 0:
             self._seen.append((tensor, tensor.rows))
 
     def after_decode(self, rows: Rows) -> None:
+        """Writes what the step collected to a new file, which appears only once it is whole."""
         if not self._seen:
             return
         path = self._folder / f"{self._prefix}-{self._files:08}.npz"

@@ -26,12 +26,16 @@ class TensorTap:
         self._failure: TensorCallback | None = None
 
     def watch(self, batch: Batch) -> None:
-        """Until the first call, only the names of the nodes are noted."""
+        """Starts passing nodes to the plugins for the decode of `batch`.
+
+        Until the first call, only the names of the nodes are noted.
+        """
         self._failure = None
         # The last layer has only the rows whose logits are wanted.
         self._rows = [rows_of(batch, range(len(batch.tokens))), rows_of(batch, batch.outputs)]
 
     def wants(self, name: str) -> bool:
+        """Notes a node's name, and returns whether a plugin is to see that node in this decode."""
         if name not in self._listeners:
             self._listeners[name] = [
                 plugin
@@ -41,20 +45,26 @@ class TensorTap:
         return bool(self._listeners[name] and self._rows) and self._failure is None
 
     def deliver(self, name: str, values: NDArray[Any]) -> None:
-        """`values` has ggml's four axes, the outermost first."""
+        """Gives a node's values, read-only, to each plugin that asked for it.
+
+        `values` has ggml's four axes, the outermost first.
+        """
         values.flags.writeable = False
         tensor = _with_rows(name, values, self._rows)
         for plugin in self._listeners[name]:
             plugin.on_tensor(tensor)
 
     def fail(self, name: str, failure: BaseException) -> None:
+        """Keeps a failure at the node `name` for `raise_failure`, if it is the decode's first."""
         self._failure = self._failure or TensorCallback(name, failure)
 
     def raise_failure(self) -> None:
+        """Raises the decode's first failure as `TensorCallback`, if there was one."""
         if failure := self._failure:
             raise failure from failure.failure
 
     def check_patterns(self) -> None:
+        """Raises `StartupError` if a plugin's pattern matches none of the nodes seen so far."""
         for pattern in (pattern for plugin in self._plugins for pattern in plugin.tensors):
             if not any(fnmatchcase(name, pattern) for name in self._listeners):
                 layers = [name for name in self._listeners if name.startswith("l_out-")]
@@ -63,7 +73,7 @@ class TensorTap:
 
 
 class PluginHost:
-    """A `Backend` that wraps another."""
+    """A `Backend` that runs the plugins around each decode of another."""
 
     def __init__(
         self, backend: Backend, plugins: list[Plugin], tap: TensorTap | None, reorders_rows: bool
@@ -74,6 +84,7 @@ class PluginHost:
         self._one_sequence_at_a_time = tap is not None and reorders_rows
 
     def decode(self, batch: Batch, meanwhile: Callable[[], object] | None = None) -> Logits:
+        """Decodes `batch` between the plugins' hooks, and calls `meanwhile` after them all."""
         rows = rows_of(batch, range(len(batch.tokens)))
         self._run_hooks("before_decode", rows)
         if self._one_sequence_at_a_time:
@@ -96,7 +107,10 @@ class PluginHost:
             self._tap.raise_failure()
 
     def _decode_apart(self, batch: Batch) -> Logits:
-        """llama.cpp regroups a recurrent model's rows, and then no row could be named."""
+        """Decodes one sequence at a time, so that each tensor's rows can be identified.
+
+        llama.cpp would otherwise regroup a recurrent model's rows.
+        """
         parts: list[Logits] = []
         for part in _by_sequence(batch):
             try:
@@ -119,6 +133,7 @@ class PluginHost:
 
 
 def rows_of(batch: Batch, indexes: Iterable[int]) -> Rows:
+    """Returns the request ids, positions and tokens of the batch's rows at `indexes`."""
     chosen = list(indexes)
     return Rows(
         tuple(batch.owners[batch.slots[i]] for i in chosen),
@@ -128,7 +143,10 @@ def rows_of(batch: Batch, indexes: Iterable[int]) -> Rows:
 
 
 def _with_rows(name: str, values: NDArray[Any], candidates: list[Rows]) -> Tensor:
-    """Tokens are on the outermost axis that is in use, and never on the innermost."""
+    """Makes a `Tensor` of a node's values, with whichever of `candidates` matches its token axis.
+
+    Tokens are on the outermost axis that is in use, and never on the innermost.
+    """
     while values.ndim > 1 and len(values) == 1:
         values = values[0]
     everything, outputs = candidates

@@ -9,7 +9,10 @@ from tokenloom.worker.plugins.api import Plugin
 
 
 def load_plugin(spec: str) -> Plugin:
-    """The object is a `Plugin`, or a class or function that makes one from the settings."""
+    """Imports and returns the plugin that `module:object[:name=value,...]` names.
+
+    The object is a `Plugin`, or a class or function that makes one from the settings.
+    """
     module, _, rest = spec.partition(":")
     name, _, settings = rest.partition(":")
     pairs = [setting.partition("=") for setting in settings.split(",") if setting]
