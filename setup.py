@@ -22,10 +22,12 @@ ARM = {"neon": ["-march=armv8.2-a+dotprod"]}
 
 
 def kernel_sources() -> list[Path]:
+    """Returns the files that are compiled once for each instruction set."""
     return sorted(path for path in NATIVE.glob("*.cpp") if path.stem != "cpu")
 
 
 def kernel_flags(instruction_set: str) -> list[str]:
+    """Returns the compiler flags that choose an instruction set."""
     return [f"-DTOKENLOOM_{instruction_set.upper()}", *(X86 | ARM)[instruction_set]]
 
 

@@ -9,9 +9,11 @@ import numpy as np
 from tokenloom.protocol.client_wire import Generate, TokenPrompt
 from tokenloom.protocol.engine.handshake import ReadyResponse
 from tokenloom.protocol.engine.reports import Speed, Stored, Totals, WorkerReport, cache_namespace
-from tokenloom.protocol.engine.requests import SamplingParams
-from tokenloom.router.core.pool import Pool
-from tokenloom.router.records import Call, Client, Request, TokenizedPrompt, Worker, WorkerKey
+from tokenloom.protocol.options import CallOptions, GenerationOptions
+from tokenloom.router.placement.placer import Placer
+from tokenloom.router.records.calls import read_call
+from tokenloom.router.records.requests import Request, TokenizedCall
+from tokenloom.router.records.workers import Worker, WorkerKey
 from tokenloom.runtime.prefix_tree import pack
 
 _WORKERS, _CHATS_EACH, _OPEN, _TRIALS = 1000, 8, 4000, 8000
@@ -19,8 +21,7 @@ _SYSTEM, _CACHED, _PROMPT = 1000, 3900, 4000  # tokens
 
 
 def main() -> None:
-    rng, pool = random.Random(0), Pool(None, "model", "cache-aware")  # it has no effects here
-    placer = pool.placer
+    rng, placer, options = random.Random(0), Placer(), GenerationOptions(max_new_tokens=100)
     systems = [rng.choices(range(50_000), k=_SYSTEM) for _ in range(4)]
 
     def history(chat: int) -> list[int]:
@@ -28,28 +29,32 @@ def main() -> None:
         return systems[chat % len(systems)] + own.tolist()
 
     for number in range(_WORKERS):
-        worker = Worker(WorkerKey(number, b""), ReadyResponse(8192, max_num_seqs=32), pool)
+        worker = Worker(WorkerKey(number, b""), ReadyResponse(8192, max_num_seqs=32), "model")
         placer.add_worker(worker)
         chats = range(number * _CHATS_EACH, (number + 1) * _CHATS_EACH)
-        stored = [Stored(chat, cache_namespace(None), pack(history(chat)), 0) for chat in chats]
+        stored = [Stored(chat, cache_namespace(options), pack(history(chat)), 0) for chat in chats]
         placer.take_report(worker, WorkerReport(0, stored, [], Speed(), Totals()))
 
-    sampling, running = SamplingParams(max_new_tokens=100), deque()
-    seconds, at_home, client = [], 0, Client(b"")
+    seconds, at_home, running = [], 0, deque()
     for trial in range(_TRIALS):
         chat = rng.randrange(_WORKERS * _CHATS_EACH)
         tokens = history(chat) + rng.choices(range(50_000), k=_PROMPT - _CACHED)
-        call = Call(client, Generate(trial, TokenPrompt(tokens), sampling), 0, 0)
+        message = Generate.of(trial, TokenPrompt(tokens), CallOptions(), options)
         started = time.perf_counter()
-        request = Request(str(trial), call, pool, 0, TokenizedPrompt.of(tokens, sampling))
-        placement = placer.choose([request], now=0)
+        call = read_call(b"", message, size=0, now=0)
+        request = Request(
+            str(trial), TokenizedCall(call, "model", call.task.prompt, options), 0, []
+        )
+        placer.enqueue(request)
+        placement = placer.choose(now=0)
         placer.assign(placement)
         seconds.append(time.perf_counter() - started)
-        at_home += placement.worker.key.pair == chat // _CHATS_EACH
-        placer.mark_prefilled(request, placement.worker)
-        running.append(placement)
+        worker = placement.load.worker
+        at_home += worker.key.pair == chat // _CHATS_EACH
+        placer.mark_prefilled(request, worker)
+        running.append((request, worker))
         if len(running) > _OPEN:
-            placer.release(*running.popleft()[:2])
+            placer.release(*running.popleft())
     p50, p99 = np.percentile(seconds, [50, 99]) * 1e6
     print(
         f"p50 {p50:.0f} µs, p99 {p99:.0f} µs; {at_home / _TRIALS:.1%} went to their chat's worker"

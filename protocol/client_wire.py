@@ -1,107 +1,169 @@
 """Between a client and the router. These arrays grow only by appending fields with defaults."""
 
-from typing import Any
+from typing import Any, Self
 
 from msgspec import Struct
 
 from tokenloom.protocol import errors
+from tokenloom.protocol.engine import adapter
 from tokenloom.protocol.engine.outputs import FinishDetails
 from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.protocol.model_info import ModelInfo
+from tokenloom.protocol.options import CallOptions, GenerationOptions
 from tokenloom.protocol.status import ClusterStatus
+from tokenloom.protocol.validation import check_size
+
+# From version 2 on, a router takes a `Chat`, and a client is told when its call is `Accepted`.
+VERSION = 2
+
+_MOST_TOKEN_BYTES = 5  # in msgpack
 
 
 class Message(Struct, array_like=True, tag=True):
-    pass
+    """An array that starts with the name of its class."""
 
 
 class TextPrompt(Message):
+    """Text to continue, in which a control token's spelling is that token."""
+
     text: str
 
 
 class ChatPrompt(Message):
+    """What the model's chat template is given."""
+
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
     template_args: dict[str, Any] | None = None
 
 
 class TokenPrompt(Message):
+    """Token ids to continue."""
+
     ids: list[int]
 
 
 Prompt = TextPrompt | ChatPrompt | TokenPrompt
 
 
+class Chat(Message):
+    """A prompt whose answer is to be read as reasoning, text and tool calls.
+
+    The router chooses the grammar for it, which depends on the model and on the rendered prompt.
+    """
+
+    prompt: ChatPrompt
+    must_call: bool = False
+    only_tool: str | None = None
+    may_call_several: bool = True
+
+
 class Generate(Message):
+    """Asks for `n` answers to a prompt. They come in `Chunks`, unless a `Failure` ends the call."""
+
     call_id: int
-    prompt: Prompt
+    prompt: Prompt | Chat
     sampling: SamplingParams
     stream: bool = True
     return_logprob: bool = False
     logprob_start_len: int = -1
     top_logprobs_num: int = 0
     priority: int = 0
-    deadline: float | None = None  # in seconds from now
+    deadline: float | None = None
     # After a router was lost: the unfinished answers, by index, with their tokens so far.
     resume: dict[int, list[int]] | None = None
-    model: str = ""  # empty for the only one
-    request_id: str = ""  # for the logs
+    model: str = ""
+    request_id: str = ""
+    tenant: str = ""
+    vocabulary: str = ""  # the fingerprint of the one that its token ids are of, if known
+    version: int = 1  # the client's
 
-    @property
-    def answers(self) -> dict[int, list[int]]:
-        return self.resume or {index: [] for index in range(self.sampling.n)}
+    @classmethod
+    def of(
+        cls,
+        call_id: int,
+        prompt: Prompt | Chat,
+        call: CallOptions,
+        options: GenerationOptions,
+        **fields: Any,
+    ) -> Self:
+        """Makes the message from our options."""
+        sampling, beside = adapter.to_wire(options)
+        return cls(call_id, prompt, sampling, **beside, **call.given(), **fields, version=VERSION)
 
-    @property
-    def answer_count(self) -> int:
-        return len(self.resume) if self.resume else self.sampling.n
+    def read_options(self) -> tuple[CallOptions, GenerationOptions]:
+        """Returns the message's options, checked. Raises `InvalidRequest`."""
+        call = CallOptions.read(
+            {name: getattr(self, name) for name in CallOptions.__struct_fields__}
+        )
+        options = adapter.from_wire(self.sampling, self)
+        for index, tokens in (self.resume or {}).items():
+            most = options.max_new_tokens
+            if not 0 <= index < options.n or (most is not None and len(tokens) >= max(most, 1)):
+                raise errors.InvalidRequest(
+                    "resume names an answer that does not exist, or is complete"
+                )
+        return call, options
+
+    def check_size(self, size: int) -> None:
+        """Refuses too large a message. The tokens of a resumed answer do not count."""
+        check_size(size - _MOST_TOKEN_BYTES * sum(map(len, (self.resume or {}).values())))
 
 
 class Tokenize(Message):
-    """Answered by `Tokens`."""
+    """Asks for a prompt's token ids, which come as `Tokens`."""
 
     call_id: int
     prompt: Prompt
     model: str = ""
+    tenant: str = ""
 
 
 class Describe(Message):
-    """Answered by `Description`."""
+    """Asks for a model's `Description`."""
 
     call_id: int
     model: str = ""
 
 
 class Cancel(Message):
+    """Ends a call. It gets no reply."""
+
     call_id: int
 
 
 class GetStatus(Message):
+    """Asks for the cluster's `Status`."""
+
     call_id: int
 
 
 class Drain(Message):
-    """Answered by `Status`, once the worker's requests have been taken from it."""
+    """Asks a worker to leave. `Status` answers, once its requests have been taken from it."""
 
     call_id: int
     worker: str
 
 
 class Ping(Message):
+    """Asks whether the router still has these calls. `Pong` answers."""
+
     open_calls: list[int]
 
 
 class Pong(Message):
-    """`unknown_calls` will get no further message: they ended, or the router lost them."""
+    """Names the calls that will get no further message: they ended, or the router lost them."""
 
     unknown_calls: list[int]
 
 
 class Origin(Struct, array_like=True, frozen=True, gc=False):
-    """Who is answering."""
+    """The model and the worker that are answering, and how long the request waited for them."""
 
     model: str
     worker: str
     queued_seconds: float  # in the router, for this worker
+    tokenize_seconds: float = 0.0  # the part of that before the prompt was tokenized
 
 
 class Chunk(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -124,6 +186,15 @@ class Chunk(Struct, array_like=True, omit_defaults=True, gc=False):
     origin: Origin | None = None  # on the first chunk from each worker
 
 
+class Accepted(Message):
+    """Says that a `Generate` is queued for a model. If its model changes, another one follows."""
+
+    call_id: int
+    model: str
+    fingerprint: str
+    open_reasoning: str | None = None  # the closing marker of a block that a chat's prompt begins
+
+
 class Chunks(Message):
     """One step's output for one client, by call id."""
 
@@ -142,22 +213,35 @@ _FAILURES: dict[str, type[errors.TokenloomError]] = {
 
 
 class Failure(Message):
+    """Ends a call with an error."""
+
     call_id: int
     kind: str
     message: str
     retry_after: float = 1.0
+    context: tuple[int, int, int] | None = None  # the sizes of a `ContextExceeded`
+    version: int = 1  # the sender's
 
     @classmethod
     def of(cls, call_id: int, error: errors.TokenloomError) -> "Failure":
-        return cls(call_id, type(error).__name__, str(error), getattr(error, "retry_after", 1.0))
+        """Makes the message for an exception, under a name that every client knows."""
+        sizes = error.sizes if isinstance(error, errors.ContextExceeded) else None
+        kind = errors.InvalidRequest if sizes else type(error)
+        retry_after = getattr(error, "retry_after", 1.0)
+        return cls(call_id, kind.__name__, str(error), retry_after, sizes, VERSION)
 
     def exception(self) -> errors.TokenloomError:
+        """Returns the exception that the caller is to see."""
+        if self.context:
+            return errors.ContextExceeded(*self.context)
         if self.kind == errors.Overloaded.__name__:
             return errors.Overloaded(self.message, self.retry_after)
         return _FAILURES.get(self.kind, errors.RequestFailed)(self.message)
 
 
 class Tokens(Message):
+    """Answers `Tokenize`."""
+
     call_id: int
     ids: list[int]
     model: str
@@ -165,14 +249,18 @@ class Tokens(Message):
 
 
 class Description(Message):
+    """Answers `Describe`."""
+
     call_id: int
     info: ModelInfo
 
 
 class Status(Message):
+    """Answers `GetStatus` and `Drain`."""
+
     call_id: int
     cluster: ClusterStatus
 
 
 FromClient = Generate | Cancel | GetStatus | Drain | Ping | Tokenize | Describe
-ToClient = Chunks | Failure | Status | Pong | Tokens | Description
+ToClient = Accepted | Chunks | Failure | Status | Pong | Tokens | Description

@@ -34,10 +34,13 @@ encode = msgspec.msgpack.encode
 
 
 class Decoder(Generic[_Message]):
+    """Decodes msgpack as one type of message, or as one of a union."""
+
     def __init__(self, message_type: Any) -> None:
         self._decode = msgspec.msgpack.Decoder(message_type).decode
 
     def __call__(self, payload: bytes) -> _Message:
+        """Returns the message. Raises `MalformedFrame`."""
         try:
             message: _Message = self._decode(payload)
         except _DECODE_ERRORS as error:
@@ -56,6 +59,7 @@ _decode_unknown = Decoder[UnknownControl](UnknownControl)
 
 
 def decode_output(payload: bytes) -> _Output:
+    """Decodes whatever an engine sends on its output socket, and checks a frame's columns."""
     message = _decode_output(payload)
     if isinstance(message, BatchTokenIDOutSlim):
         message.check_columns()
@@ -63,6 +67,7 @@ def decode_output(payload: bytes) -> _Output:
 
 
 def decode_control(payload: bytes) -> Control:
+    """Decodes a control message in either of its forms, or else as one that is unknown."""
     with suppress(MalformedFrame):
         return _decode_call(payload)
     with suppress(MalformedFrame):

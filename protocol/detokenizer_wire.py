@@ -5,7 +5,7 @@ from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 
 
 class DetokenizerHello(Message):
-    pass
+    """Offers a detokenizer to the router, which answers with `StartOver`."""
 
 
 class Vocabulary(Message):
@@ -23,6 +23,8 @@ class Vocabulary(Message):
 
 
 class OpenStream(Message):
+    """Starts decoding the rows with this id, after the tokens that were delivered already."""
+
     rid: str
     client: bytes
     call_id: int
@@ -39,7 +41,7 @@ class OpenStream(Message):
 
 
 class MoveStream(Message):
-    """From now on its rows have another id, and late ones with the old id do not count."""
+    """Gives a stream's rows another id. Late ones with the old id do not count."""
 
     rid: str
     new_rid: str
@@ -47,12 +49,14 @@ class MoveStream(Message):
 
 
 class StartOver(Message):
-    """Forget all streams and vocabularies, and count frames from zero."""
+    """Has a detokenizer forget all streams and vocabularies, and count frames from zero."""
 
     epoch: int
 
 
 class CloseStream(Message):
+    """Has a detokenizer forget a stream that it has not ended by itself."""
+
     rid: str
 
 

@@ -14,11 +14,32 @@ class InvalidRequest(TokenloomError):
     """The request cannot succeed as written."""
 
 
+class ContextExceeded(InvalidRequest):
+    """The prompt and the answer that is asked for are longer than the model's context."""
+
+    def __init__(self, context: int, prompt_tokens: int, answer_tokens: int) -> None:
+        super().__init__(context, prompt_tokens, answer_tokens)
+        self.sizes = context, prompt_tokens, answer_tokens
+
+    def __str__(self) -> str:
+        context, prompt, answer = self.sizes
+        if prompt >= context:
+            return (
+                f"the prompt has {prompt} tokens and the context holds {context}, answer "
+                "included; shorten the prompt or raise --max-model-len"
+            )
+        return (
+            f"{prompt} prompt tokens and max_new_tokens={answer} exceed the context of {context}; "
+            f"ask for at most {context - prompt} or leave max_new_tokens out"
+        )
+
+
 class UnknownModel(InvalidRequest):
     """No worker serves a model of that name. The message lists the names that there are."""
 
     @classmethod
     def among(cls, name: str, served: Iterable[str]) -> "UnknownModel":
+        """Makes the error for a name that is not among those that are served."""
         names = ", ".join(map(repr, sorted(served))) or "none"
         return cls(f"no model is named {name[:80]!r}; this cluster serves {names}")
 
@@ -56,5 +77,5 @@ class RaggedColumns(MalformedFrame):
 
 
 def one_line(text: str) -> str:
-    """Somebody else's text, made short and safe for a log."""
+    """Makes somebody else's text short, and safe for a log."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:_MAX_QUOTED])

@@ -17,7 +17,14 @@ THINKING_MARKERS = (
 )
 
 
+def vocabulary_of(fingerprint: str) -> str:
+    """Returns the part of a model's fingerprint that changes only when its token ids do."""
+    return fingerprint.partition("-")[0]
+
+
 class ModelInfo(Struct, frozen=True, dict=True):
+    """A model's name, context, vocabulary and chat template."""
+
     name: str
     fingerprint: str  # changes when any other field does
     max_model_len: int  # 0 while it has no worker
@@ -34,10 +41,11 @@ class ModelInfo(Struct, frozen=True, dict=True):
 
     @cached_property
     def control_spellings(self) -> frozenset[str]:
+        """The text of each control token."""
         return frozenset(self.decode([token]) for token in self.control_ids)
 
     def spell(self, ids: Iterable[int], skip_special_tokens: bool = False) -> list[bytes]:
-        """Each token's part of the text, without the tokenizer's dummy spaces."""
+        """Returns each token's part of the text, without the tokenizer's dummy spaces."""
         parts, starts_text = [], True
         for token in ids:
             if not 0 <= token < len(self.pieces):
@@ -52,4 +60,5 @@ class ModelInfo(Struct, frozen=True, dict=True):
         return parts
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """Returns the text of token ids. Raises `InvalidRequest` for one outside the vocabulary."""
         return b"".join(self.spell(ids, skip_special_tokens)).decode(errors="replace")

@@ -14,28 +14,32 @@ _VALID = re.compile(rf"[\w.:-]{{1,{MAX_REQUEST_ID_LENGTH}}}", re.ASCII)
 
 
 def is_valid(request_id: str) -> bool:
+    """Says whether a caller's id is fit for a header, a log and the engine wire."""
     return bool(_VALID.fullmatch(request_id))
 
 
 def request_name(request_id: str, unique: str) -> str:
+    """Returns the part of an id that all of a request's attempts share."""
     return f"{request_id}~{unique}" if request_id else unique
 
 
 def attempt_id(name: str, attempt: int) -> str:
+    """Returns the id on the engine wire of one attempt at a request."""
     return f"{name}.{attempt}"
 
 
 def name_of(rid: str) -> str:
+    """Returns the name of the request that an attempt's id belongs to."""
     return rid.rpartition(".")[0]
 
 
 def log_request(event: str, rid: str, level: int = logging.INFO, **facts: object) -> None:
-    """By its id on the engine wire."""
+    """Logs an event of the request that has this id on the engine wire."""
     if REQUEST_LOG.isEnabledFor(level):
         request_id = rid.partition("~")[0] if "~" in rid else name_of(rid) or rid
         log_event(event, request_id, level, **facts)
 
 
 def log_event(event: str, request_id: str, level: int = logging.INFO, **facts: object) -> None:
-    """`facts` must hold nothing of a prompt or an answer."""
+    """Logs an event of a request. `facts` must hold nothing of a prompt or an answer."""
     REQUEST_LOG.log(level, event, extra={"facts": {"request_id": request_id, **facts}})

@@ -8,24 +8,29 @@ _BOUNDS = tuple(round(step * 10.0**power, 4) for power in range(-3, 3) for step 
 
 
 class Histogram(Struct):
-    """Of seconds. A count is of the values up to its bound; the last, of those above them all."""
+    """Counts of seconds, each up to its bound. The last count is of those above all bounds."""
 
     bounds: tuple[float, ...] = _BOUNDS
     counts: list[int] = field(default_factory=lambda: [0] * (len(_BOUNDS) + 1))
     sum: float = 0.0
 
     def observe(self, seconds: float, times: int = 1) -> None:
+        """Counts a value, `times` times."""
         self.counts[bisect_left(self.bounds, seconds)] += times
         self.sum += seconds * times
 
 
 class Latencies(Struct):
+    """How long a model's requests wait for a worker, for a first token, and between tokens."""
+
     queue: Histogram = field(default_factory=Histogram)
     first_token: Histogram = field(default_factory=Histogram)
     between_tokens: Histogram = field(default_factory=Histogram)
 
 
 class WorkerStatus(Struct):
+    """One worker's capacity, its load now, and its counters."""
+
     name: str
     model: str
     device: str
@@ -50,7 +55,10 @@ class WorkerStatus(Struct):
 
 
 class ModelStatus(Struct):
-    """The counts are of this router's requests, since the model's first worker joined it."""
+    """One model's state.
+
+    Its counts are of this router's requests, since the model's first worker joined it.
+    """
 
     name: str
     ready: bool
@@ -62,6 +70,8 @@ class ModelStatus(Struct):
 
 
 class ClusterStatus(Struct):
+    """The workers, models, queues and counters of one router."""
+
     ready: bool
     workers: list[WorkerStatus]
     detokenizers: int

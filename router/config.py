@@ -6,11 +6,13 @@ from tokenloom.protocol import limits
 from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.transport.addresses import check_address, is_local
 from tokenloom.protocol.transport.keys import Key
-from tokenloom.router.records import Policy
+from tokenloom.router.placement.placer import Policy
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
+    """The settings of a router. Each field is a flag."""
+
     listen: str = limits.ROUTER_ADDRESS
     """Where clients and detokenizers connect."""
     handshake: str = limits.HANDSHAKE_ADDRESS
@@ -25,6 +27,7 @@ class RouterConfig:
     """Listen beyond this machine without a key."""
 
     def check(self, key: Key | None) -> None:
+        """Raises `StartupError` for a bad setting, or for a public address with no key."""
         if self.max_requests < 1:
             raise StartupError(f"--max-requests must be at least 1, not {self.max_requests}")
         if len(self.expect) > limits.MAX_MODELS:

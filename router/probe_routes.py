@@ -6,6 +6,8 @@ from tokenloom.runtime.probe import Answer, Routes, verdict
 
 
 def probe_routes(client: BlockingRouterClient, owns_detokenizer: bool) -> Routes:
+    """Returns a router's /health, /ready and /metrics, which ask it through `client`."""
+
     def ask() -> ClusterStatus | None:
         try:
             return client.status()

@@ -18,7 +18,7 @@ from tokenloom.protocol.transport import sockets
 from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.config import RouterConfig
 from tokenloom.router.core.state import RouterState
-from tokenloom.router.records import WorkerKey
+from tokenloom.router.records.workers import WorkerKey
 from tokenloom.router.sockets.authentication import Authenticator
 from tokenloom.router.sockets.clients import ClientSocket
 from tokenloom.router.sockets.workers import WorkerSockets
@@ -40,6 +40,8 @@ class OwnModel(NamedTuple):
 
 
 class Router:
+    """Runs the router's loop, and carries out the `Effects` of its state."""
+
     def __init__(self) -> None:
         self._waiter = sockets.Waiter()
         self._handlers: dict[sockets.Socket | int, Callable[[], None]] = {}
@@ -54,6 +56,7 @@ class Router:
         own_model: OwnModel | None,
         on_listening: Callable[[], None],
     ) -> None:
+        """Binds the sockets, calls `on_listening`, and serves until the process is stopped."""
         with ExitStack() as cleanup:
             cleanup.callback(self._close_tokenizers)
             vocabulary = self._load_now(own_model) if own_model else None
@@ -75,27 +78,33 @@ class Router:
             self._loop()
 
     def send_peer(self, peer: bytes, payload: bytes) -> None:
+        """Sends to a client or a detokenizer, and drops one that cannot take it."""
         if not self._clients.send(peer, payload):
             self._losses.append(partial(self._clients.drop, peer))
 
     def send_worker(self, worker: WorkerKey, kind: MessageType, payload: bytes) -> None:
+        """Sends to a worker, and counts one that cannot take it as lost."""
         if not self._workers.send(worker, kind, payload):
             self._losses.append(partial(self._state.worker_lost, worker))
 
     def load_tokenizer(self, model: str, source: TokenizerSource) -> None:
+        """Starts a model's tokenizer processes, in place of any that it had."""
         self.unload_tokenizer(model)
         self._tokenizers[model] = Tokenizers(source, self._wake)
 
     def unload_tokenizer(self, model: str) -> None:
+        """Stops a model's tokenizer processes, if it has any."""
         if tokenizers := self._tokenizers.pop(model, None):
             tokenizers.close()
 
     def tokenize(
         self, model: str, job: int, prompt: TextPrompt | ChatPrompt, template: str | None
     ) -> None:
+        """Queues a prompt for a model's tokenizer."""
         self._tokenizers[model].submit(job, prompt, template)
 
     def cancel_tokenize(self, model: str, job: int) -> None:
+        """Takes a prompt out of that queue."""
         self._tokenizers[model].cancel(job)
 
     def _loop(self) -> None:
@@ -104,7 +113,7 @@ class Router:
             ticking = state.needs_ticks
             ready = self._waiter.wait(int(1000 * _TICK_SECONDS) if ticking else -1)
             previous, last = last, time.monotonic()
-            state.now += min(last - previous, _LONGEST_TURN_SECONDS)
+            state.advance(min(last - previous, _LONGEST_TURN_SECONDS))
             for source in ready:
                 try:
                     self._handlers[source]()
@@ -138,7 +147,7 @@ class Router:
         self._wake.clear()  # blocks until the first result, which is the vocabulary
         result = next(self._tokenizers[own.name].results()).result
         if not isinstance(result, Vocabulary):
-            raise StartupError(f"cannot load the tokenizer of --model: {result}")
+            raise StartupError(f"cannot load the tokenizer of --model: {result!s}")
         result.model, result.chat_template = own.name, own.chat_template or result.chat_template
         return result
 

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from tokenloom.protocol.engine.reports import cache_namespace
+from tokenloom.protocol.engine.reports import NAMESPACE_BYTES
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
+    """Tokens in one cache namespace, and how many of them have been computed."""
+
     tokens: list[int]
-    namespace: bytes = cache_namespace(None)
+    namespace: bytes = bytes(NAMESPACE_BYTES)
     computed: int = field(default=0, init=False)  # tokens that are in the KV cache
     slot: int = field(default=0, init=False)  # meaningful only while it runs
     cached: int | None = field(default=None, init=False)  # found there when it first ran
@@ -19,9 +21,10 @@ class Sequence:
 
     @property
     def pending(self) -> int:
+        """How many of its tokens are not in the KV cache yet."""
         return len(self.tokens) - self.computed
 
     @property
     def first_output(self) -> int:
-        """Tokens from here on must go through the model, because no cache holds logits."""
+        """The first position that must go through the model, because no cache holds logits."""
         return len(self.tokens) - 1 if self.wanted_from is None else self.wanted_from

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The frontend's routes, as an ASGI app."""
 
 import base64
 import hashlib
@@ -24,10 +24,10 @@ from tokenloom.frontend.http.endpoint import Endpoint, Handler
 from tokenloom.frontend.http.incoming import AccessCheck
 from tokenloom.frontend.http.outgoing import error_response, json_response
 from tokenloom.frontend.openai import tokens
+from tokenloom.frontend.openai.api_request import ApiRequest
 from tokenloom.frontend.openai.bodies import Json
 from tokenloom.frontend.openai.errors import ApiError
-from tokenloom.frontend.openai.exchange import Exchange
-from tokenloom.frontend.openai.routes import EXCHANGES
+from tokenloom.frontend.openai.routes import REQUESTS
 from tokenloom.runtime import metrics
 
 
@@ -37,7 +37,10 @@ def create_app(
     api_keys: Collection[str] = (),
     allow_origins: Collection[str] = (),
 ) -> Starlette:
-    """It needs no start-up or shut-down, so it can be mounted under any path of another app."""
+    """Makes the ASGI app that serves the HTTP API through `client`.
+
+    It needs no start-up or shut-down, so it can be mounted under any path of another app.
+    """
     api_keys, allow_origins = (
         [given] if isinstance(given, str) else given for given in (api_keys, allow_origins)
     )
@@ -49,7 +52,7 @@ def create_app(
         return Route(path, Endpoint(path, handler, access, api.replies), methods=[method])
 
     routes = [
-        *(route("POST", path, partial(api.generate, path)) for path in EXCHANGES),
+        *(route("POST", path, partial(api.generate, path)) for path in REQUESTS),
         route("POST", "/tokenize", api.tokenize),
         route("POST", "/detokenize", api.detokenize),
         route("GET", "/tokenizer_info", api.tokenizer_info),
@@ -88,11 +91,11 @@ class _Api:
         )
         self._page = files(__package__).joinpath("page.html").read_text("utf-8")
 
-    async def generate(self, path: str, request: Request, body: Any) -> Exchange:
-        return EXCHANGES[path](self._client, body, request.state.id)
+    async def generate(self, path: str, request: Request, body: Any) -> ApiRequest:
+        return REQUESTS[path](self._client, body, request.state.caller)
 
-    async def tokenize(self, _: Request, body: Any) -> Response:
-        return json_response(await tokens.tokenize(self._client, body))
+    async def tokenize(self, request: Request, body: Any) -> Response:
+        return json_response(await tokens.tokenize(self._client, body, request.state.caller.tenant))
 
     async def detokenize(self, _: Request, body: Any) -> Response:
         return json_response(await tokens.detokenize(self._client, body))

@@ -9,6 +9,8 @@ from tokenloom.protocol.transport.addresses import is_host_and_port, is_local
 
 @dataclass(frozen=True, kw_only=True)
 class FrontendConfig:
+    """The settings of the HTTP server. Each field is a flag."""
+
     host: str = "127.0.0.1"
     """The address that serves HTTP."""
     port: int = 8000
@@ -22,17 +24,21 @@ class FrontendConfig:
 
     @property
     def api_keys(self) -> list[str]:
+        """The keys one by one, from repeated flags and from lists with commas."""
         return [key.strip() for each in self.api_key for key in each.split(",") if key.strip()]
 
     @property
     def address(self) -> str:
+        """The host and the port, with brackets around an IPv6 host."""
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
     def url(self) -> str:
+        """The server's base URL."""
         return f"http://{self.address}"
 
     def check(self, insecure: bool) -> None:
+        """Raises `StartupError` for a bad setting, or for a public server with no key."""
         if not is_host_and_port(self.address):
             raise StartupError(f"give a --host, and a --port from 1 to 65535, not {self.address}")
         if not 0 <= self.drain_seconds < math.inf:

@@ -15,26 +15,29 @@ from tokenloom import TokenloomError
 from tokenloom.frontend.http import tracing
 from tokenloom.frontend.http.incoming import AccessCheck, read_json, request_id_for
 from tokenloom.frontend.http.outgoing import Reply, json_response
+from tokenloom.frontend.openai.api_request import ApiRequest, Caller
 from tokenloom.frontend.openai.errors import ApiError
-from tokenloom.frontend.openai.exchange import Exchange
 from tokenloom.protocol.errors import ABANDONED_STATUS
 from tokenloom.protocol.request_ids import log_event
 
 log = logging.getLogger(__name__)
 
 
-Handler = Callable[[Request, Any], Awaitable[Response | Exchange]]  # also given a POST's body
+Handler = Callable[[Request, Any], Awaitable[Response | ApiRequest]]  # also given a POST's body
 
 
 class Endpoint:
+    """One route as an ASGI app, which checks access, runs the handler and reports errors."""
+
     def __init__(
         self, route: str, handler: Handler, access: AccessCheck | None, replies: Counter
     ) -> None:
         self._route, self._handler, self._access, self._replies = route, handler, access, replies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answers one request, and then counts, logs and traces it."""
         request, started = Request(scope, receive), time.time()
-        request.state.id = request_id = request_id_for(request)
+        request_id = request_id_for(request)
         reply, outcome = Reply(scope, receive, send, request_id), None
 
         async def answer(body: Any) -> None:
@@ -48,8 +51,8 @@ class Endpoint:
                 await reply.send(json_response(await outcome.whole()))
 
         try:
-            if self._access:
-                self._access.check(request)
+            tenant = self._access.check(request) if self._access else ""
+            request.state.caller = Caller(request_id, tenant)
             body = await read_json(request) if request.method == "POST" else None
             await reply.unless_abandoned(answer(body))
         except (ClientDisconnect, OSError):
@@ -68,5 +71,5 @@ class Endpoint:
             log_event(
                 "answered", request_id, route=self._route, status=reply.status, seconds=seconds
             )
-        if isinstance(outcome, Exchange):
+        if isinstance(outcome, ApiRequest):
             tracing.record(self._route, request.headers, started, reply.status, outcome)

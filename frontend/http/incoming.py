@@ -1,24 +1,28 @@
 """What an HTTP request must pass before it reaches the cluster."""
 
 import asyncio
+import hashlib
 import hmac
 from collections.abc import Collection
 from typing import Any
 
 from starlette.requests import Request
 
+from tokenloom.frontend.openai.api_request import new_request_id
 from tokenloom.frontend.openai.bodies import parse_json
 from tokenloom.frontend.openai.errors import ApiError
-from tokenloom.frontend.openai.exchange import new_request_id
 from tokenloom.protocol import limits, request_ids
 
 
 class AccessCheck:
+    """Decides who may use the API, by key and by the web site that a request comes from."""
+
     def __init__(self, api_keys: Collection[str], origins: Collection[str]) -> None:
         self._keys = [key.encode() for key in api_keys]
         self._origins = origins
 
-    def check(self, request: Request) -> None:
+    def check(self, request: Request) -> str:
+        """Returns the request's tenant, which is empty without API keys. Raises `ApiError`."""
         headers = request.headers
         # A page of any site can make its visitor's browser post to a server on loopback.
         is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
@@ -27,22 +31,26 @@ class AccessCheck:
             raise ApiError(403, "origin_not_allowed", "this site needs the server's --allow-origin")
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-        matches = [hmac.compare_digest(given.encode("latin-1"), key) for key in self._keys]
+        sent = given.encode("latin-1")
+        matches = [hmac.compare_digest(sent, key) for key in self._keys]
         if matches and not any(matches):
             raise ApiError(
                 401,
                 "invalid_api_key",
                 "the API key is missing or wrong; send it as `Authorization: Bearer KEY`",
             )
+        # The same on every frontend, and the key itself stays out of the cluster.
+        return f"key-{hashlib.sha256(sent).hexdigest()[:16]}" if matches else ""
 
 
 def request_id_for(request: Request) -> str:
-    """The caller's own, if it is fit for a header and a log."""
+    """Returns the caller's own id if it is fit for a header and a log, or else a new one."""
     given = request.headers.get("x-request-id", "")
     return given if request_ids.is_valid(given) else new_request_id()
 
 
 async def read_json(request: Request) -> Any:
+    """Reads and parses a request's body, within the limits of size and time."""
     declared, body = request.headers.get("content-length", ""), bytearray()
     _check_size(int(declared) if declared.isascii() and declared.isdigit() else 0)
     try:

@@ -25,10 +25,12 @@ _encode = msgspec.json.encode
 
 
 def json_response(content: object, status: int = 200) -> Response:
+    """Makes a response with `content` as its JSON."""
     return Response(_encode(content), status, media_type="application/json")
 
 
 def error_response(error: TokenloomError) -> Response:
+    """Makes the response for an error, with the headers that its status calls for."""
     status, body = describe_error(error)
     response = json_response(body, status)
     if isinstance(error, Overloaded):
@@ -39,6 +41,8 @@ def error_response(error: TokenloomError) -> Response:
 
 
 class Reply:
+    """The reply to one HTTP request, whole or streamed, and the status that it came to."""
+
     def __init__(self, scope: Scope, receive: Receive, send: Send, request_id: str) -> None:
         self.status = 200
         self._scope, self._receive, self._send = scope, receive, send
@@ -46,12 +50,16 @@ class Reply:
         self._is_streaming = self._is_complete = False
 
     async def send(self, response: Response) -> None:
+        """Sends a whole response, with the request's id."""
         self.status, self._is_complete = response.status_code, True
         response.raw_headers.append(self._id_header)
         await response(self._scope, self._receive, self._send)
 
     async def stream(self, events: AsyncGenerator[Json, None]) -> None:
-        """The head waits for the first event, so that a refusal still gets its own status."""
+        """Sends events as they come.
+
+        The head waits for the first, so that a refusal still gets its own status.
+        """
         async with aclosing(events):
             async for event in events:
                 if not self._is_streaming:
@@ -63,6 +71,7 @@ class Reply:
         await self._send_event(b"[DONE]", is_last=True)
 
     async def fail(self, error: TokenloomError) -> None:
+        """Sends an error: as the response, or as the last event of a stream that has begun."""
         if self._is_streaming:
             self.status, body = describe_error(error)
             await self._send_event(_encode(body), is_last=True)
@@ -70,7 +79,7 @@ class Reply:
             await self.send(error_response(error))
 
     async def unless_abandoned(self, work: Coroutine[Any, Any, None]) -> None:
-        """Cancel the work and raise `ClientDisconnect` if the client leaves before its reply."""
+        """Runs the work, but cancels it and raises `ClientDisconnect` if the client leaves."""
         working, leaving = asyncio.create_task(work), asyncio.create_task(self._disconnection())
         try:
             await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)

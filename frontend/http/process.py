@@ -22,6 +22,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than proxies keep an idle connection, so that
 
 
 def run_frontend(router: str, key: Path | None, config: FrontendConfig) -> None:
+    """Serves HTTP for the router at `router` until the process is told to stop."""
     client = RouterClient(router, key=key)
     app = create_app(client, api_keys=config.api_keys, allow_origins=config.allow_origin)
     listener = listen_on(config.host, config.port, "--port")

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 
-from tokenloom.frontend.openai.exchange import Exchange
+from tokenloom.frontend.openai.api_request import ApiRequest
 from tokenloom.protocol.errors import StartupError
 
 try:
@@ -19,7 +19,10 @@ _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES
 
 
 def start_exporting() -> Callable[[], object]:
-    """If the usual variables name a collector. Gives what sends the last spans."""
+    """Starts sending spans, if the usual variables name a collector.
+
+    Returns the function that sends the last of them.
+    """
     if not any(map(os.environ.get, _ENDPOINT_VARIABLES)):
         return lambda: None
     try:
@@ -38,8 +41,9 @@ def start_exporting() -> Callable[[], object]:
 
 
 def record(
-    route: str, headers: Mapping[str, str], started: float, status: int, exchange: Exchange
+    route: str, headers: Mapping[str, str], started: float, status: int, request: ApiRequest
 ) -> None:
+    """Makes the span of a request that has ended, with one inside it for each phase."""
     if not _IS_INSTALLED:
         return
     tracer, ended = trace.get_tracer("tokenloom"), time.time()
@@ -51,7 +55,7 @@ def record(
     )
     if not span.is_recording():
         return
-    usage, origin = exchange.usage(), exchange.origin
+    usage, origin = request.usage(), request.origin
     span.set_attributes(
         {
             "http.route": route,
@@ -59,7 +63,7 @@ def record(
             "gen_ai.usage.input_tokens": usage["prompt_tokens"],
             "gen_ai.usage.output_tokens": usage["completion_tokens"],
             "tokenloom.cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
-            "tokenloom.request_id": exchange.request_id,
+            "tokenloom.request_id": request.request_id,
         }
     )
     if origin:
@@ -68,25 +72,26 @@ def record(
         )
     if status >= 500:
         span.set_status(trace.StatusCode.ERROR)
-    for (name, start), (_, end) in pairwise([*_phases(started, exchange), ("", ended)]):
+    for (name, start), (_, end) in pairwise([*_phases(started, request), ("", ended)]):
         inside = trace.set_span_in_context(span)
         tracer.start_span(name, inside, start_time=_ns(start)).end(_ns(end))
     span.end(_ns(ended))
 
 
-def _phases(started: float, exchange: Exchange) -> list[tuple[str, float]]:
-    """Each with its start. An unstreamed answer does not show where its prefill ended."""
-    phases, queued, first = [("tokenize", started)], exchange.tokenized_at, exchange.first_part_at
-    if queued and first and exchange.origin:
-        placed = min(queued + exchange.origin.queued_seconds, first)
-        working = [("prefill", placed), ("decode", first)]
-        phases += [
-            ("queue", queued),
-            *(working if exchange.is_streamed else [("generate", placed)]),
-        ]
-    elif queued:
-        phases.append(("queue", queued))
-    return phases
+def _phases(started: float, request: ApiRequest) -> list[tuple[str, float]]:
+    """Returns each phase with its start. An unstreamed answer does not show its prefill's end."""
+    sent = request.sent_at
+    if not (sent and request.first_part):  # the router has told nothing of its times
+        return [("tokenize", started), *([("queue", sent)] if sent else [])]
+    first, origin = request.first_part
+    placed = min(sent + origin.queued_seconds, first)
+    queued = min(sent + origin.tokenize_seconds, placed)
+    working = [("prefill", placed), ("decode", first)]
+    return [
+        ("tokenize", started),
+        ("queue", queued),
+        *(working if request.is_streamed else [("generate", placed)]),
+    ]
 
 
 def _ns(seconds: float) -> int:

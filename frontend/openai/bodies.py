@@ -5,17 +5,17 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from tokenloom.protocol import limits
 from tokenloom.protocol.errors import InvalidRequest, one_line
-from tokenloom.router.client.options import Options
+from tokenloom.protocol.options import OPTION_NAMES
 
 Json = dict[str, Any]
 
 _Body = TypeVar("_Body")
 
 # The client checks these itself. The others are ours to work out from OpenAI's fields.
-_OPTIONS = Options.__annotations__.keys() - {
-    *("model", "request_id", "logprobs", "return_logprob", "top_logprobs_num", "logprob_start_len")
+_OPTIONS = OPTION_NAMES - {
+    *("model", "request_id", "tenant"),
+    *("logprobs", "return_logprob", "top_logprobs_num", "logprob_start_len"),
 }
 # In order of precedence. After OpenAI's come those of llama-server and vLLM.
 _OTHER_NAMES = {
@@ -33,20 +33,27 @@ _WITHOUT_EFFECT = {
 
 
 class StreamOptions(Struct):
+    """Says whether a stream reports its usage, at its end or in every event."""
+
     include_usage: bool | None = False
     continuous_usage_stats: bool | None = False
 
 
 class SchemaFormat(Struct):
+    """The `json_schema` object of a `response_format`."""
+
     schema: Json = {}
 
 
 class ResponseFormat(Struct):
+    """Asks for plain text, for any JSON object, or for JSON that follows a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: SchemaFormat | None = None
     schema: Json | None = None  # llama-server's, beside json_object
 
     def wanted_schema(self) -> Json | None:
+        """Returns the schema that the answer must follow, or None for plain text."""
         if self.type == "json_schema":
             if self.json_schema is None:
                 raise InvalidRequest('response_format needs "json_schema": {"schema": ...}')
@@ -54,18 +61,9 @@ class ResponseFormat(Struct):
         return self.schema or {"type": "object"} if self.type == "json_object" else None
 
 
-class Function(Struct):
-    name: Annotated[str, Meta(pattern=r"^[\w.-]{1,128}\Z")]
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
-class Tool(Struct):
-    function: Function
-    type: Literal["function"] = "function"
-
-
 class Body(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The fields that chat and text completions share."""
+
     options: Json  # the client's, gathered from the fields that it shares with us
     model: str = ""
     stream: bool = False
@@ -74,6 +72,8 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class CompletionBody(Body, kw_only=True):
+    """The body of `/v1/completions`."""
+
     prompt: str | list[int | str | list[int]]
     echo: bool = False
     logprobs: int | None = None
@@ -82,11 +82,13 @@ class CompletionBody(Body, kw_only=True):
 
 
 class ChatBody(Body, kw_only=True):
+    """The body of `/v1/chat/completions`. The chat layer checks its tools."""
+
     messages: Annotated[list[Json], Meta(min_length=1)]
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: Annotated[list[Json], Meta(max_length=limits.MAX_TOOLS)] = []
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tools: list[Json] = []
+    tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = {}
     reasoning_effort: str | None = None
@@ -94,6 +96,8 @@ class ChatBody(Body, kw_only=True):
 
 
 class TokenizeBody(Struct, forbid_unknown_fields=True):
+    """The body of `/tokenize`, which has one of `prompt`, `content` and `messages`."""
+
     model: str = ""
     prompt: str | None = None
     content: str | None = None  # llama-server's name, which by default gets no BOS
@@ -105,11 +109,14 @@ class TokenizeBody(Struct, forbid_unknown_fields=True):
 
 
 class DetokenizeBody(Struct, forbid_unknown_fields=True):
+    """The body of `/detokenize`."""
+
     tokens: list[int]
     model: str = ""
 
 
 def parse_json(data: bytes | str) -> Any:
+    """Parses JSON, and raises `InvalidRequest` if it is not valid."""
     try:
         return msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -117,7 +124,7 @@ def parse_json(data: bytes | str) -> Any:
 
 
 def read_body(given: Any, kind: type[_Body]) -> _Body:
-    """Null means the default, as it does for OpenAI."""
+    """Checks parsed JSON as a body of this kind. Null means the default, as it does for OpenAI."""
     if not isinstance(given, dict):
         raise InvalidRequest("the request must be a JSON object")
     fields = {
@@ -133,6 +140,7 @@ def read_body(given: Any, kind: type[_Body]) -> _Body:
 
 
 def convert(given: Any, kind: type[_Body], what: str) -> _Body:
+    """Checks a value against a type, and raises `InvalidRequest` with `what` as its name."""
     try:
         return msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
@@ -142,7 +150,7 @@ def convert(given: Any, kind: type[_Body], what: str) -> _Body:
 
 
 def _without_point(value: Any) -> Any:
-    """JSON has one kind of number, and pandas writes 2 as 2.0."""
+    """Makes a whole number an int. JSON has one kind of number, and pandas writes 2 as 2.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

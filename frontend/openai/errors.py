@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from tokenloom.protocol.errors import (
+    ContextExceeded,
     DeadlineExceeded,
     InvalidRequest,
     Overloaded,
@@ -27,7 +28,7 @@ _OUR_NAME = re.compile("|".join(_THEIR_NAMES))
 
 
 class ApiError(TokenloomError):
-    """One whose status is not that of any error of the client's."""
+    """An error of the HTTP API itself, with its own status and code."""
 
     def __init__(self, status: int, code: str | None, message: str) -> None:
         super().__init__(message)
@@ -35,10 +36,17 @@ class ApiError(TokenloomError):
 
 
 def describe_error(error: TokenloomError) -> tuple[int, dict[str, Any]]:
-    """The status and the body."""
+    """Returns an error's HTTP status and body, with options under the names that OpenAI has."""
     message = str(error).encode(errors="replace").decode()
     if isinstance(error, ApiError):
         status, code = error.status, error.code
+    elif isinstance(error, ContextExceeded):  # apps look for this code and wording
+        status, code, (context, prompt, answer) = 400, "context_length_exceeded", error.sizes
+        message = (
+            f"this model's maximum context length is {context} tokens, and the request needs "
+            f"{prompt} for the prompt and {answer} for the answer; shorten the prompt or lower "
+            "max_tokens"
+        )
     else:
         status, code = next(kind[1:] for kind in _KINDS if isinstance(error, kind[0]))
         message = _OUR_NAME.sub(lambda found: _THEIR_NAMES[found[0]], message)

@@ -5,28 +5,34 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from tokenloom import ModelInfo
+from tokenloom.frontend.openai.api_request import Part
 from tokenloom.frontend.openai.bodies import Json
-from tokenloom.frontend.openai.exchange import Part
 
 _LOWEST = -9999.0  # JSON has no infinity
 
 
 class Scored(NamedTuple):
+    """A token, its logprob, and the likeliest tokens at its position with theirs."""
+
     token: int
     logprob: float | None  # the first of a prompt has none
     top: list[tuple[int, float]]
 
 
 def of_answer(part: Part) -> list[Scored]:
+    """Returns the scores of a part's generated tokens."""
     return list(_scored(part.token_ids, part.output_token_logprobs or [], part.output_top_logprobs))
 
 
 def of_prompt(part: Part) -> list[Scored]:
+    """Returns the scores of the prompt's tokens, if this part has them."""
     values, ids = part.input_token_logprobs or ([], [])
     return list(_scored(ids, values, part.input_top_logprobs))
 
 
 def chat_layout(rows: list[Scored], model: ModelInfo) -> Json:
+    """Lays scores out as a chat completion's `logprobs`."""
+
     def entry(token: int, logprob: float | None) -> Json:
         piece = model.pieces[token]
         return {"token": _spelling(piece), "logprob": logprob, "bytes": list(piece)}
@@ -39,6 +45,8 @@ def chat_layout(rows: list[Scored], model: ModelInfo) -> Json:
 
 
 def text_layout(rows: list[Scored], offsets: list[int], model: ModelInfo) -> Json:
+    """Lays scores out as a text completion's `logprobs`."""
+
     def top(row: Scored) -> dict[str, float] | None:
         if row.logprob is None:
             return None

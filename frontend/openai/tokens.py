@@ -6,14 +6,19 @@ from tokenloom import InvalidRequest, RouterClient, Tokenized
 from tokenloom.frontend.openai.bodies import DetokenizeBody, Json, TokenizeBody, read_body
 
 
-async def tokenize(client: RouterClient, given: Any) -> Json:
+async def tokenize(client: RouterClient, given: Any, tenant: str) -> Json:
+    """Answers `/tokenize`."""
     body = read_body(given, TokenizeBody)
     prompts = [each for each in (body.prompt, body.content, body.messages) if each is not None]
     if len(prompts) != 1:
         raise InvalidRequest("give one of prompt, content and messages")
     (prompt,) = prompts
     result = await client.tokenize(
-        prompt, model=body.model, tools=body.tools, template_args=body.chat_template_kwargs
+        prompt,
+        model=body.model,
+        tenant=tenant,
+        tools=body.tools,
+        template_args=body.chat_template_kwargs,
     )
     wishes = (body.add_special_tokens, body.add_special, body.content is None)
     keeps_bos = next(wish for wish in wishes if wish is not None)
@@ -24,13 +29,14 @@ async def tokenize(client: RouterClient, given: Any) -> Json:
 
 
 async def detokenize(client: RouterClient, given: Any) -> Json:
+    """Answers `/detokenize`."""
     body = read_body(given, DetokenizeBody)
     text = (await client.describe(body.model)).decode(body.tokens)
     return {"prompt": text, "content": text}
 
 
 async def tokenizer_info(client: RouterClient, name: str | None) -> Json:
-    """As vLLM gives it. lm-eval asks before it uses the other two."""
+    """Answers `/tokenizer_info` as vLLM does. lm-eval asks before it uses the other two."""
     model = await client.describe(name)
     ends = {"bos_token": model.bos_id, "eos_token": model.eos_id}
     spelled = {key: None if token is None else model.decode([token]) for key, token in ends.items()}
@@ -38,5 +44,6 @@ async def tokenizer_info(client: RouterClient, name: str | None) -> Json:
 
 
 def has_added_bos(text: str, tokenized: Tokenized) -> bool:
+    """Says whether the ids begin with a BOS that the tokenizer added to the text."""
     ids, model = tokenized
     return ids[:1] == [model.bos_id] and not text.startswith(model.decode(ids[:1]))

@@ -12,7 +12,10 @@ EXTENSION_VERSION = 1
 
 
 class WorkerFacts(Struct):
-    """`HELLO` has only the names, so that the router can tell whether it needs the vocabulary."""
+    """What our worker tells our router of itself.
+
+    `HELLO` has only the names, so that the router can tell whether it needs the vocabulary.
+    """
 
     version: int = EXTENSION_VERSION
     model: str = ""  # what its file calls itself
@@ -22,6 +25,8 @@ class WorkerFacts(Struct):
     name: str = ""  # from --name
     chat_template: str | None = None  # from --chat-template
     kernels: str = ""  # on its CPU: an instruction set's name, or stock
+    # Its `adapter.FEATURES`. The default is those of the first release, which does not say.
+    features: tuple[str, ...] = ("cache_salt", "prompt_length", "thinking_budget")
 
 
 class EngineStatus(Struct):
@@ -35,6 +40,8 @@ class EngineStatus(Struct):
 
 
 class Addresses(Struct):
+    """The sockets that a gateway sends an engine to."""
+
     inputs: list[str]
     outputs: list[str]
     coordinator_input: str | None = None
@@ -43,6 +50,8 @@ class Addresses(Struct):
 
 
 class RouterFacts(Struct):
+    """What our router tells a worker, which marks it as ours."""
+
     version: int = EXTENSION_VERSION
     needs_vocabulary: bool = False
 
@@ -81,4 +90,5 @@ class ReadyResponse(Struct):
 
 
 def engine_identity(index: int) -> bytes:
+    """Returns the ZeroMQ identity of the engine with this index."""
     return index.to_bytes(2, "little")

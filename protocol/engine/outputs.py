@@ -54,21 +54,27 @@ class FinishDetails(Struct, omit_defaults=True, frozen=True):
 
     @classmethod
     def aborted(cls, message: str, status_code: int) -> "FinishDetails":
-        """`status_code` is HTTP's: 400 if the request is at fault, 503 if it may be retried."""
+        """Makes an abort.
+
+        `status_code` is HTTP's: 400 if the request is at fault, 503 if it may be retried.
+        """
         return cls("abort", message=message, status_code=status_code)
 
     @classmethod
     def of_error(cls, error: TokenloomError) -> "FinishDetails":
+        """Makes the abort that reports an exception."""
         statuses = (status for status, kind in _ERRORS.items() if isinstance(error, kind))
         return cls.aborted(str(error), next(statuses, 500))
 
     def error(self) -> TokenloomError:
-        """What a caller should see for this abort."""
+        """Returns the exception that a caller should see for this abort."""
         message = self.message or "the worker aborted the request and gave no reason; see its log"
         return _ERRORS.get(self.status_code or 500, RequestFailed)(message)
 
 
 class BatchTokenIDOutSlim(Struct, array_like=True, tag=True):
+    """One step's new tokens and a worker's load, with a row for each request."""
+
     rids: list[str]
     output_ids: list[list[int]]
     finished_reasons: list[str]
@@ -94,6 +100,7 @@ class BatchTokenIDOutSlim(Struct, array_like=True, tag=True):
 
     @classmethod
     def empty(cls) -> "BatchTokenIDOutSlim":
+        """Makes a frame with no rows."""
         return cls([], [], [], [], [], [], [], [])
 
     def add_row(
@@ -105,6 +112,7 @@ class BatchTokenIDOutSlim(Struct, array_like=True, tag=True):
         completion_tokens: int = 0,
         cached_tokens: int = 0,
     ) -> None:
+        """Appends a request's row, and keeps the optional columns that are in use as long."""
         self.rids.append(rid)
         self.output_ids.append(output_ids)
         self.finished_reasons.append(finish.type if finish else "")
@@ -123,18 +131,20 @@ class BatchTokenIDOutSlim(Struct, array_like=True, tag=True):
                     column.append([])
 
     def set_last(self, name: str, value: list[Any]) -> None:
-        """Fill the last row of a logprob column, which stays empty until a row needs it."""
+        """Fills the last row of a logprob column, which stays empty until a row needs it."""
         column = getattr(self, name)
         column += ([] for _ in range(len(self.rids) - len(column)))
         column[-1] = value
 
     def set_last_speculation(self, rounds: int, accepted_per_round: float | None) -> None:
+        """Fills in the last row's counts of speculation."""
         if not self.spec_verify_ct:
             self.spec_verify_ct = [0] * len(self.rids)
             self.accept_draft_tokens = [None] * len(self.rids)
         self.spec_verify_ct[-1], self.accept_draft_tokens[-1] = rounds, accepted_per_round
 
     def single_row(self, row: int) -> "BatchTokenIDOutSlim":
+        """Returns a frame that has only this row."""
         columns = ("rids", *_FULL_COLUMNS, *_OPTIONAL_COLUMNS)
         return structs.replace(self, **{c: getattr(self, c)[row : row + 1] for c in columns})
 
@@ -146,7 +156,7 @@ class BatchTokenIDOutSlim(Struct, array_like=True, tag=True):
         )
 
     def check_columns(self) -> None:
-        """Raise `RaggedColumns` unless every column has one entry per request."""
+        """Raises `RaggedColumns` unless every column has one entry per request."""
         rows = len(self.rids)
         for name in _FULL_COLUMNS:
             if len(getattr(self, name)) != rows:
@@ -163,6 +173,7 @@ class BatchTokenIDOutSlim(Struct, array_like=True, tag=True):
         return RaggedColumns(f"column {name} has {entries} entries for {len(self.rids)} requests")
 
     def outputs(self) -> list["RequestOutput"]:
+        """Checks the columns, and returns a view of each request's row."""
         self.check_columns()
         return [RequestOutput(self, row) for row in range(len(self.rids))]
 
@@ -194,56 +205,69 @@ class RequestOutput:
 
     @property
     def rid(self) -> str:
+        """The request's id."""
         return self._frame.rids[self._row]
 
     @property
     def output_ids(self) -> list[int]:
+        """The tokens that are new since the request's last row."""
         return self._frame.output_ids[self._row]
 
     @property
     def finish_reason(self) -> str | None:
+        """Why it ended, as stop, length or abort, or None while it runs."""
         return self._frame.finished_reasons[self._row] or None
 
     @property
     def prompt_tokens(self) -> int:
+        """The length of its prompt."""
         return self._frame.prompt_tokens[self._row]
 
     @property
     def completion_tokens(self) -> int:
+        """How many tokens it has generated in all."""
         return self._frame.completion_tokens[self._row]
 
     @property
     def cached_tokens(self) -> int:
+        """How many of its prompt's tokens were found in a cache."""
         return self._frame.cached_tokens[self._row]
 
     @property
     def output_token_logprobs(self) -> list[float]:
+        """The logprob of each new token, if they were asked for."""
         return self._frame.output_token_logprobs_val[self._row]
 
     @property
     def finish_details(self) -> FinishDetails | None:
+        """More on why it ended, if the engine says."""
         return self._cell(self._frame.finish_reason_details)
 
     @property
     def spec_verify_ct(self) -> int | None:
+        """How many steps have checked a draft for it, if the frame says."""
         return self._cell(self._frame.spec_verify_ct)
 
     @property
     def accept_draft_tokens(self) -> float | None:
+        """How many drafted tokens such a step kept on average, once it has ended."""
         return self._cell(self._frame.accept_draft_tokens)
 
     @property
     def input_token_logprobs(self) -> tuple[list[float | None], list[int]] | None:
+        """The logprobs and the ids of the scored part of its prompt."""
         frame = self._frame
         return self._pair(frame.input_token_logprobs_val, frame.input_token_logprobs_idx)
 
     @property
     def input_top_logprobs(self) -> tuple[list[list[float] | None], list[list[int] | None]] | None:
+        """The logprobs and the ids of the likeliest tokens at each scored position."""
         frame = self._frame
         return self._pair(frame.input_top_logprobs_val, frame.input_top_logprobs_idx)
 
     @property
     def output_top_logprobs(self) -> tuple[list[list[float]], list[list[int]]] | None:
+        """The logprobs and the ids of the likeliest tokens in each new token's place."""
         frame = self._frame
         return self._pair(frame.output_top_logprobs_val, frame.output_top_logprobs_idx)
 

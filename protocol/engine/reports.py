@@ -1,18 +1,16 @@
 """Ours, from a worker to our router: that it is alive, what it has cached, how fast it is."""
 
 import hashlib
-from typing import Any
 
 from msgspec import Struct
 
-# Our keys in `custom_params`. With the second, `input_ids` goes on into an answer under way.
-SALT_PARAMETER = "cache_salt"
-PROMPT_LENGTH_PARAMETER = "prompt_length"
+from tokenloom.protocol.options import GenerationOptions
+
 NAMESPACE_BYTES = 16
 
 
 class Stored(Struct, array_like=True):
-    """KV state for the tokens of `key` from `start` on. `key` is little-endian int32."""
+    """Reports KV state for the tokens of `key` from `start` on. `key` is little-endian int32."""
 
     entry: int
     namespace: bytes
@@ -21,7 +19,7 @@ class Stored(Struct, array_like=True):
 
 
 class Speed(Struct, array_like=True):
-    """In seconds. The defaults are for an engine that does not say."""
+    """What a worker's steps cost, in seconds. The defaults are for an engine that does not say."""
 
     step: float = 0.01  # for a pass over the weights
     row: float = 0.001  # for each running request in it
@@ -29,7 +27,7 @@ class Speed(Struct, array_like=True):
 
 
 class Totals(Struct):
-    """Since the worker started."""
+    """A worker's counters, since it started."""
 
     prefilled_tokens: int = 0
     cached_tokens: dict[str, int] = {}  # by the tier that had them
@@ -40,6 +38,8 @@ class Totals(Struct):
 
 
 class WorkerReport(Struct, array_like=True, tag=True):
+    """The changes in a worker's cache, with its speed, its counters and its room."""
+
     engine_index: int
     stored: list[Stored]
     evicted: list[int]
@@ -52,9 +52,12 @@ class WorkerReport(Struct, array_like=True, tag=True):
     liveness_checks: list[str] = []  # the ids in the liveness checks since its last report
 
 
-def cache_namespace(custom_params: dict[str, Any] | None) -> bytes:
-    """Only this digest is stored or reported, because the salt itself may be a secret."""
-    salt = (custom_params or {}).get(SALT_PARAMETER)
-    if salt is None:
+def cache_namespace(options: GenerationOptions) -> bytes:
+    """Returns a digest of all but the tokens that decides whether two requests may share KV state.
+
+    Only this digest is stored or reported, because a salt may be a secret. Disk files hold it, so
+    it must stay the same for the same options.
+    """
+    if options.cache_salt is None:
         return bytes(NAMESPACE_BYTES)
-    return hashlib.blake2b(salt.encode(), digest_size=NAMESPACE_BYTES).digest()
+    return hashlib.blake2b(options.cache_salt.encode(), digest_size=NAMESPACE_BYTES).digest()

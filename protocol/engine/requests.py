@@ -6,9 +6,6 @@ from typing import Any
 
 from msgspec import Struct
 
-_GREEDY_BELOW = 1e-6
-_GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
-
 
 class MessageType(bytes, Enum):
     """The first frame of each message on an engine's input socket."""
@@ -22,6 +19,8 @@ class MessageType(bytes, Enum):
 
 
 class SamplingParams(Struct, array_like=True):
+    """TokenSpeed's options. `adapter.py` turns them into ours and back."""
+
     max_new_tokens: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
@@ -53,15 +52,6 @@ class SamplingParams(Struct, array_like=True):
     is_normalized: bool = False
 
     @property
-    def is_greedy(self) -> bool:
-        return self.temperature < _GREEDY_BELOW or self.top_k == 1
-
-    @property
-    def grammars(self) -> dict[str, str]:
-        """The grammar fields that are set, by name. A valid request has at most one."""
-        return {name: text for name in _GRAMMARS if (text := getattr(self, name)) is not None}
-
-    @property
     def stop_strings(self) -> list[str]:
         """`stop`, and its normalised spelling `stop_strs`, as one list."""
         strings: list[str] = []
@@ -71,6 +61,8 @@ class SamplingParams(Struct, array_like=True):
 
 
 class TokenizedGenerateReqInput(Struct, array_like=True, tag=True, kw_only=True):
+    """TokenSpeed's request for one answer."""
+
     rid: str | None = None
     http_worker_ipc: str | None = None
     input_text: str | None = None
@@ -97,14 +89,6 @@ class TokenizedGenerateReqInput(Struct, array_like=True, tag=True, kw_only=True)
     data_parallel_rank: int | None = None
 
 
-def top_logprobs_wanted(
-    return_logprob: bool, start: int, top: int, params: SamplingParams
-) -> int | None:
-    """Four fields can ask for logprobs. None if none does."""
-    top = max(top, params.logprobs or 0)
-    return top if return_logprob or top or start >= 0 or params.logprobs is not None else None
-
-
 def seed_from(rid: str) -> int:
-    """For a request that gives none."""
+    """Derives a seed from a request's id, for a request that gives none."""
     return int.from_bytes(hashlib.blake2b(rid.encode(), digest_size=7).digest())

@@ -3,33 +3,46 @@
 import asyncio
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeVar, Unpack
+from contextlib import aclosing
+from typing import Any, NamedTuple, Self, TypeVar, Unpack, cast
 
 from tokenloom.protocol.client_wire import (
+    Accepted,
+    Chat,
     Chunk,
     Describe,
     Description,
     Drain,
+    Generate,
     GetStatus,
     Status,
+    Tokenize,
     Tokens,
 )
-from tokenloom.protocol.codec import encode
 from tokenloom.protocol.errors import RequestFailed, TokenloomError
 from tokenloom.protocol.limits import MAX_MODELS, ROUTER_ADDRESS
-from tokenloom.protocol.model_info import ModelInfo
+from tokenloom.protocol.model_info import ModelInfo, vocabulary_of
 from tokenloom.protocol.status import ClusterStatus
 from tokenloom.protocol.transport.keys import KEY_VARIABLE, load_key
-from tokenloom.router.client.calls import Inbox, Question, Reply
+from tokenloom.router.chat.decoder import ChatDecoder
+from tokenloom.router.chat.events import ChatEvent, ChatStart
+from tokenloom.router.chat.plan import ChatPlan
+from tokenloom.router.client import old_router
+from tokenloom.router.client.calls import CallMessage, Inbox, OldRouterRefusal, Reply
+from tokenloom.router.client.chat_reply import ChatReply, join_events
 from tokenloom.router.client.completion import Completion, join_chunks
 from tokenloom.router.client.connection import Connection
 from tokenloom.router.client.options import (
+    ChatOptions,
+    Messages,
     Options,
     PromptInput,
     PromptOptions,
-    encode_generate,
-    encode_tokenize,
+    make_chat_call,
+    make_generate,
+    make_tokenize,
 )
+from tokenloom.router.client.schemas import Value
 
 DEFAULT_TIMEOUT = 4.0
 
@@ -40,12 +53,14 @@ _Reply = TypeVar("_Reply")
 
 
 class Tokenized(NamedTuple):
+    """A prompt's token ids, and the model whose vocabulary they are of."""
+
     ids: list[int]
     model: ModelInfo
 
 
 class RouterClient:
-    """Any number of concurrent calls on one event loop, over one connection.
+    """Makes any number of concurrent calls to a cluster, on one event loop and one connection.
 
     Of several addresses, given as a list or with commas, it uses one at a time. `timeout` is how
     long a router may stay silent, not how long a request may take. `key` is a file from
@@ -75,64 +90,148 @@ class RouterClient:
         await self.close()
 
     async def generate(self, prompt: PromptInput, **options: Unpack[Options]) -> Completion:
-        """Wait for the whole answer. Cancelling the task aborts the request."""
+        """Returns the whole answer to a prompt: a text, token ids, or the messages of a chat.
+
+        The answer is the model's own text, with any reasoning and tool calls left in it.
+        Cancelling the task aborts the request.
+        """
         return join_chunks([chunk async for chunk in self._chunks(prompt, options, stream=False)])
 
     def stream(
         self, prompt: PromptInput, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk, None]:
-        """Yield the answer as it is made. Leaving the loop aborts the request."""
+        """Yields the answer that `generate` would return, in chunks, as it is made.
+
+        Leaving the loop aborts the request.
+        """
         return self._chunks(prompt, options, stream=True)
 
+    async def chat(
+        self,
+        messages: Messages,
+        *,
+        schema: type[Value] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> ChatReply[Value]:
+        """Returns the answer to a conversation, with its reasoning, text and tool calls apart.
+
+        With a `schema`, which is a pydantic model or a type that msgspec decodes, the text is JSON
+        and the reply's `parsed` is its value. Cancelling the task aborts the request.
+        """
+        events = [event async for event in self._events(messages, schema, options, stream=False)]
+        return join_events(events, schema)
+
+    def stream_chat(
+        self, messages: Messages, *, schema: type[Any] | None = None, **options: Unpack[ChatOptions]
+    ) -> AsyncGenerator[ChatEvent, None]:
+        """Yields the answer that `chat` would return, as events, as it is made.
+
+        Leaving the loop aborts the request.
+        """
+        return self._events(messages, schema, options, stream=True)
+
     async def tokenize(self, prompt: PromptInput, **options: Unpack[PromptOptions]) -> Tokenized:
-        """The ids that `generate` would give the model, which it also takes as a prompt."""
-        connection = self._connect()
-        question = encode_tokenize(connection.calls.next_id(), prompt, options)
-        tokens = await _ask(connection, Tokens, *question)
-        async with connection.describing:  # so that a burst fetches a vocabulary once
-            info = self._models.get(tokens.model)
-            if info is None or info.fingerprint != tokens.fingerprint:
-                connection = self._connect()
-                wanted = Describe(connection.calls.next_id(), tokens.model)
-                info = (await _ask(connection, Description, wanted)).info
-                if len(self._models) >= MAX_MODELS:
-                    self._models.clear()
-                self._models[tokens.model] = info
-        return Tokenized(tokens.ids, info)
+        """Returns the token ids that `generate` would give the model, and that model.
+
+        To generate from the ids, pass the model on as `model`. The call is then refused if the
+        name has come to mean another vocabulary.
+        """
+        return await self._tokenize(make_tokenize(prompt, options))
 
     async def describe(self, model: str | None = None) -> ModelInfo:
-        """A model's name, context and vocabulary. Its `decode` turns ids into text."""
+        """Returns a model's name, context and vocabulary. Its `decode` turns ids into text."""
         return (await self.tokenize([], model=model)).model
 
     async def status(self) -> ClusterStatus:
-        connection = self._connect()
-        return (await _ask(connection, Status, GetStatus(connection.calls.next_id()))).cluster
+        """Returns the cluster's models, workers, queues and counters as they are now."""
+        return (await self._ask(GetStatus(0), Status)).cluster
 
     async def drain(self, worker: str) -> ClusterStatus:
-        """Move a worker's requests to the others, and have it exit."""
-        connection = self._connect()
-        return (await _ask(connection, Status, Drain(connection.calls.next_id(), worker))).cluster
+        """Moves a worker's requests to the others, has it exit, and returns the new status."""
+        return (await self._ask(Drain(0, worker), Status)).cluster
 
     async def close(self) -> None:
-        """Abort all open calls. A later call connects again."""
+        """Aborts all open calls. A later call connects again."""
         if self._connection:
             self._connection.close(RequestFailed, "the client was closed")
 
     async def _chunks(
         self, prompt: PromptInput, options: Mapping[str, Any], stream: bool
     ) -> AsyncGenerator[Chunk, None]:
+        async with aclosing(self._replies(make_generate(prompt, options, stream))) as replies:
+            async for reply in replies:
+                if isinstance(reply, Chunk):
+                    yield reply
+
+    async def _events(
+        self, messages: Messages, schema: Any, options: Mapping[str, Any], stream: bool
+    ) -> AsyncGenerator[ChatEvent, None]:
+        call = make_chat_call(messages, schema, options, stream)
+        decoders: list[ChatDecoder] = []
+        async with aclosing(self._replies(call)) as replies:
+            async for reply in replies:
+                if isinstance(reply, Accepted):  # a vocabulary is fetched while the prompt is read
+                    accepted, model = reply, await self._model_info(reply.model, reply.fingerprint)
+                    continue
+                if not decoders:
+                    decoders = _make_decoders(call, accepted, model)
+                    yield ChatStart(model)
+                for event in decoders[reply.index].feed(reply):
+                    yield event
+
+    async def _replies(self, call: Generate) -> AsyncGenerator[Accepted | Chunk, None]:
+        """Sends a call and yields its replies. A chat's first chunk follows its acceptance."""
+        connection, refusal = self._connect(), None
+        if not (isinstance(call.prompt, Chat) and connection.calls.router_version == 1):
+            inbox = connection.start(call)
+            try:
+                while inbox.replies or inbox.answers:
+                    reply = inbox.replies.popleft() if inbox.replies else await _next_reply(inbox)
+                    if isinstance(reply, OldRouterRefusal):
+                        refusal, call = reply
+                    elif isinstance(reply, Chunk | Accepted):
+                        yield reply
+                    else:
+                        raise _as_error(reply)
+            finally:
+                connection.calls.cancel(inbox)
+            if refusal is None:
+                return
+        ids, model = await self._tokenize(old_router.tokenize_call(call))
+        old_router.check_model(call, ids, model)
+        if refusal and not isinstance(call.prompt, Chat):
+            raise refusal
+        plain, accepted = old_router.plain_call(call, ids, model)
+        yield accepted
+        async with aclosing(self._replies(plain)) as replies:
+            async for each in replies:
+                if isinstance(each, Chunk):
+                    yield each
+
+    async def _tokenize(self, call: Tokenize) -> Tokenized:
+        tokens = await self._ask(call, Tokens)
+        return Tokenized(tokens.ids, await self._model_info(tokens.model, tokens.fingerprint))
+
+    async def _model_info(self, name: str, fingerprint: str) -> ModelInfo:
+        async with self._connect().describing:  # so that a burst fetches a vocabulary once
+            info = self._models.get(name)
+            if info is None or info.fingerprint != fingerprint:
+                info = (await self._ask(Describe(0, name), Description)).info
+                if len(self._models) >= MAX_MODELS:
+                    self._models.clear()
+                self._models[name] = info
+        return info
+
+    async def _ask(self, call: CallMessage, kind: type[_Reply]) -> _Reply:
         connection = self._connect()
-        calls = connection.calls
-        inbox = calls.start(*encode_generate(calls.next_id(), prompt, options, stream))
-        connection.watch()
+        inbox = connection.start(call)
         try:
-            while inbox.replies or inbox.answers:
-                reply = inbox.replies.popleft() if inbox.replies else await _next_reply(inbox)
-                if not isinstance(reply, Chunk):
-                    raise _as_error(reply)
-                yield reply
+            reply = await _next_reply(inbox)
         finally:
-            calls.cancel(inbox)
+            connection.calls.cancel(inbox)
+        if not isinstance(reply, kind):
+            raise _as_error(reply)
+        return reply
 
     def _connect(self) -> Connection:
         connection = self._connection
@@ -147,18 +246,12 @@ class RouterClient:
         return self._connection
 
 
-async def _ask(
-    connection: Connection, kind: type[_Reply], question: Question, payload: bytes = b""
-) -> _Reply:
-    inbox = connection.calls.start(question, payload or encode(question))
-    connection.watch()
-    try:
-        reply = await _next_reply(inbox)
-    finally:
-        connection.calls.cancel(inbox)
-    if not isinstance(reply, kind):
-        raise _as_error(reply)
-    return reply
+def _make_decoders(call: Generate, accepted: Accepted, model: ModelInfo) -> list[ChatDecoder]:
+    if vocabulary_of(model.fingerprint) != vocabulary_of(accepted.fingerprint):
+        raise RequestFailed("the cluster's model changed during the request")
+    _, options = call.read_options()
+    plan = ChatPlan(cast(Chat, call.prompt), options, model, accepted.open_reasoning)
+    return [ChatDecoder(plan) for _ in range(options.n)]
 
 
 async def _next_reply(inbox: Inbox) -> Reply:

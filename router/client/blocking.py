@@ -5,7 +5,7 @@ import copy
 import os
 import queue
 import threading
-from collections.abc import Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar, Unpack
 
@@ -13,6 +13,7 @@ from tokenloom.protocol.client_wire import Chunk
 from tokenloom.protocol.limits import ROUTER_ADDRESS
 from tokenloom.protocol.model_info import ModelInfo
 from tokenloom.protocol.status import ClusterStatus
+from tokenloom.router.chat.events import ChatEvent
 from tokenloom.router.client.asynchronous import (
     DEFAULT_TIMEOUT,
     Addresses,
@@ -20,8 +21,16 @@ from tokenloom.router.client.asynchronous import (
     RouterClient,
     Tokenized,
 )
+from tokenloom.router.client.chat_reply import ChatReply
 from tokenloom.router.client.completion import Completion
-from tokenloom.router.client.options import Options, PromptInput, PromptOptions
+from tokenloom.router.client.options import (
+    ChatOptions,
+    Messages,
+    Options,
+    PromptInput,
+    PromptOptions,
+)
+from tokenloom.router.client.schemas import Value
 
 _Result = TypeVar("_Result")
 
@@ -53,7 +62,10 @@ class _Background:
 
 
 class BlockingRouterClient:
-    """`RouterClient` for scripts and WSGI apps. Threads may share one, and it survives a fork."""
+    """Makes the calls of `RouterClient`, with the same arguments, from scripts and WSGI apps.
+
+    Threads may share one, and it survives a fork. Ctrl-C aborts the call that it interrupts.
+    """
 
     def __init__(
         self,
@@ -74,43 +86,66 @@ class BlockingRouterClient:
         self.close()
 
     def generate(self, prompt: PromptInput, **options: Unpack[Options]) -> Completion:
-        background = self._start()
-        return _wait(background.submit(background.client.generate(prompt, **options)))
+        """Returns the whole answer to a prompt: a text, token ids, or the messages of a chat.
+
+        The answer is the model's own text, with any reasoning and tool calls left in it.
+        """
+        return self._wait(lambda client: client.generate(prompt, **options))
 
     def stream(self, prompt: PromptInput, **options: Unpack[Options]) -> Generator[Chunk]:
-        background = self._start()
-        chunks: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()
+        """Yields the answer that `generate` would return, in chunks, as it is made.
 
-        async def pump() -> None:
-            async for chunk in background.client.stream(prompt, **options):
-                chunks.put(chunk)
+        Leaving the loop aborts the request.
+        """
+        yield from self._iterate(lambda client: client.stream(prompt, **options))
 
-        pumping = background.submit(pump())
-        pumping.add_done_callback(lambda _: chunks.put(None))
-        try:
-            while (chunk := chunks.get()) is not None:
-                yield chunk
-            pumping.result()
-        finally:
-            pumping.cancel()
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        schema: type[Value] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> ChatReply[Value]:
+        """Returns the answer to a conversation, with its reasoning, text and tool calls apart.
+
+        With a `schema`, which is a pydantic model or a type that msgspec decodes, the text is JSON
+        and the reply's `parsed` is its value.
+        """
+        return self._wait(lambda client: client.chat(messages, schema=schema, **options))
+
+    def stream_chat(
+        self, messages: Messages, *, schema: type[Any] | None = None, **options: Unpack[ChatOptions]
+    ) -> Generator[ChatEvent]:
+        """Yields the answer that `chat` would return, as events, as it is made.
+
+        Leaving the loop aborts the request.
+        """
+        yield from self._iterate(
+            lambda client: client.stream_chat(messages, schema=schema, **options)
+        )
 
     def tokenize(self, prompt: PromptInput, **options: Unpack[PromptOptions]) -> Tokenized:
-        background = self._start()
-        return _wait(background.submit(background.client.tokenize(prompt, **options)))
+        """Returns the token ids that `generate` would give the model, and that model.
+
+        To generate from the ids, pass the model on as `model`. The call is then refused if the
+        name has come to mean another vocabulary.
+        """
+        return self._wait(lambda client: client.tokenize(prompt, **options))
 
     def describe(self, model: str | None = None) -> ModelInfo:
-        background = self._start()
-        return _wait(background.submit(background.client.describe(model)))
+        """Returns a model's name, context and vocabulary. Its `decode` turns ids into text."""
+        return self._wait(lambda client: client.describe(model))
 
     def status(self) -> ClusterStatus:
-        background = self._start()
-        return _wait(background.submit(background.client.status()))
+        """Returns the cluster's models, workers, queues and counters as they are now."""
+        return self._wait(lambda client: client.status())
 
     def drain(self, worker: str) -> ClusterStatus:
-        background = self._start()
-        return _wait(background.submit(background.client.drain(worker)))
+        """Moves a worker's requests to the others, has it exit, and returns the new status."""
+        return self._wait(lambda client: client.drain(worker))
 
     def close(self) -> None:
+        """Aborts all open calls. A later call connects again."""
         with self._lock:
             background, self._background = self._background, None
         if background and background.pid == os.getpid():
@@ -122,9 +157,29 @@ class BlockingRouterClient:
                 self._background = _Background(copy.copy(self._unused))
             return self._background
 
+    def _wait(self, call: Callable[[RouterClient], Coroutine[Any, Any, _Result]]) -> _Result:
+        background = self._start()
+        future = background.submit(call(background.client))
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # Ctrl-C aborts the request
 
-def _wait(future: Future[_Result]) -> _Result:
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # Ctrl-C aborts the request
+    def _iterate(
+        self, call: Callable[[RouterClient], AsyncGenerator[_Result, None]]
+    ) -> Generator[_Result]:
+        background = self._start()
+        items: queue.SimpleQueue[_Result | None] = queue.SimpleQueue()
+
+        async def pump() -> None:
+            async for item in call(background.client):
+                items.put(item)
+
+        pumping = background.submit(pump())
+        pumping.add_done_callback(lambda _: items.put(None))
+        try:
+            while (item := items.get()) is not None:
+                yield item
+            pumping.result()
+        finally:
+            pumping.cancel()

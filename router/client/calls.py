@@ -3,8 +3,10 @@
 import itertools
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tokenloom.protocol.client_wire import (
+    Accepted,
     Cancel,
     Chunk,
     Chunks,
@@ -22,20 +24,38 @@ from tokenloom.protocol.client_wire import (
     Tokens,
 )
 from tokenloom.protocol.codec import Decoder, encode
-from tokenloom.protocol.errors import DeadlineExceeded, RequestFailed, TokenloomError
+from tokenloom.protocol.errors import (
+    DeadlineExceeded,
+    InvalidRequest,
+    RequestFailed,
+    TokenloomError,
+)
+from tokenloom.protocol.model_info import vocabulary_of
+from tokenloom.protocol.validation import check_size
+from tokenloom.router.client.options import encode_call
 
 _MOST_FRUITLESS_TRIES = 16
 
-Question = Generate | GetStatus | Drain | Tokenize | Describe
-Reply = Chunk | Status | Tokens | Description | TokenloomError
+CallMessage = Generate | GetStatus | Drain | Tokenize | Describe
 
-_decode = Decoder[Question](Question)
+
+class OldRouterRefusal(NamedTuple):
+    """A refusal by a router of wire version 1, and the call as it would have to be sent again."""
+
+    error: InvalidRequest
+    call: Generate
+
+
+Reply = Chunk | Accepted | Status | Tokens | Description | OldRouterRefusal | TokenloomError
+
+_decode = Decoder[CallMessage](CallMessage)
 
 
 class Inbox:
     """One call's replies. A slow reader holds up nobody: at most its own answer piles up here."""
 
     __slots__ = (
+        "accepted",
         "answers",
         "call_id",
         "deadline",
@@ -46,65 +66,86 @@ class Inbox:
         "tries",
     )
 
-    def __init__(self, question: Question, payload: bytes, now: float) -> None:
-        self.call_id = question.call_id
-        self.payload = payload  # not the question, whose lists the caller may go on to change
+    def __init__(self, message: CallMessage, payload: bytes, now: float) -> None:
+        self.call_id = message.call_id
+        self.payload = payload  # not the message, whose lists the caller may go on to change
         self.answers: dict[int, list[int]] = {}  # the unfinished ones, with their tokens
         self.deadline: float | None = None
-        if isinstance(question, Generate):
-            self.answers = question.answers
-            self.deadline = None if question.deadline is None else now + question.deadline
+        if isinstance(message, Generate):
+            self.answers = message.resume or {index: [] for index in range(message.sampling.n)}
+            self.deadline = None if message.deadline is None else now + message.deadline
+        self.accepted: Accepted | None = None
         self.model = ""  # that began the answer, and so must carry it on
         self.tries = 0  # since its last chunk
         self.replies: deque[Reply] = deque()
         self.on_reply: Callable[[], object] | None = None
 
     def put(self, reply: Reply) -> None:
+        """Adds a reply, and wakes whoever waits for one."""
         self.replies.append(reply)
         if self.on_reply:
             on_reply, self.on_reply = self.on_reply, None
             on_reply()
 
+    def remaining_call(self, now: float) -> CallMessage:
+        """Returns the call that asks for all that has not come yet, in the time that is left."""
+        message = _decode(self.payload)
+        if isinstance(message, Generate):
+            if self.model:
+                message.resume, message.model = self.answers, self.model
+                if self.accepted:
+                    message.vocabulary = vocabulary_of(self.accepted.fingerprint)
+            if self.deadline is not None:
+                message.deadline = max(self.deadline - now, 1e-3)
+        return message
+
 
 class Calls:
+    """Matches replies to calls, and sends the open calls again to each new router."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self.open: dict[int, Inbox] = {}
+        self.router_version: int | None = None  # known once it has accepted or refused a call
         self._clock = clock
         self._ids = itertools.count()
         self._send: Callable[[bytes], object] | None = None
 
-    def next_id(self) -> int:
-        return next(self._ids)
-
-    def start(self, question: Question, payload: bytes) -> Inbox:
-        inbox = self.open[question.call_id] = Inbox(question, payload, self._clock())
+    def start(self, message: CallMessage) -> Inbox:
+        """Gives a call its id, and sends it once there is a router. Raises `InvalidRequest`."""
+        message.call_id = next(self._ids)
+        payload = encode_call(message)
+        (message.check_size if isinstance(message, Generate) else check_size)(len(payload))
+        inbox = self.open[message.call_id] = Inbox(message, payload, self._clock())
         if self._send:
             inbox.tries += 1
             self._send(payload)
         return inbox
 
     def cancel(self, inbox: Inbox) -> None:
-        """Abort a call, unless it has ended."""
+        """Aborts a call, unless it has ended."""
         if self.open.pop(inbox.call_id, None) and self._send:
             self._send(encode(Cancel(inbox.call_id)))
 
     def connected(self, send: Callable[[bytes], object]) -> None:
-        """To a router that knows none of these calls."""
-        self._send = send
+        """Sends all open calls to a router that knows none of them."""
+        self._send, self.router_version = send, None
         for inbox in list(self.open.values()):
             self._send_again(inbox, send)
 
     def disconnected(self) -> None:
+        """Holds calls back until there is a router again."""
         self._send = None
 
     def ping(self) -> None:
+        """Asks the router which calls it has lost. Without a router, ends those that are late."""
         if self._send:
             self._send(encode(Ping(list(self.open))))
-        else:  # otherwise the router sees to it
+        else:
             for inbox in list(self.open.values()):
                 self._end_if_late(inbox)
 
     def handle(self, message: ToClient) -> None:
+        """Passes a message from the router to the calls that it is for."""
         match message:
             case Chunks():
                 for call_id, chunk in message.rows:
@@ -119,8 +160,13 @@ class Calls:
                             if not inbox.answers:
                                 del self.open[call_id]
                         inbox.put(chunk)
+            case Accepted():
+                self.router_version = 2
+                if (inbox := self.open.get(message.call_id)) and not inbox.model:
+                    inbox.accepted = message
+                    inbox.put(message)
             case Failure():
-                self.end(message.call_id, message.exception())
+                self._fail(message)
             case Status() | Tokens() | Description():
                 self.end(message.call_id, message)
             case Pong():
@@ -129,9 +175,20 @@ class Calls:
                         self._send_again(inbox, self._send)
 
     def end(self, call_id: int, reply: Reply) -> None:
+        """Gives a call its last reply, unless it has ended already."""
         if inbox := self.open.pop(call_id, None):
             inbox.answers = {}
             inbox.put(reply)
+
+    def _fail(self, failure: Failure) -> None:
+        error, inbox = failure.exception(), self.open.get(failure.call_id)
+        # An old detokenizer's failure comes after a new router's acceptance.
+        self.router_version = self.router_version or failure.version
+        if inbox and self.router_version == 1 and type(error) is InvalidRequest:
+            call = inbox.remaining_call(self._clock())
+            if isinstance(call, Generate):
+                self.end(failure.call_id, OldRouterRefusal(error, call))
+        self.end(failure.call_id, error)
 
     def _end_if_late(self, inbox: Inbox) -> bool:
         is_late = inbox.deadline is not None and self._clock() >= inbox.deadline
@@ -151,13 +208,9 @@ class Calls:
                 inbox.call_id, RequestFailed("routers keep losing this request; see their logs")
             )
         elif not self._end_if_late(inbox):
-            question = _decode(inbox.payload)
-            if isinstance(question, Generate):
-                question.resume, question.model = inbox.answers, inbox.model or question.model
-                if inbox.deadline is not None:
-                    question.deadline = max(inbox.deadline - self._clock(), 1e-3)
+            message = inbox.remaining_call(self._clock())
             # Under a new id, so that nothing of the last try can be taken for this one's.
             del self.open[inbox.call_id]
-            inbox.call_id = question.call_id = self.next_id()
+            inbox.call_id = message.call_id = next(self._ids)
             self.open[inbox.call_id] = inbox
-            send(encode(question))
+            send(encode(message))

@@ -9,6 +9,8 @@ from tokenloom.protocol.engine.outputs import FinishDetails
 
 @dataclass(kw_only=True)
 class Completion:
+    """A whole answer: its text and tokens, why it ended, its counts and any logprobs."""
+
     text: str
     token_ids: list[int]
     finish_reason: str
@@ -32,6 +34,7 @@ class Completion:
 
 
 def join_chunks(chunks: Iterable[Chunk]) -> Completion:
+    """Joins all the chunks of a call into its first answer, which holds the others."""
     by_index: dict[int, list[Chunk]] = {}
     for chunk in chunks:
         by_index.setdefault(chunk.index, []).append(chunk)

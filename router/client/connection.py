@@ -14,7 +14,7 @@ from tokenloom.protocol.dropped import DroppedFrames
 from tokenloom.protocol.errors import MalformedFrame, RouterUnavailable, TokenloomError
 from tokenloom.protocol.transport import sockets
 from tokenloom.protocol.transport.keys import Key
-from tokenloom.router.client.calls import Calls
+from tokenloom.router.client.calls import CallMessage, Calls, Inbox
 
 _CHECKS_PER_TIMEOUT = 4
 _MESSAGES_PER_TURN = 64  # then the event loop's other tasks get theirs
@@ -29,6 +29,8 @@ _decode = Decoder[ToClient](ToClient)
 
 
 class Connection:
+    """A client's socket and its watchdog, which moves on to the next router when one is silent."""
+
     def __init__(self, addresses: Sequence[str], key: Key | None, timeout: float) -> None:
         self.loop = asyncio.get_running_loop()
         self.closed = False
@@ -47,13 +49,16 @@ class Connection:
         self._is_up = self._was_refused = self._read_scheduled = False
         self._dial()
 
-    def watch(self) -> None:
-        """Keep checking on the router for as long as there are calls."""
+    def start(self, call: CallMessage) -> Inbox:
+        """Opens a call, and keeps checking on the router for as long as there are any."""
+        inbox = self.calls.start(call)
         if self._watchdog is None:
             self._silent_checks = 0
             self._schedule_check()
+        return inbox
 
     def close(self, error: type[TokenloomError], reason: str) -> None:
+        """Hangs up for good, and ends each open call with this error."""
         if self.closed:
             return
         self.closed = True
@@ -79,7 +84,7 @@ class Connection:
         self.loop.call_soon(self._on_event)
 
     def _hang_up(self) -> None:
-        """This also discards unsent requests, which a later router would run for nobody."""
+        """Closes the socket, and drops unsent calls, which a later router would run for nobody."""
         self._is_up = False
         self.calls.disconnected()
         if self._socket.closed:
@@ -111,7 +116,7 @@ class Connection:
                 return
 
     def _send(self, payload: bytes) -> None:
-        """What a full queue refuses is missed by the next ping, and sent again."""
+        """Sends without waiting. What a full queue refuses is sent again after the next ping."""
         if not self.loop.is_closed():
             # The socket's descriptor signals only changes, and a send can swallow the signal.
             self._schedule_read()

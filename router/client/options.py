@@ -1,15 +1,15 @@
 """From a caller's arguments to a message for the router."""
 
-import difflib
 import json
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import msgspec
 
 from tokenloom.protocol.client_wire import (
+    Chat,
     ChatPrompt,
     Generate,
     Prompt,
@@ -18,106 +18,126 @@ from tokenloom.protocol.client_wire import (
     TokenPrompt,
 )
 from tokenloom.protocol.codec import encode
-from tokenloom.protocol.engine.reports import SALT_PARAMETER
-from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.protocol.errors import InvalidRequest
-from tokenloom.protocol.validation import check_call, check_size
+from tokenloom.protocol.model_info import ModelInfo, vocabulary_of
+from tokenloom.protocol.options import OPTION_NAMES, CallOptions, GenerationOptions, check_names
+from tokenloom.router.chat.tools import make_chat
+from tokenloom.router.client.schemas import json_schema_of
 
-PromptInput = str | Sequence[int] | Sequence[Mapping[str, Any]]
-
-_REQUEST_FIELDS = (
-    "return_logprob",
-    "logprob_start_len",
-    "top_logprobs_num",
-    "priority",
-    "deadline",
-    "model",
-    "request_id",
-)
-_FIELD_TYPES = {SALT_PARAMETER: str} | {
-    field.name: field.type
-    for struct in (SamplingParams, Generate)
-    for field in msgspec.structs.fields(struct)
-}
+Messages = Sequence[Mapping[str, Any]]
+PromptInput = str | Sequence[int] | Messages
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments of `generate` and `stream`. None means the default."""
+    """The keyword arguments of `generate` and `stream`, for type checkers. None is the default.
 
-    model: str | None
+    What is accepted when the program runs is declared in `protocol/options.py`.
+    """
+
+    model: str | ModelInfo | None
     request_id: str | None
+    tenant: str | None
+    priority: int | None
+    deadline: float | None
     max_new_tokens: int | None
     min_new_tokens: int | None
+    n: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     no_stop_trim: bool | None
     skip_special_tokens: bool | None
+    stream_interval: int | None
+    thinking_budget: int | None
+    cache_salt: str | None
+    seed: int | None
     temperature: float | None
-    top_p: float | None
     top_k: int | None
+    top_p: float | None
     min_p: float | None
     frequency_penalty: float | None
     presence_penalty: float | None
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
-    seed: int | None
-    n: int | None
-    stream_interval: int | None
-    thinking_budget: int | None
-    return_logprob: bool | None
-    top_logprobs_num: int | None
-    logprobs: int | None
-    logprob_start_len: int | None
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
     ebnf: str | None
     structural_tag: str | Mapping[str, Any] | None
-    cache_salt: str | None
-    priority: int | None
-    deadline: float | None
+    return_logprob: bool | None
+    logprobs: int | None
+    top_logprobs_num: int | None
+    logprob_start_len: int | None
+
+
+class ChatOptions(Options, total=False):
+    """The keyword arguments of `chat` and `stream_chat`."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    template_args: Mapping[str, Any] | None
 
 
 class PromptOptions(TypedDict, total=False):
     """The keyword arguments of `tokenize`."""
 
     model: str | None
+    tenant: str | None
     tools: Sequence[Mapping[str, Any]] | None
     template_args: Mapping[str, Any] | None
 
 
-def encode_generate(
-    call_id: int, prompt: PromptInput, options: Mapping[str, Any], stream: bool
-) -> tuple[Generate, bytes]:
+_CHAT_NAMES = frozenset(ChatOptions.__annotations__.keys() - Options.__annotations__.keys())
+
+
+def make_generate(prompt: PromptInput, options: Mapping[str, Any], stream: bool) -> Generate:
+    """Makes the message for `generate` or `stream`. It gets its call id when it is sent."""
+    check_names(options, OPTION_NAMES)
     with _as_invalid_request():
-        values = _checked(options)
-        fields = {name: values.pop(name) for name in _REQUEST_FIELDS if name in values}
-        if SALT_PARAMETER in values:
-            values["custom_params"] = {SALT_PARAMETER: values.pop(SALT_PARAMETER)}
-        sampling = SamplingParams(**values)
-        message = Generate(call_id, _prompt(prompt), sampling, stream, **fields)
-        payload = encode(message)
-    check_call(message, len(payload))
-    return message, payload
+        return _generate(_prompt(prompt), options, stream)
 
 
-def encode_tokenize(
-    call_id: int, prompt: PromptInput, options: Mapping[str, Any]
-) -> tuple[Tokenize, bytes]:
-    if unknown := options.keys() - PromptOptions.__annotations__.keys():
-        raise InvalidRequest(f"tokenize has no option {min(unknown)}")
+def make_chat_call(
+    messages: Messages, schema: Any, options: Mapping[str, Any], stream: bool
+) -> Generate:
+    """Makes the message for `chat` or `stream_chat`."""
+    check_names(options, OPTION_NAMES | _CHAT_NAMES)
+    own = {name: value for name in _CHAT_NAMES if (value := options.get(name)) is not None}
+    others = {name: value for name, value in options.items() if name not in _CHAT_NAMES}
+    if schema is not None:
+        if others.get("json_schema") is not None:
+            raise InvalidRequest("give schema or json_schema, not both")
+        others["json_schema"] = json_schema_of(schema)
+    with _as_invalid_request():
+        if effort := own.get("reasoning_effort"):
+            thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            own["template_args"] = {**thinking, **own.get("template_args", {})}
+        prompt = _prompt(messages)
+        if not isinstance(prompt, ChatPrompt):
+            raise InvalidRequest("a chat is a list of one message or more, each with its role")
+        several = msgspec.convert(own.get("parallel_tool_calls", True), bool)
+        chat = make_chat(_with_tools(prompt, own), own.get("tool_choice", "auto"), several)
+        return _generate(chat, others, stream)
+
+
+def make_tokenize(prompt: PromptInput, options: Mapping[str, Any]) -> Tokenize:
+    """Makes the message for `tokenize`."""
+    check_names(options, frozenset(PromptOptions.__annotations__))
     with _as_invalid_request():
         converted = _prompt(prompt)
-        extras = {name: options.get(name) for name in ("tools", "template_args")}
         if isinstance(converted, ChatPrompt):
-            given = ["ChatPrompt", converted.messages, *msgspec.to_builtins(extras).values()]
-            converted = msgspec.convert(given, ChatPrompt)
-        elif any(extras.values()):
+            converted = _with_tools(converted, options)
+        elif options.get("tools") or options.get("template_args"):
             raise InvalidRequest("tools and template_args go with chat messages only")
-        message = Tokenize(call_id, converted, msgspec.convert(options.get("model") or "", str))
-        payload = encode(message)
-    check_size(len(payload))
-    return message, payload
+    call = CallOptions.read({name: options.get(name) or "" for name in ("model", "tenant")})
+    return Tokenize(0, converted, call.model, call.tenant)
+
+
+def encode_call(message: object) -> bytes:
+    """Encodes a call, and raises `InvalidRequest` for a value that msgpack cannot carry."""
+    with _as_invalid_request():
+        return encode(message)
 
 
 @contextmanager
@@ -128,25 +148,29 @@ def _as_invalid_request() -> Iterator[None]:
         raise InvalidRequest(f"the request cannot be sent: {error}") from None
 
 
-def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
-    values = {}
-    for name, value in options.items():
-        if name not in Options.__annotations__:
-            close = difflib.get_close_matches(name, list(Options.__annotations__), n=1)
-            hint = f"; did you mean {close[0]}?" if close else ""
-            raise InvalidRequest(f"there is no option {name}{hint}")
-        if value is None:
-            continue
-        if name == "logit_bias" and isinstance(value, Mapping):
-            value = {str(token): bias for token, bias in value.items()}
-        elif name in ("json_schema", "structural_tag") and isinstance(value, Mapping):
-            value = json.dumps(value)
-        try:
-            plain = msgspec.to_builtins(value, enc_hook=_from_numpy)
-            values[name] = msgspec.convert(plain, _FIELD_TYPES[name])
-        except (msgspec.ValidationError, TypeError) as error:
-            raise InvalidRequest(f"{name} has the wrong type: {error}") from None
-    return values
+def _generate(prompt: Prompt | Chat, options: Mapping[str, Any], stream: bool) -> Generate:
+    values = {name: value for name, value in options.items() if value is not None}
+    vocabulary = ""
+    if isinstance(model := values.get("model"), ModelInfo):
+        values["model"], vocabulary = model.name, vocabulary_of(model.fingerprint)
+    values = {name: _plain(name, value) for name, value in values.items()}
+    call = {name: values.pop(name) for name in CallOptions.__struct_fields__ if name in values}
+    checked = CallOptions.read(call), GenerationOptions.read(values)
+    return Generate.of(0, prompt, *checked, stream=stream, vocabulary=vocabulary)
+
+
+def _plain(name: str, value: Any) -> Any:
+    """Puts the convenient forms of an option, and NumPy's values, in the form that is declared."""
+    if name == "stop" and isinstance(value, str):
+        return [value]
+    if name in ("json_schema", "structural_tag") and isinstance(value, Mapping):
+        return json.dumps(value)
+    if name == "logit_bias" and isinstance(value, Mapping):
+        value = {str(token): bias for token, bias in value.items()}
+    try:
+        return msgspec.to_builtins(value, enc_hook=_from_numpy)
+    except TypeError as error:
+        raise InvalidRequest(f"{name} has the wrong type: {error}") from None
 
 
 def _from_numpy(value: Any) -> Any:
@@ -165,3 +189,8 @@ def _prompt(prompt: Any) -> Prompt:
         if all(hasattr(item, "__index__") for item in items):
             return TokenPrompt([operator.index(item) for item in items])
     raise InvalidRequest("a prompt is a string, a list of token ids or a list of chat messages")
+
+
+def _with_tools(prompt: ChatPrompt, options: Mapping[str, Any]) -> ChatPrompt:
+    extras = msgspec.to_builtins([options.get("tools"), options.get("template_args")])
+    return msgspec.convert(["ChatPrompt", prompt.messages, *extras], ChatPrompt)

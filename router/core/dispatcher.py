@@ -2,171 +2,197 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Collection, Mapping
 
-from tokenloom.protocol import limits, validation
+from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import Origin
 from tokenloom.protocol.codec import encode
+from tokenloom.protocol.engine.adapter import write_request
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 from tokenloom.protocol.engine.requests import MessageType
-from tokenloom.protocol.errors import InvalidRequest, RequestFailed, TokenloomError
+from tokenloom.protocol.errors import RequestFailed, TokenloomError
 from tokenloom.protocol.request_ids import log_request, name_of
-from tokenloom.router.core import crashes, messages
+from tokenloom.router.core.crashes import find_culprits
 from tokenloom.router.core.detokenizer_pool import DetokenizerPool
 from tokenloom.router.core.effects import Effects
 from tokenloom.router.core.pool import Pool
 from tokenloom.router.placement.placer import Placement
-from tokenloom.router.records import Call, Request, Worker
+from tokenloom.router.records.calls import Call
+from tokenloom.router.records.requests import (
+    Confirming,
+    Decoding,
+    Finishing,
+    OnWorker,
+    Prefilling,
+    Queued,
+    Request,
+)
+from tokenloom.router.records.workers import Worker
+
+Failures = dict[Call, TokenloomError]  # for the caller to end
 
 
 class Dispatcher:
+    """Moves each request through its states, and keeps its journal of tokens."""
+
     def __init__(
-        self,
-        effects: Effects,
-        detokenizers: DetokenizerPool,
-        fail: Callable[[Call, TokenloomError], None],
+        self, effects: Effects, pools: Mapping[str, Pool], detokenizers: DetokenizerPool
     ) -> None:
-        """`fail` ends a call, and has each of its requests forgotten here."""
         self.requests: dict[str, Request] = {}  # by name
         self.migrations = 0
         self._effects = effects
+        self._pools = pools
         self._detokenizers = detokenizers
-        self._fail = fail
+        self._of_call: dict[Call, dict[Request, None]] = {}
         self._on_workers: dict[str, Request] = {}  # by the id of their present attempt
 
     def add(self, request: Request) -> None:
-        request.call.requests[request] = None
+        """Puts a new request in its model's queue."""
+        self._of_call.setdefault(request.call, {})[request] = None
         self.requests[request.name] = request
-        request.pool.queue.add(request)
+        self._pool_of(request).placer.enqueue(request)
 
     def find(self, rid: str) -> Request | None:
-        """Whichever attempt the id is of."""
+        """Returns the request that has or had this id, on whichever attempt."""
         return self.requests.get(name_of(rid))
 
+    def requests_of(self, call: Call) -> Collection[Request]:
+        """Returns the unfinished requests of a call."""
+        return self._of_call.get(call, ())
+
     def forget(self, request: Request, has_ended: bool = False) -> None:
-        del self.requests[request.name], request.call.requests[request]
-        request.pool.queue.discard(request)
+        """Stops all work on a request. `has_ended` says that its detokenizer has ended it."""
+        del self.requests[request.name], self._of_call[request.call][request]
+        if not self._of_call[request.call]:
+            del self._of_call[request.call]
         self._detokenizers.close(request, has_ended)
-        self._abort(request)
+        self._withdraw(request)
 
     def dispatch(self, pool: Pool, now: float) -> None:
-        while pool.queue and pool.placer.has_room:
-            placement = pool.placer.choose(pool.queue, now)
-            if placement is None:
-                return
-            self._place(placement, now)
+        """Sends waiting requests to workers for as long as the placer finds a place for one."""
+        while placement := pool.placer.choose(now):
+            self._place(pool, placement, now)
 
     def record_frame(self, frame: BatchTokenIDOutSlim, payload: bytes, now: float) -> None:
+        """Adds a frame's tokens to the journals, and passes it on to the detokenizers."""
         requests = list(map(self._on_workers.get, frame.rids))
         rows = zip(requests, frame.output_ids, frame.finished_reasons, strict=True)
-        gaps, pool = [], None
+        gaps = []
         for request, tokens, finished in rows:
-            if request is None or request.worker is None:
+            if request is None:
                 continue
-            pool = request.pool  # the same for all, since a frame is one worker's
             if tokens:
                 if request.last_token_at is not None:
                     gaps.append((request.last_token_at, len(tokens)))
                 elif not request.output:
-                    pool.latencies.first_token.observe(now - request.call.arrived)
+                    latencies = self._pool_of(request).latencies
+                    latencies.first_token.observe(now - request.call.arrived)
                 request.output += tokens
                 request.last_token_at = now
-            if finished:
-                self._release(request, request.worker)
-            elif request.answering_since is None:
-                request.answering_since = now
-                pool.placer.mark_prefilled(request, request.worker)
+            if finished or type(request.state) is not Decoding:
+                self._advance(request, bool(finished), now)
         self._detokenizers.forward(frame, payload, requests, now)
-        if pool:  # most rows are alike, so counting them first is quicker
+        if gaps:  # a frame is of one model, and most rows are alike, so counting first is quicker
+            between = self._pool_of(next(filter(None, requests))).latencies.between_tokens
             for (since, count), alike in Counter(gaps).items():
-                pool.latencies.between_tokens.observe((now - since) / count, count * alike)
+                between.observe((now - since) / count, count * alike)
 
-    def liveness_confirmed(self, worker: Worker, rid: str) -> None:
-        request = worker.requests.get(rid)
-        if request and not request.is_sent:
+    def confirm(self, worker: Worker, rid: str) -> None:
+        """Sends the request that was waiting for this answer to a liveness check."""
+        request = self._on_workers.get(rid)
+        if request and request.state == Confirming(worker):
             self._send(request, worker)
 
-    def migrate_from(self, worker: Worker, now: float, was_planned: bool = False) -> None:
-        """Each request goes on from its last token, under a new id."""
-        requests = list(worker.requests.values())
-        culprits = [] if was_planned else crashes.culprits(requests, now)
+    def migrate_from(
+        self, worker: Worker, now: float, was_planned: bool, is_gone: bool
+    ) -> Failures:
+        """Queues a worker's requests again, to go on from their last tokens under new ids."""
+        pool = self._pools[worker.model]
+        requests = list(pool.placer.loads[worker].requests)
+        culprits = [] if was_planned else find_culprits(requests, now)
+        failures: Failures = {}
         for request in requests:
             old_rid = request.rid
-            self._abort(request)
-            request.start_again(now)
+            self._withdraw(request, abort=not is_gone)
+            request.begin_attempt()
+            request.state = Queued(now)
             self._detokenizers.move(request, old_rid)
-            request.pool.queue.add(request)
+            pool.placer.enqueue(request)
+            # A worker like this one may come back, but it could not carry this request on.
+            is_beyond_it = not request.needs.features <= worker.capabilities.features
+            if is_beyond_it and (error := pool.refusal(request)):
+                failures[request.call] = error
         self.migrations += len(requests) - len(culprits)
         for request in culprits:
             log_request("giving up, after two lost workers", request.rid, logging.ERROR)
-        for call in dict.fromkeys(request.call for request in culprits):
-            reason = "two workers in a row were lost while they ran this request; see their logs"
-            self._fail(call, RequestFailed(reason))
+            failures[request.call] = RequestFailed(
+                "two workers in a row were lost while they ran this request; see their logs"
+            )
+        return failures
 
-    def refuse_what_cannot_fit(self, pool: Pool) -> None:
-        """It was queued before any worker joined, or the largest has left."""
-        if not pool.workers:
-            return
-        longest = pool.longest_context
-        new = (request for request in pool.queue.everything() if not request.attempt)
-        for call, request in {r.call: r for r in new if r.prompt.context_needed > longest}.items():
-            asked = call.message.sampling.max_new_tokens
-            try:
-                validation.check_fits(request.prompt_length, asked, longest)
-                raise InvalidRequest(f"the resumed answer is longer than the context of {longest}")
-            except InvalidRequest as error:
-                self._fail(call, error)
+    def find_unservable(self, pool: Pool) -> Failures:
+        """Returns the new calls in the queue that none of the pool's present workers can run."""
+        new = (request for request in pool.placer.queue.everything() if not request.attempt)
+        return {request.call: error for request in new if (error := pool.refusal(request))}
 
-    def give_up_on_stranded(self, pool: Pool, now: float) -> None:
-        """Those whose worker was the only one with a long enough context."""
-        longest = pool.longest_context
-        stranded = [
-            request.call
-            for request in pool.queue.interrupted
-            if request.prompt.context_needed > longest
-            and now - request.waiting_since >= limits.CLUSTER_WAIT_SECONDS
-        ]
-        for call in dict.fromkeys(stranded):
-            reason = f"its worker was lost, and the others' context is only {longest} tokens"
-            self._fail(call, RequestFailed(reason))
+    def find_stranded(self, pool: Pool, now: float) -> Failures:
+        """Returns the calls that lost the only worker that could run them, too long ago."""
+        return {
+            request.call: RequestFailed(f"its worker was lost, and no other can go on: {error}")
+            for request in pool.placer.queue.interrupted
+            if now - request.queued_since >= limits.CLUSTER_WAIT_SECONDS
+            and (error := pool.refusal(request))
+        }
 
-    def _place(self, placement: Placement, now: float) -> None:
-        request, worker, _ = placement
-        is_ours = bool(worker.ready.tokenloom)
-        if not is_ours and (refusal := messages.plain_engine_refusal(request)):
-            self._fail(request.call, refusal)
-            return
-        request.pool.queue.discard(request)
-        if not worker.requests:
-            worker.quiet_until = max(worker.quiet_until, now + limits.STUCK_SECONDS)
-        if request.losses and is_ours:
+    def _place(self, pool: Pool, placement: Placement, now: float) -> None:
+        request, load, _ = placement
+        worker, queued = load.worker, now - request.queued_since
+        if not load.requests:
+            worker.allow_silence(now)
+        if request.losses and worker.is_ours:
             # It may have gone with the last one, on the same machine, and not been missed yet.
             # That must not count as the request's second loss.
+            request.state = Confirming(worker)
             self._effects.send_worker(worker.key, MessageType.LIVENESS_CHECK, encode(request.rid))
         else:
             self._send(request, worker)
-        queued = now - request.waiting_since
-        request.origin = Origin(request.pool.name, worker.name, queued)
-        request.pool.latencies.queue.observe(queued)
+        pool.latencies.queue.observe(queued)
         log_request("placed", request.rid, worker=worker.name, attempt=request.attempt)
-        if request.has_stream:
-            self._detokenizers.move(request, request.rid)
-        else:
-            self._detokenizers.open(request, worker, now)
-        request.pool.placer.assign(placement)
+        tokenizing = 0.0 if request.attempt else request.source.tokenized_at - request.call.arrived
+        origin = Origin(pool.name, worker.name, queued, tokenizing)
+        # With workers enough to share out, each keeps to one, so that its frames are read once.
+        stays = bool(load.requests) and len(pool.workers) >= len(self._detokenizers.members)
+        self._detokenizers.open(request, origin, worker, stays, now)
+        pool.placer.assign(placement)
         self._on_workers[request.rid] = request
 
     def _send(self, request: Request, worker: Worker) -> None:
-        request.is_sent = True
-        payload = encode(messages.for_worker(request, bool(worker.ready.tokenloom)))
+        request.state = Prefilling(worker)
+        payload = encode(write_request(request.rid, request.for_worker(worker)))
         self._effects.send_worker(worker.key, MessageType.ADD, payload)
 
-    def _abort(self, request: Request) -> None:
-        if worker := request.worker:
-            self._release(request, worker)
-            if request.is_sent and worker in worker.pool.workers:
-                self._effects.send_worker(worker.key, MessageType.ABORT, encode([request.rid]))
+    def _advance(self, request: Request, has_finished: bool, now: float) -> None:
+        state = request.state
+        if not isinstance(state, OnWorker):  # a faulty engine's second row for it
+            return
+        if has_finished:
+            self._withdraw(request, abort=False)
+            request.state = Finishing()
+        else:
+            request.state = Decoding(state.worker, now)
+            self._pool_of(request).placer.mark_prefilled(request, state.worker)
 
-    def _release(self, request: Request, worker: Worker) -> None:
-        del self._on_workers[request.rid]
-        request.pool.placer.release(request, worker)
+    def _withdraw(self, request: Request, abort: bool = True) -> None:
+        """Takes a request out of the queue or out of its slot, whichever it holds."""
+        placer = self._pool_of(request).placer
+        match request.state:
+            case Queued():
+                placer.dequeue(request)
+            case Confirming(worker) | Prefilling(worker) | Decoding(worker):
+                del self._on_workers[request.rid]
+                placer.release(request, worker)
+                if abort and not isinstance(request.state, Confirming):
+                    self._effects.send_worker(worker.key, MessageType.ABORT, encode([request.rid]))
+
+    def _pool_of(self, request: Request) -> Pool:
+        return self._pools[request.source.model]

@@ -13,7 +13,8 @@ from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import InvalidRequest, UnknownModel
 from tokenloom.router.core.effects import Effects
 from tokenloom.router.core.pool import Pool
-from tokenloom.router.records import Policy, Worker, WorkerKey
+from tokenloom.router.placement.placer import Policy
+from tokenloom.router.records.workers import Worker, WorkerKey
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +22,16 @@ _NAMELESS = "default"
 
 
 class ModelRegistry:
+    """The pool of each model, and every worker that is in one."""
+
     def __init__(
         self, effects: Effects, policy: Policy, fixed: Vocabulary | None, expected: Collection[str]
     ) -> None:
-        """`fixed` is of the router's own --model, which takes each worker that has no --name."""
+        """Starts with the expected models.
+
+        `fixed` is the vocabulary of the router's own --model, which takes each worker that has no
+        --name.
+        """
         self.pools = {name: Pool(effects, name, policy) for name in expected}
         self._expected = expected
         self.workers: dict[WorkerKey, Worker] = {}
@@ -36,23 +43,29 @@ class ModelRegistry:
 
     @property
     def vocabularies(self) -> list[Vocabulary]:
+        """The vocabularies that have loaded."""
         return [pool.vocabulary for pool in self.pools.values() if pool.vocabulary]
 
     @property
     def abandoned(self) -> list[Pool]:
+        """The pools that have no worker, and that no flag of the router's keeps."""
         empty = (pool for pool in self.pools.values() if not pool.workers)
         return [pool for pool in empty if not (pool.is_fixed or pool.name in self._expected)]
 
     def needs_vocabulary(self, facts: WorkerFacts | UnsetType) -> bool:
+        """Says whether a worker that says this of itself should send its vocabulary."""
         pool = self.pools.get(self._name_for(facts))
         return pool is None or pool.needs_vocabulary
 
     def choose(self, name: str, is_patient: bool) -> Pool | None:
-        """None if the call is to wait for more workers. Raises `InvalidRequest`."""
+        """Returns the pool for a call, or None if it is to wait for more workers.
+
+        Raises `InvalidRequest`.
+        """
         if pool := self.pools.get(name):
             return pool
         served = [
-            pool for pool in self.pools.values() if pool.has_workers or pool.name in self._expected
+            pool for pool in self.pools.values() if pool.is_served or pool.name in self._expected
         ]
         if not name and len(candidates := served or list(self.pools.values())) == 1:
             return candidates[0]
@@ -64,11 +77,11 @@ class ModelRegistry:
         listed = ", ".join(map(repr, names))
         raise InvalidRequest(f"this cluster serves several models; name one of {listed}")
 
-    def add_worker(self, key: WorkerKey, ready: ReadyResponse) -> Worker | None:
-        """None if it was refused."""
+    def add_worker(self, key: WorkerKey, ready: ReadyResponse) -> Pool | None:
+        """Adds a worker to the pool of its model and returns that, or refuses the worker."""
         name = self._name_for(ready.tokenloom)
         pool = self.pools.get(name) or Pool(self._effects, name, self._policy)
-        worker = Worker(key, ready, pool)
+        worker = Worker(key, ready, name)
         if name not in self.pools and len(self.pools) >= limits.MAX_MODELS:
             reason: str | None = f"the cluster has its limit of {limits.MAX_MODELS} models"
         else:
@@ -77,20 +90,22 @@ class ModelRegistry:
             self._refuse(worker, reason)
             return None
         self.pools[name], self.workers[key] = pool, worker
-        return worker
+        return pool
 
-    def remove_worker(self, worker: Worker) -> None:
+    def remove_worker(self, worker: Worker) -> bool:
+        """Removes a worker that has no requests. Returns whether it was the last of its kind."""
         del self.workers[worker.key]
-        worker.pool.remove_worker(worker)
+        return self.pools[worker.model].remove_worker(worker)
 
     def reject_vocabulary(self, pool: Pool, reason: str) -> None:
-        """No request has been placed, since there was no vocabulary."""
-        for worker in [worker for worker in pool.workers if worker.ready.tokenloom]:
+        """Refuses the workers of a vocabulary that did not load. They have no requests yet."""
+        for worker in [worker for worker in pool.workers if worker.is_ours]:
             self.remove_worker(worker)
             self._refuse(worker, f"the vocabulary does not load: {reason}")
         pool.forget_vocabulary()
 
     def retire(self, pool: Pool) -> None:
+        """Forgets a model that has had no worker for long, and stops its tokenizer."""
         del self.pools[pool.name]
         self._effects.unload_tokenizer(pool.name)
 
@@ -100,5 +115,5 @@ class ModelRegistry:
 
     def _refuse(self, worker: Worker, reason: str) -> None:
         log.warning("refused worker %r: %s", worker.name[:80], reason)
-        if worker.ready.tokenloom:
+        if worker.is_ours:
             self._effects.send_worker(worker.key, MessageType.REFUSE, encode(reason))

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.engine.reports import Stored
-from tokenloom.router.records import Request, Worker
+from tokenloom.router.placement.load import Load
+from tokenloom.router.records.requests import Request
 from tokenloom.runtime.prefix_tree import TOKEN_BYTES, Node, PrefixTree
 
 
 class _Entry(NamedTuple):
-    node: Node[Worker]
+    node: Node[Load]
     start: int
 
 
@@ -20,27 +21,32 @@ class _Holdings:
 
 
 class CacheIndex:
+    """One prefix tree of all that a model's workers have cached or are computing."""
+
     def __init__(self) -> None:
-        self._tree = PrefixTree[Worker]()
-        self._reported: dict[Worker, _Holdings] = {}
-        self._in_flight: dict[Request, tuple[Node[Worker], Worker]] = {}
+        self._tree = PrefixTree[Load]()
+        self._reported: dict[Load, _Holdings] = {}
+        self._in_flight: dict[Request, tuple[Node[Load], Load]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._tree)
 
-    def holders(self, request: Request) -> list[tuple[int, dict[Worker, int]]]:
-        """The stretches of its prompt, from the start: where each ends, and who has it."""
-        return self._tree.match(request.prompt.namespace, request.prompt.key)
+    def holders(self, request: Request) -> list[tuple[int, dict[Load, int]]]:
+        """Returns the stretches of a prompt, from the start: where each ends, and who has it."""
+        return self._tree.match(request.namespace, request.key)
 
-    def add_request(self, request: Request, worker: Worker) -> None:
-        node = self._tree.add(request.prompt.namespace, request.prompt.key, worker)
+    def add_request(self, request: Request, worker: Load) -> None:
+        """Counts a running request's prompt as held by its worker."""
+        node = self._tree.add(request.namespace, request.key, worker)
         self._in_flight[request] = node, worker
 
     def remove_request(self, request: Request) -> None:
+        """Stops counting a request's prompt. The worker reports whatever it keeps."""
         if held := self._in_flight.pop(request, None):
             self._tree.remove(*held)
 
-    def update(self, worker: Worker, stored: list[Stored], evicted: list[int]) -> None:
+    def update(self, worker: Load, stored: list[Stored], evicted: list[int]) -> None:
+        """Applies a worker's report, and forgets its oldest entries beyond the limits."""
         holdings = self._reported.setdefault(worker, _Holdings())
         for number in evicted:
             self._evict(worker, holdings, number)
@@ -58,11 +64,12 @@ class CacheIndex:
         ):
             self._evict(worker, holdings, next(iter(holdings.entries)))
 
-    def remove_worker(self, worker: Worker) -> None:
+    def remove_worker(self, worker: Load) -> None:
+        """Forgets all that a worker has reported."""
         for entry in self._reported.pop(worker, _Holdings()).entries.values():
             self._tree.remove(entry.node, worker, entry.start)
 
-    def _evict(self, worker: Worker, holdings: _Holdings, number: int) -> None:
+    def _evict(self, worker: Load, holdings: _Holdings, number: int) -> None:
         if entry := holdings.entries.pop(number, None):
             holdings.tokens -= entry.node.end
             self._tree.remove(entry.node, worker, entry.start)

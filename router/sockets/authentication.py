@@ -8,7 +8,10 @@ from tokenloom.protocol.transport.keys import Key
 
 
 class Authenticator:
-    """It must exist before any socket binds, or libzmq lets every key in."""
+    """Lets in the cluster's key, and its clients' keys on the clients' socket.
+
+    It must exist before any socket binds, or libzmq lets every key in.
+    """
 
     def __init__(self, key: Key) -> None:
         self._allowed = {
@@ -19,6 +22,7 @@ class Authenticator:
         self.socket.bind("inproc://zeromq.zap.01")
 
     def answer(self) -> None:
+        """Answers libzmq's next question about a connection."""
         version, request_id, domain, _, _, mechanism, *credentials = self.socket.recv_multipart()
         public = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
         verdict = [b"200", b"OK"] if public in self._allowed.get(domain, ()) else [b"400", b"No"]

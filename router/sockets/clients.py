@@ -22,7 +22,8 @@ from tokenloom.router.core.state import RouterState
 from tokenloom.router.sockets.workers import Watch
 
 
-class _GenerateHead(Struct, array_like=True, tag="Generate"):
+class _CallHead(Struct, array_like=True):
+    kind: str
     call_id: int
 
 
@@ -34,10 +35,12 @@ class _Peer(NamedTuple):
 
 
 _decode_peer = Decoder[FromClient | FromDetokenizer](FromClient | FromDetokenizer)
-_decode_head = Decoder[_GenerateHead](_GenerateHead)
+_decode_head = Decoder[_CallHead](_CallHead)
 
 
 class ClientSocket:
+    """Passes messages between the state and the clients and detokenizers that connect."""
+
     def __init__(self, address: str, key: Key | None, state: RouterState, watch: Watch) -> None:
         self._address = address
         self._key = key
@@ -54,11 +57,15 @@ class ClientSocket:
         watch(self._socket, self._on_message)
 
     def send(self, number: bytes, payload: bytes) -> bool:
+        """Sends to a peer without waiting, and returns whether that was possible."""
         peer = self._by_number.get(number)
         return peer is not None and sockets.try_send(self._socket, peer.identity, payload)
 
     def drop(self, number: bytes) -> None:
-        """If it speaks again it is a stranger, and learns that its calls must be resumed."""
+        """Forgets a peer.
+
+        If it speaks again it is a stranger, and learns that its calls must be resumed.
+        """
         if peer := self._by_number.pop(number, None):
             del self._by_identity[peer.identity]
             if self._by_connection.get(peer.connection) is peer:
@@ -66,6 +73,7 @@ class ClientSocket:
         self._state.peer_lost(number)
 
     def close(self) -> None:
+        """Closes the socket, and removes its file if it has one."""
         self._monitor.close()
         sockets.close(self._socket, self._address)
 

@@ -29,7 +29,7 @@ from tokenloom.protocol.errors import MalformedFrame, StartupError
 from tokenloom.protocol.transport import addresses, sockets
 from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.core.state import RouterState
-from tokenloom.router.records import WorkerKey
+from tokenloom.router.records.workers import WorkerKey
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ Watch = Callable[[sockets.Socket, Callable[[], None]], None]
 
 
 def pair_addresses(handshake: str, pair: int) -> tuple[str, str]:
+    """Returns the addresses at which to bind a pair's input and output sockets."""
     if addresses.ipc_path(handshake):
         return f"{handshake}.in{pair}", f"{handshake}.out{pair}"
     any_port = f"tcp://{addresses.tcp_host(handshake)}:*"
@@ -69,6 +70,8 @@ class _SocketPair:
 
 
 class WorkerSockets:
+    """Shakes hands with engines, and passes messages between them and the state."""
+
     def __init__(self, address: str, key: Key | None, state: RouterState, watch: Watch) -> None:
         self._key = key
         self._address = address
@@ -88,9 +91,11 @@ class WorkerSockets:
             raise
 
     def send(self, worker: WorkerKey, kind: MessageType, payload: bytes) -> bool:
+        """Sends to a worker without waiting, and returns whether that was possible."""
         return sockets.try_send(self._pairs[worker.pair].input, worker.identity, kind, payload)
 
     def close(self) -> None:
+        """Closes the handshake socket and every pair."""
         sockets.close(self._handshake, self._address)
         for pair in self._pairs:
             pair.close()
@@ -168,7 +173,7 @@ class WorkerSockets:
 
 
 def _reachable(address: str, hello: zmq.Frame) -> str:
-    """Replace a wildcard host with the one at which this engine has just reached us."""
+    """Replaces a wildcard host with the one at which this engine has just reached us."""
     if addresses.is_wildcard(address):
         family = system_socket.AF_INET6
         with (

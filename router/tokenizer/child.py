@@ -1,7 +1,7 @@
 """A tokenizer process. The first message on its pipe is the source.
 
-Each later one is a prompt with the chat template. It answers with the result, or with a
-string that says what was wrong.
+Each later one is a prompt with the chat template. It answers with the packed token ids in a tuple
+of one, or with a string that says what was wrong.
 """
 
 import sys
@@ -14,6 +14,7 @@ from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.errors import TokenloomError
 from tokenloom.router.tokenizer.encoder import PromptEncoder
 from tokenloom.runtime.children import exit_with_parent
+from tokenloom.runtime.prefix_tree import pack
 
 _decode_source = Decoder[TokenizerSource](TokenizerSource)
 _Job = tuple[TextPrompt | ChatPrompt, str | None]
@@ -31,7 +32,7 @@ def _serve(pipe: Connection) -> None:
     pipe.send_bytes(encode(tokenizer.vocabulary()))
     while True:
         try:
-            reply: list[int] | str = encoder.encode(*_decode_job(pipe.recv_bytes()))
+            reply: tuple[bytes] | str = (pack(encoder.encode(*_decode_job(pipe.recv_bytes()))),)
         except TokenloomError as error:
             reply = str(error)
         except RecursionError:

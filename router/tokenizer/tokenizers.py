@@ -18,16 +18,20 @@ _LONG_PROMPT_BYTES = 16 << 10
 _LOAD_SECONDS = 120.0
 
 _decode_vocabulary = Decoder[Vocabulary | str](Vocabulary | str)
-_decode_ids = Decoder[list[int] | str](list[int] | str)
+_decode_ids = Decoder[tuple[bytes] | str](tuple[bytes] | str)
 
 
 class Loaded(NamedTuple):
+    """The outcome of loading a tokenizer."""
+
     result: Vocabulary | str  # a string says what went wrong
 
 
 class Encoded(NamedTuple):
+    """The outcome of a job: packed token ids, or a string that says what went wrong."""
+
     job: int
-    result: list[int] | str
+    result: bytes | str
 
 
 class _ChildFailed(Exception):
@@ -108,12 +112,13 @@ class _Feeder(threading.Thread):
                 job, prompt = self._jobs.popitem(last=False)
             self._owner.post(Encoded(job, self._encode(prompt)))
 
-    def _encode(self, prompt: bytes) -> list[int] | str:
+    def _encode(self, prompt: bytes) -> bytes | str:
         try:
             process = self._process
             if process is None or not process.is_alive:
                 process, _ = self._start()
-            return _decode_ids(process.ask(prompt, limits.TOKENIZE_SECONDS))
+            reply = _decode_ids(process.ask(prompt, limits.TOKENIZE_SECONDS))
+            return reply if isinstance(reply, str) else reply[0]
         except _ChildFailed as error:
             return f"{error} on this prompt; shorten any very long run of one character"
 
@@ -131,7 +136,10 @@ class _Feeder(threading.Thread):
 
 
 class Tokenizers:
-    """Long prompts have a process of their own, started on first use, so short ones never wait."""
+    """Tokenizes one model's prompts in other processes.
+
+    Long prompts have a process of their own, started on first use, so short ones never wait.
+    """
 
     def __init__(self, source: TokenizerSource, wake: Wake) -> None:
         self._wake = wake
@@ -143,22 +151,27 @@ class Tokenizers:
         self._long.start()
 
     def submit(self, job: int, prompt: TextPrompt | ChatPrompt, template: str | None) -> None:
+        """Queues a prompt. Its `Encoded` will be among the `results`."""
         encoded = encode((prompt, template))
         is_long = len(encoded) - len((template or "").encode()) > _LONG_PROMPT_BYTES
         (self._long if is_long else self._short).put(job, encoded)
 
     def cancel(self, job: int) -> None:
+        """Drops a job, unless it has begun."""
         self._short.cancel(job)
         self._long.cancel(job)
 
     def post(self, result: Loaded | Encoded) -> None:
+        """Adds a result from another thread, and wakes the router."""
         self._results.append(result)
         self._wake.signal()
 
     def results(self) -> Iterator[Loaded | Encoded]:
+        """Yields the results that have come, each once."""
         while self._results:
             yield self._results.popleft()
 
     def close(self) -> None:
+        """Stops both processes."""
         self._short.close()
         self._long.close()

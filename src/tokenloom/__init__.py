@@ -13,12 +13,28 @@ from tokenloom.protocol.errors import (
 )
 from tokenloom.protocol.model_info import ModelInfo
 from tokenloom.protocol.status import ClusterStatus, ModelStatus, WorkerStatus
+from tokenloom.router.chat.events import (
+    ChatEnd,
+    ChatEvent,
+    ChatProgress,
+    ChatStart,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallDelta,
+    ToolCallStart,
+)
 from tokenloom.router.client.asynchronous import RouterClient, Tokenized
 from tokenloom.router.client.blocking import BlockingRouterClient
+from tokenloom.router.client.chat_reply import ChatReply, ToolCall
 from tokenloom.router.client.completion import Completion
 
 __all__ = [
     "BlockingRouterClient",
+    "ChatEnd",
+    "ChatEvent",
+    "ChatProgress",
+    "ChatReply",
+    "ChatStart",
     "Chunk",
     "ClusterStatus",
     "Completion",
@@ -29,11 +45,16 @@ __all__ = [
     "ModelStatus",
     "Origin",
     "Overloaded",
+    "ReasoningDelta",
     "RequestFailed",
     "RouterClient",
     "RouterUnavailable",
+    "TextDelta",
     "Tokenized",
     "TokenloomError",
+    "ToolCall",
+    "ToolCallDelta",
+    "ToolCallStart",
     "UnknownModel",
     "WorkerStatus",
 ]

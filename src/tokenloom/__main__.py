@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m tokenloom`."""
+
 from tokenloom.cli import main
 
 main()

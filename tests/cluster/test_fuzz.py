@@ -13,6 +13,7 @@ from msgspec.msgpack import decode, encode
 from tests.support.driver import generate_message
 from tests.support.mutations import mutated
 from tests.support.plain_wire import PlainEngine, PlainFrontend
+from tests.support.tools import QUESTION, TOOLS
 from tokenloom import BlockingRouterClient, TokenloomError
 from tokenloom.protocol import client_wire, detokenizer_wire
 from tokenloom.protocol.engine.handshake import ReadyResponse, WorkerFacts
@@ -77,6 +78,7 @@ def test_the_routers_client_socket(cluster, tiny_model, context, rng):
         client_wire.TextPrompt("Hi"),
         client_wire.TokenPrompt([1, 2]),
         client_wire.ChatPrompt([{"role": "user", "content": "Hi"}]),
+        client_wire.Chat(client_wire.ChatPrompt([QUESTION], TOOLS), True, "weather"),
     ]
     peer = context.socket(zmq.DEALER)
     peer.connect(cluster.listen)

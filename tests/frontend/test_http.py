@@ -52,6 +52,7 @@ def error_of(response, status):
         (TEXT, {"prompt": "a", "max_tokens": -1}, "max_tokens must be at least 0"),
         (TEXT, {"prompt": "a", "temperature": "hot"}, "temperature"),
         (TEXT, {"prompt": ["a"] * 9, "n": 128}, "the limit is 1024"),
+        (TEXT, {"prompt": "a", "tenant": "another"}, "unknown field `tenant`"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text parts"),
         (CHAT, {"messages": [QUESTION], "top_logprobs": 2}, "logprobs"),
@@ -156,6 +157,18 @@ def test_keys_and_origins(cluster, tiny_model):
     assert "--allow-origin" in error_of(other, 403)
     commands = [child.cmdline() for child in psutil.Process(supervisor.pid).children()]
     assert "secret" not in f"{commands} {cluster.log}"
+
+
+def test_each_key_takes_its_turn(cluster, tiny_model):
+    flags = ("--api-key=busy-key,modest-key", "--threads=1", "--max-seqs=2", "--kv-tokens=8192")
+    cluster.serve(tiny_model, *flags, http=True)
+    cluster.ready()
+    cluster.wait_for_http()
+    asked = {"model": "tiny", "prompt": "Hi", "extra_body": {"ignore_eos": True}}
+    busy, modest = (cluster.openai(key).completions for key in ("busy-key", "modest-key"))
+    with busy.create(n=64, max_tokens=1000, stream=True, **asked):
+        assert modest.create(max_tokens=1, **asked).usage.completion_tokens == 1
+        assert cluster.client.status().queued_requests  # so it did not wait behind them
 
 
 def test_overload_and_absence(cluster, tiny_model):

@@ -16,7 +16,7 @@ from tokenloom.cli.flags import DEFAULT_MODEL
 from tokenloom.launch import worker_plans
 from tokenloom.models.llama.header import TensorInfo
 from tokenloom.models.resolve import resolve_model
-from tokenloom.protocol.engine.requests import SamplingParams
+from tokenloom.protocol.options import GenerationOptions
 from tokenloom.worker.backend import Batch
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.kernels import self_check
@@ -129,7 +129,7 @@ def test_the_scheduler_is_told_whose_attention_runs(models, settings, is_ours):
 def test_a_wide_batch_on_several_threads_gives_the_numpy_samplers_tokens():
     rows = (np.random.RandomState(0).randn(24, 150_001) * 3).astype(np.float32)
     modes = [{"temperature": 0}, {"top_k": 40, "top_p": 0.95}, {"top_p": 0.9}, {"min_p": 0.01}]
-    draws = [Draw(row, SamplingParams(**m), n, n) for n, row in enumerate(rows) for m in modes]
+    draws = [Draw(row, GenerationOptions(**m), n, n) for n, row in enumerate(rows) for m in modes]
     native = NativeSampler(rows.shape[1], load_kernels().extension.library, threads=3)
     assert native.sample_batch(draws) == Sampler(rows.shape[1]).sample_batch(draws)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.worker.test_sampling import MODES
-from tokenloom.protocol.engine.requests import SamplingParams
+from tokenloom.protocol.options import GenerationOptions
 from tokenloom.worker.sampling.noise import make_tickets
 from tokenloom.worker.sampling.sampler import Draw, Sampler
 
@@ -15,7 +15,7 @@ EXTREMES += [{"top_k": 256}, {"top_k": 257}, {"top_k": 2**64 - 1}, {"temperature
 def assert_same_tokens(host, rows):
     size = len(rows[0])
     draws = [
-        Draw(row, SamplingParams(**mode), seed, position)
+        Draw(row, GenerationOptions(**mode), seed, position)
         for position, row in enumerate(rows)
         for mode in (*MODES, *EXTREMES)
         for seed in (7, -1)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import openai
@@ -19,6 +20,7 @@ from tests.released import FOLDER, RELEASES
 from tests.released.source import export
 from tests.support.processes import Cluster
 from tests.support.tools import CITIES, HISTORY, TOOLS, WEATHER
+from tokenloom import ChatProgress, InvalidRequest, TextDelta
 
 SEEDED = {"seed": 3, "ignore_eos": True}
 
@@ -34,7 +36,10 @@ def mixed(request, tmp_path_factory, tiny_model):
         routers = {version: cleanup.enter_context(Cluster()) for version in versions}
         for (version, cluster), other in zip(routers.items(), reversed(versions), strict=True):
             addresses = ("--listen", cluster.listen, "--handshake", cluster.handshake)
-            cluster.start("router", *addresses, "--no-detokenizer", variables=versions[version])
+            cluster.start_router = partial(
+                cluster.start, "router", *addresses, "--no-detokenizer", variables=versions[version]
+            )
+            cluster.router_process = cluster.start_router()
             for command in (["detokenizer"], ["frontend", "--port", cluster.port]):
                 cluster.start(*command, "--router", cluster.listen, variables=versions[other])
 
@@ -107,6 +112,37 @@ def test_a_frontend_gives_the_same_replies_from_a_router_of_the_other_version(mi
 
     old, new = map(replies, mixed.routers.values())
     assert old == new and old[0] in CITIES and old[1][0] == "context_length_exceeded"
+
+
+def test_todays_chat_is_the_same_from_either_router(mixed):
+    def outcomes(cluster):
+        called = cluster.client.chat(HISTORY, tools=TOOLS, tool_choice=WEATHER, seed=1)
+        typed = cluster.client.chat(HISTORY, schema=bool, n=2, seed=1)
+        refusals = []
+        for bad in ({"max_new_tokens": 100_000}, {"regex": "("}, {"stop_token_ids": [10**6]}):
+            with pytest.raises(InvalidRequest) as refusal:
+                cluster.client.chat(HISTORY, **bad)
+            refusals.append(str(refusal.value))
+        return called.tool_calls[0][1:], [each.parsed for each in typed.choices], refusals
+
+    old, new = map(outcomes, mixed.routers.values())
+    assert old == new and old[0][0] == "weather"
+
+
+@pytest.mark.parametrize("router", ["old", "new"])
+def test_todays_chat_outlives_either_router(mixed, router):
+    cluster = mixed.routers[router]
+    options = {"max_new_tokens": 3000, "logit_bias": dict.fromkeys(b"abc", 100), **SEEDED}
+    expected = cluster.client.chat(HISTORY, top_k=3, **options).text
+    stream = cluster.client.stream_chat(HISTORY, top_k=3, **options)
+    events = [next(stream), next(stream)]
+    cluster.router_process.kill()
+    cluster.router_process.wait()
+    cluster.router_process = cluster.start_router()
+    events += stream
+    assert "".join(event.text for event in events if isinstance(event, TextDelta)) == expected
+    assert sum(bool(e.chunk.origin) for e in events if isinstance(e, ChatProgress)) == 2
+    cluster.ready(workers=2)
 
 
 @pytest.mark.parametrize("victim", ["old", "new"])

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenloom.frontend.openai.answer_reader import AnswerReader
+from tokenloom.router.chat.reader import AnswerReader
 
 TRICKY = '{"a": "}\\"</tool_call>", "b": {"c": [1]}}'
 F, G = [("call", "f"), ("arguments", TRICKY)], [("call", "g"), ("arguments", "{}")]

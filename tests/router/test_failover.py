@@ -7,7 +7,7 @@ from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import Cancel, Drain, Failure
 from tokenloom.protocol.detokenizer_wire import DetokenizerHello
 from tokenloom.protocol.errors import MalformedFrame
-from tokenloom.router.records import WorkerKey
+from tokenloom.router.records.workers import WorkerKey
 
 
 def cluster(workers):
@@ -15,6 +15,11 @@ def cluster(workers):
     for index in range(workers):
         world.join_ours(index)
     return world
+
+
+def only_request(world):
+    (request,) = world.state.dispatcher.requests.values()
+    return request
 
 
 def only_attempt(world):
@@ -91,7 +96,7 @@ def test_workers_that_went_together_are_one_loss(how):
     world.silent = {1, 2}
     world.lose(0)
     for _ in range(2):
-        (index,) = [key.pair for key, each in world.state.models.workers.items() if each.requests]
+        index = only_request(world).state.worker.key.pair
         world.report(index)  # sent before it went, and read late
         assert not world.running
         world.lose(index) if how == "lost" else world.wait(limits.STUCK_SECONDS + 1)
@@ -103,12 +108,12 @@ def test_workers_that_went_together_are_one_loss(how):
     world.assert_nothing_is_left()
 
 
-def test_a_roll_call_that_is_answered_twice_or_too_late_sends_nothing():
+def test_a_liveness_check_that_is_answered_twice_or_too_late_sends_nothing():
     world = cluster(2)
     world.silent = {1}
     world.ask(0)
     world.lose(0)
-    (rid,) = world.state.models.workers[WorkerKey(1, b"")].requests
+    rid = only_request(world).rid
     world.report(1, liveness_checks=[rid])
     sent = only_attempt(world)[1]
     world.report(1, liveness_checks=[rid])

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.tools import HISTORY, QUESTION, TOOLS
 from tokenloom import InvalidRequest
-from tokenloom.frontend.openai.answer_reader import AnswerReader, Span
+from tokenloom.router.chat.reader import AnswerReader, Part
 from tokenloom.router.tokenizer.messages import normalise
 from tokenloom.router.tokenizer.template import ChatTemplate
 from tokenloom.router.tokenizer.tools import tool_format
@@ -39,7 +39,7 @@ def test_we_read_a_call_as_the_template_writes_it(templates, name):
     written = text.split(turn)[1]
     spans = AnswerReader(style or "hermes", ["weather"]).feed(written, is_last=True)
     calls = [span for span in spans if span.kind != "content"]
-    assert calls == [Span("call", "weather"), Span("arguments", '{"city": "Paris"}')]
+    assert calls == [Part("call", "weather"), Part("arguments", '{"city": "Paris"}')]
 
 
 @pytest.mark.parametrize("name", FAMILIES)

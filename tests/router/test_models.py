@@ -7,6 +7,7 @@ from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import Describe, TextPrompt, Tokenize
 from tokenloom.protocol.detokenizer_wire import DetokenizerHello, Vocabulary
 from tokenloom.protocol.engine.handshake import WorkerFacts
+from tokenloom.runtime.prefix_tree import pack
 
 
 def join(world, index, name, **facts):
@@ -118,7 +119,7 @@ def test_the_newest_workers_template_counts_and_changes_the_fingerprint(world):
     join(world, 2, "a", chat_template="tools [TOOL_CALLS]")
     world.tell(Describe(1, "a"))
     world.tell(Tokenize(2, TextPrompt("x"), "a"))
-    world.state.prompt_encoded(world.jobs.popitem()[0], [2])
+    world.state.prompt_encoded(world.jobs.popitem()[0], pack([2]))
     world.settle()
     before, after, tokens = world.replies[b"client"]
     assert (before.info.tool_format, after.info.tool_format) == ("hermes", "mistral")

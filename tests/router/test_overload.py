@@ -77,3 +77,22 @@ def test_limits_are_checked_before_the_prompt_is_tokenized():
         world = World()
         world.ask(0, "costly", fields=fields, **sampling)
         assert world.failure.startswith("InvalidRequest") and not world.jobs
+
+
+def test_tenants_on_one_connection_take_turns():
+    world = World()
+    for call_id in range(16):
+        world.ask(call_id, [2], fields={"tenant": "busy"})
+    world.ask(16, [3], fields={"tenant": "modest"})
+    world.emit([2], LENGTH)
+    assert first_tokens(world)[-1] == 3
+
+
+def test_a_tenant_has_one_share_over_all_its_connections():
+    world = World(max_requests=100)
+    for number in range(75):
+        world.ask(0, peer=b"%d" % number, fields={"tenant": "busy"})
+    world.ask(0, fields={"tenant": "busy"})
+    world.ask(1, fields={"tenant": "modest"})
+    assert "this tenant has its share" in world.failure
+    assert world.state.status().open_requests == 76

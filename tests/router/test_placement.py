@@ -5,9 +5,11 @@ import pytest
 from tests.support.router_world import LENGTH, World
 from tokenloom.protocol import limits
 from tokenloom.protocol.engine.reports import Speed, Stored, Totals, WorkerReport, cache_namespace
-from tokenloom.router.records import WorkerKey
+from tokenloom.protocol.options import GenerationOptions
+from tokenloom.router.records.workers import WorkerKey
 from tokenloom.runtime.prefix_tree import pack
 
+PLAIN = cache_namespace(GenerationOptions())
 CHAT, OTHER = [2, 3] * 500, [3, 4] * 500
 
 
@@ -19,9 +21,7 @@ def cluster(workers, **options):
 
 
 def report(world, index, stored=(), evicted=(), speed=None, out_of_kv=False, start=0):
-    entries = [
-        Stored(n, cache_namespace(None), pack(tokens), start) for n, tokens in enumerate(stored)
-    ]
+    entries = [Stored(n, PLAIN, pack(tokens), start) for n, tokens in enumerate(stored)]
     message = WorkerReport(0, entries, list(evicted), speed or Speed(), Totals(), out_of_kv)
     world.state.worker_report(WorkerKey(index, b""), message)
 

@@ -12,7 +12,7 @@ from tokenloom.protocol.client_wire import (
 )
 from tokenloom.protocol.engine.handshake import WorkerFacts
 from tokenloom.protocol.engine.outputs import FinishDetails
-from tokenloom.router.records import WorkerKey
+from tokenloom.router.records.workers import WorkerKey
 
 
 def test_a_burst_is_spread_and_the_rest_waits_for_whoever_frees_up():

@@ -42,20 +42,20 @@ def new_engine():
     return Engine(stepper, RequestFactory(TOKENIZER, KV_TOKENS, 0), events), memory
 
 
-def expected_answer(prompt, sampling, index):
+def expected_answer(prompt, options, index):
     """Its tokens and text, worked out with no engine, cache or decoder."""
     digest, tokens, text = 0, [], ""
     for token in prompt:
         digest = zlib.crc32(bytes([token]), digest)
-    while len(tokens) < sampling.max_new_tokens:
+    while len(tokens) < options.max_new_tokens:
         token = _SAMPLER.sample(
-            _LOGITS[digest % len(_LOGITS)], sampling, sampling.seed + index, len(tokens)
+            _LOGITS[digest % len(_LOGITS)], options, options.seed + index, len(tokens)
         )
         tokens.append(token)
         if token in TOKENIZER.end_ids:
             break
         text += TOKENIZER.letters[token]
-        if stop := next((stop for stop in sampling.stop_strings if text.endswith(stop)), None):
+        if stop := next((stop for stop in options.stop or () if text.endswith(stop)), None):
             return tokens, text.removesuffix(stop)
         digest = zlib.crc32(bytes([token]), digest)
     return tokens, text

@@ -8,7 +8,7 @@ from tests.simulation.network import End, Process, connect
 from tests.support.fake_engine import TOKENIZER
 from tokenloom.models.tokenizer import vocabulary_hash
 from tokenloom.protocol import limits
-from tokenloom.protocol.client_wire import FromClient, ToClient
+from tokenloom.protocol.client_wire import FromClient, TextPrompt, ToClient
 from tokenloom.protocol.codec import Decoder, decode_output, encode
 from tokenloom.protocol.detokenizer_wire import (
     DetokenizerHello,
@@ -21,7 +21,8 @@ from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.router.client.calls import Calls
 from tokenloom.router.core.state import RouterState
 from tokenloom.router.detokenizer.state import DetokenizerState
-from tokenloom.router.records import WorkerKey
+from tokenloom.router.records.workers import WorkerKey
+from tokenloom.runtime.prefix_tree import pack
 from tokenloom.worker.connection.handler import MessageHandler
 
 _VOCABULARY = Vocabulary(TOKENIZER.pieces, TOKENIZER.control_ids, TOKENIZER.end_ids, False)
@@ -92,8 +93,9 @@ class Router(Process):
         def done():
             if job in self._jobs:
                 self._jobs.remove(job)
-                self._awake().prompt_encoded(job, TOKENIZER.encode(prompt.text))
+                self._awake().prompt_encoded(job, pack(TOKENIZER.encode(text)))
 
+        text = prompt.text if isinstance(prompt, TextPrompt) else prompt.messages[0]["content"]
         self._jobs.add(job)
         self.later(self.clock.rng.random() * 0.05, done)
 
@@ -101,7 +103,7 @@ class Router(Process):
         self._jobs.remove(job)
 
     def _awake(self):
-        self.state.now += min(self.clock.now - self._last, 1)
+        self.state.advance(min(self.clock.now - self._last, 1))
         self._last = self.clock.now
         return self.state
 

@@ -7,9 +7,9 @@ import pytest
 
 from tests.simulation.world import World
 from tokenloom.router.client.calls import Calls
-from tokenloom.router.core import messages
+from tokenloom.router.core import detokenizer_pool
 from tokenloom.router.core.detokenizer_pool import DetokenizerPool
-from tokenloom.router.records import Request
+from tokenloom.router.records.requests import Request
 from tokenloom.worker.engine.engine import Engine
 from tokenloom.worker.scheduling.scheduler import Scheduler
 
@@ -39,23 +39,31 @@ def test_a_seed_replays_exactly():
 
 
 def same_id_for_each_attempt(patch):
-    start_again = Request.start_again
+    begin_attempt = Request.begin_attempt
 
-    def planted(request, now):
-        rid = request.rid
-        start_again(request, now)
-        request.rid = rid
+    def planted(request):
+        rid = getattr(request, "rid", None)
+        begin_attempt(request)
+        request.rid = rid or request.rid
 
-    patch.setattr(Request, "start_again", planted)
+    patch.setattr(Request, "begin_attempt", planted)
 
 
 def continuation_without_the_prompts_length(patch):
-    patch.setattr(messages, "_carry_on", lambda *_: None)
+    for_worker = Request.for_worker
+
+    def planted(request, worker):
+        asked = for_worker(request, worker)
+        return asked._replace(prompt_length=len(asked.tokens))
+
+    patch.setattr(Request, "for_worker", planted)
 
 
 def decoders_not_rebuilt(patch):
-    opening = messages.for_detokenizer
-    patch.setattr(messages, "for_detokenizer", lambda request, _: opening(request, []))
+    opening = detokenizer_pool._opening
+    patch.setattr(
+        detokenizer_pool, "_opening", lambda request, _, origin: opening(request, [], origin)
+    )
 
 
 def frames_in_flight_forgotten(patch):

@@ -7,10 +7,17 @@ from tests.simulation.model import expected_answer
 from tests.simulation.network import Clock
 from tests.simulation.nodes import Client, Detokenizer, Router, Worker
 from tests.support.fake_engine import TOKENIZER
-from tokenloom.protocol.client_wire import Chunk, Generate, TextPrompt, TokenPrompt
-from tokenloom.protocol.codec import encode
-from tokenloom.protocol.engine.requests import SamplingParams
+from tokenloom.protocol.client_wire import (
+    Accepted,
+    Chat,
+    ChatPrompt,
+    Chunk,
+    Generate,
+    TextPrompt,
+    TokenPrompt,
+)
 from tokenloom.protocol.errors import DeadlineExceeded
+from tokenloom.protocol.options import CallOptions, GenerationOptions
 
 _OPENINGS = ["", "you are a helpful model ", "answer briefly "]
 _SETTLING_SECONDS, _HANG_SECONDS = 30, 300
@@ -55,10 +62,11 @@ class World:
         if self._unasked:
             self.clock.after(rng.expovariate(1 / self._arrival_seconds), self._ask)
         text = rng.choice(_OPENINGS) + "".join(rng.choices("abc", k=rng.randint(1, 4)))
-        prompt = TextPrompt(text) if rng.random() < 0.3 else TokenPrompt(TOKENIZER.encode(text))
+        ids, chat = TOKENIZER.encode(text), Chat(ChatPrompt([{"role": "user", "content": text}]))
+        (prompt,) = rng.choices([TokenPrompt(ids), TextPrompt(text), chat], [4, 1, 1])
         # Each of these first letters is held back, until the next shows whether it is a stop.
         stops = [a + rng.choice("abcdef") for a in "abcdefghijkl"] if rng.random() < 0.3 else None
-        sampling = SamplingParams(
+        options = GenerationOptions(
             max_new_tokens=rng.randint(1, self._longest_answer),
             stop=stops,
             top_k=rng.choice([1, 1, 1, 5]),
@@ -66,29 +74,33 @@ class World:
             n=2 if rng.random() < 0.1 else 1,
         )
         client = rng.choice(self.clients)
-        call = Generate(client.calls.next_id(), prompt, sampling, priority=rng.choice([0, 0, 1]))
-        call.deadline = 1.0 if rng.random() < 0.05 else None
-        inbox = client.calls.start(call, encode(call))
+        call = CallOptions(
+            tenant=rng.choice(["", "", "a", "b"]),
+            priority=rng.choice([0, 0, 1]),
+            deadline=1.0 if rng.random() < 0.05 else None,
+        )
+        inbox = client.calls.start(Generate.of(0, prompt, call, options))
         self._open[inbox] = client
-        self._await_ending(inbox, call, TOKENIZER.encode(text))
+        self._await_ending(inbox, call, options, ids)
         if rng.random() < 0.05:
             self.clock.after(rng.random(), self._cancel, inbox)
 
-    def _await_ending(self, inbox, call, prompt):
+    def _await_ending(self, inbox, call, options, prompt):
         def on_reply():
             inbox.on_reply = on_reply
             assert inbox in self._open, "a reply came after the end"
             if not inbox.answers:
                 del self._open[inbox]
                 self._last_ending = self.clock.now
-                self.tally[self._judge(call, prompt, list(inbox.replies))] += 1
+                replies = [each for each in inbox.replies if not isinstance(each, Accepted)]
+                self.tally[self._judge(call, options, prompt, replies)] += 1
 
         inbox.on_reply = on_reply
 
-    def _judge(self, call, prompt, replies):
+    def _judge(self, call, options, prompt, replies):
         error = None if isinstance(replies[-1], Chunk) else replies.pop()
-        for index in range(call.sampling.n):
-            tokens, text = expected_answer(prompt, call.sampling, index)
+        for index in range(options.n):
+            tokens, text = expected_answer(prompt, options, index)
             chunks = [chunk for chunk in replies if chunk.index == index]
             got = [token for chunk in chunks for token in chunk.token_ids]
             said = "".join(chunk.text for chunk in chunks)
@@ -158,7 +170,9 @@ class World:
                 "somebody never rejoined"
             )
             assert not (status.open_requests or status.queued_requests), "a call leaked"
-            assert not (state.dispatcher.requests or state.detokenizers.orphans), "a journal leaked"
+            assert not (state.dispatcher.requests or state.detokenizers.backlogs), (
+                "a journal leaked"
+            )
             assert not any(w.requests or w.is_stalled for w in status.workers), "a slot leaked"
             for each in state.detokenizers.members.values():
                 assert not (each.streams or each.unanswered), "a frame leaked"

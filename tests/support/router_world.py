@@ -23,7 +23,7 @@ from tokenloom.protocol.engine.reports import Speed, Totals, WorkerReport
 from tokenloom.protocol.engine.requests import MessageType, SamplingParams
 from tokenloom.router.core.state import RouterState
 from tokenloom.router.detokenizer.state import DetokenizerState
-from tokenloom.router.records import WorkerKey
+from tokenloom.router.records.workers import WorkerKey
 
 VOCABULARY = Vocabulary(
     [b"<s>", b"</s>", b" Good", b" morning", b"["], [0, 1], [1], adds_space=True
@@ -120,12 +120,13 @@ class World:
         self.settle()
 
     def wait(self, seconds):
-        self.state.now += seconds
+        self.state.advance(seconds)
         self.state.tick()
         self.settle()
 
-    def join_ours(self, index, max_model_len=10_000):
-        self.join(index, max_model_len, tokenloom=WorkerFacts(vocabulary_hash=self.vocabulary_hash))
+    def join_ours(self, index, max_model_len=10_000, **facts):
+        facts = WorkerFacts(vocabulary_hash=self.vocabulary_hash, **facts)
+        self.join(index, max_model_len, tokenloom=facts)
 
     @property
     def text(self):

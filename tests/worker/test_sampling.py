@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenloom.protocol.engine.requests import SamplingParams
-from tokenloom.worker.sampling.adjustments import Adjustments
+from tokenloom.protocol.options import GenerationOptions
 from tokenloom.worker.sampling.sampler import NoTokenAllowed, Sampler, top_ids
+from tokenloom.worker.sampling.stages import Setup, make_stages
 
 SIZE = 3001
 SAMPLER = Sampler(SIZE)
@@ -41,7 +41,7 @@ def draws(params, count, logits=LOGITS, seed=7):
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
 def test_draws_follow_the_distribution_that_sorting_gives(mode):
-    params = SamplingParams(**mode)
+    params = GenerationOptions(**mode)
     count = 4000
     expected = by_sorting(params) * count
     observed = np.bincount(draws(params, count), minlength=SIZE)
@@ -55,7 +55,7 @@ def test_draws_follow_the_distribution_that_sorting_gives(mode):
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
 def test_a_draw_depends_on_seed_and_position_and_not_on_rounding(mode):
-    params = SamplingParams(**mode)
+    params = GenerationOptions(**mode)
     rounded = LOGITS + np.random.RandomState(2).randn(SIZE).astype(np.float32) * 1e-5
     first = draws(params, 200)
     assert draws(params, 200, rounded) == first != draws(params, 200, seed=8)
@@ -68,12 +68,12 @@ def test_a_draw_depends_on_seed_and_position_and_not_on_rounding(mode):
     ids=str,
 )
 def test_extremes_are_greedy(mode):
-    assert set(draws(SamplingParams(**mode), 20)) == {LOGITS.argmax()}
+    assert set(draws(GenerationOptions(**mode), 20)) == {LOGITS.argmax()}
 
 
 @pytest.mark.parametrize("mode", [*MODES, {"temperature": 0}], ids=str)
 def test_banned_tokens_are_never_drawn_and_broken_logits_are_an_error(mode):
-    params = SamplingParams(**mode)
+    params = GenerationOptions(**mode)
     logits = np.full(SIZE, -np.inf, np.float32)
     with pytest.raises(NoTokenAllowed):
         draws(params, 1, logits)
@@ -94,11 +94,11 @@ def test_top_ids_agree_with_sorting(size, k, levels, seed):
 
 
 def adjusted(generated, **mode):
-    adjustments = Adjustments(SamplingParams(**mode), prompt=[0, 1, 1], stop_ids=[4])
-    for token in generated:
-        adjustments.record(token)
     logits = np.array([2, -2, 4, 4, 1] + [0] * 200, np.float32)
-    adjustments.apply(logits)
+    for stage in make_stages(Setup(GenerationOptions(**mode), prompt=[0, 1, 1], stop_ids=[4])):
+        for token in generated:
+            stage.record(token)
+        stage.apply(logits)
     return logits.tolist()
 
 

@@ -29,6 +29,8 @@ class Gateway:
 
 
 class Engine:
+    """Runs the requests of all a worker's gateways, and gathers each one's frames and reports."""
+
     def __init__(self, stepper: Stepper, factory: RequestFactory, events: CacheEvents) -> None:
         self.stepper = stepper
         self.starts_requests = True
@@ -43,27 +45,33 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
+        """Whether a step would do anything."""
         return self.decodes and self._scheduler.has_work
 
     @property
     def awaits_grammar(self) -> bool:
+        """Whether a request will start as soon as its grammar has compiled."""
         return self.starts_requests and bool(self._unstarted)
 
     @property
     def is_drained(self) -> bool:
+        """Whether no request that has started is left."""
         return not self._scheduler.has_work
 
     def attach(self, takes_reports: bool) -> Gateway:
+        """Adds a gateway. Only our own router takes reports."""
         self._gateways.append(Gateway(self._events.subscribe() if takes_reports else None))
         return self._gateways[-1]
 
     def detach(self, gateway: Gateway) -> None:
+        """Removes a gateway, and aborts its requests."""
         self.abort(gateway, list(gateway.requests))
         self._gateways.remove(gateway)
         if gateway.subscription is not None:
             self._events.unsubscribe(gateway.subscription)
 
     def add(self, gateway: Gateway, rid: str, message: TokenizedGenerateReqInput) -> None:
+        """Takes a new request, or puts the reason why not in the gateway's next frame."""
         try:
             if rid in gateway.requests:
                 raise InvalidRequest("duplicate id: a request with this rid is running")
@@ -76,24 +84,29 @@ class Engine:
             gateway.frame.add_row(rid, [], FinishDetails.of_error(error), len(message.input_ids))
 
     def abort(self, gateway: Gateway, rids: list[str]) -> None:
+        """Ends those of a gateway's requests that have these ids."""
         for rid in rids:
             if request := gateway.requests.get(rid):
                 self._abort(request, "aborted by the gateway")
 
     def abort_all(self, reason: str) -> None:
+        """Ends every request of every gateway."""
         for request in list(self._owners):
             self._abort(request, reason)
 
     def flush_caches(self) -> None:
+        """Empties the prefix cache and forgets the compiled grammars."""
         self._factory.grammars.clear()
         self._scheduler.release_finished()
         self._scheduler.cache.clear()
 
     def close(self) -> None:
+        """Closes the prefix cache, which saves what it is to keep."""
         self._scheduler.release_finished()
         self._scheduler.cache.close()
 
     def step(self) -> None:
+        """Starts the requests that are ready, and runs one step."""
         if self._unstarted and self.starts_requests:
             self._start_requests()
         if self.decodes:
@@ -103,7 +116,10 @@ class Engine:
                 self._note_progress(request)
 
     def take_report(self, gateway: Gateway, force: bool = False) -> WorkerReport | None:
-        """One follows every ending, and every change in the cache or in the room that we have."""
+        """Returns a report, if one is due.
+
+        One follows every ending, and every change in the cache or in the room that we have.
+        """
         if gateway.subscription is None:
             return None
         slots, others = self._scheduler.slots, len(self._owners) - len(gateway.requests)
@@ -118,7 +134,7 @@ class Engine:
     def take_frame(
         self, gateway: Gateway, only_if_urgent: bool = False
     ) -> BatchTokenIDOutSlim | None:
-        """All that has happened since the last frame, if anything has.
+        """Returns all that has happened since the last frame, if anything has.
 
         Urgent are an ending, a first token, and the tokens of a request with a `stream_interval`.
         """
@@ -140,6 +156,7 @@ class Engine:
         return frame
 
     def counters(self) -> dict[str, Any]:
+        """Returns the load and the totals, as the `get_internal_state` call gives them."""
         scheduler = self._scheduler
         return {
             "num_running": len(scheduler.running),

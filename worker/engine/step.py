@@ -21,6 +21,8 @@ _LONG_STEP_SECONDS = 3.0
 
 
 class Stepper:
+    """Carries out the scheduler's plan on the model, one step at a time."""
+
     def __init__(
         self,
         backend: Backend,
@@ -46,7 +48,10 @@ class Stepper:
         self._device_sampler = device_sampler
 
     def step(self) -> list[Request]:
-        """The requests that took part. Those that have finished are no longer running."""
+        """Runs a step, and returns the requests that took part.
+
+        Those that have finished are no longer running.
+        """
         spans = self.scheduler.schedule(self.costs.chunking())
         if not spans:
             return []
@@ -61,7 +66,7 @@ class Stepper:
         prompt_rows = 0
 
         def meanwhile() -> None:
-            """All that needs no logits, so that a GPU does not wait for it."""
+            """Does all that needs no logits, so that a GPU does not wait for it."""
             nonlocal prompt_rows
             self.scheduler.release_finished()
             if self.while_computing:
@@ -119,7 +124,7 @@ def _batch(spans: list[Span[Request]], drafts: Drafts) -> Batch:
 
 
 def _prompt_rows(spans: list[Span[Request]]) -> int:
-    """How many rows are of prompts, or of preempted requests catching up."""
+    """Counts the rows of prompts, and of preempted requests that are catching up."""
     return sum([b - a for each, a, b, _ in spans if b - a > 1 or b <= each.prompt_length])
 
 

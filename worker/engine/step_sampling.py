@@ -41,6 +41,7 @@ class StepSampling:
         self._others: list[_Part] = []
 
     def prepare(self) -> None:
+        """Plans each request's draws, which needs no logits."""
         draws: list[PlannedDraw] = []
         end = 0
         for request, _, last, outputs in self._spans:
@@ -66,6 +67,7 @@ class StepSampling:
         self._drawing = self._sampler.prepare(draws)
 
     def draw(self, logits: Logits) -> None:
+        """Draws the step's tokens, and gives each request its own or its error."""
         for request, row in self._constrained.items():
             request.constrain(logits[row])
         tokens = self._drawing(logits)

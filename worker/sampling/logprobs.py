@@ -9,6 +9,8 @@ from tokenloom.worker.sampling.sampler import Logits, top_ids
 
 
 class Score(NamedTuple):
+    """A token's logprob, and those of the likeliest tokens in its place."""
+
     token: int
     logprob: float
     top_logprobs: list[float]
@@ -16,6 +18,7 @@ class Score(NamedTuple):
 
 
 def score(logits: Logits, token: int, top: int) -> Score:
+    """Scores a token, and the `top` likeliest, from a row of logits."""
     ids = top_ids(logits, max(top, 1))
     best = logits[ids[0]]
     shifted = logits - best
@@ -34,6 +37,7 @@ class LogprobRecord:
         self._first_prompt_token = first_prompt_token
 
     def fill_last_row(self, frame: BatchTokenIDOutSlim, prompt_is_scored: bool) -> None:
+        """Moves the scores into a frame. The prompt's wait until it is all scored."""
         output, self.output = self.output, []
         frame.output_token_logprobs_val[-1] = [each.logprob for each in output]
         frame.output_token_logprobs_idx[-1] = [each.token for each in output]

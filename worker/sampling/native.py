@@ -7,7 +7,7 @@ from ctypes import c_char_p, c_int64, c_void_p
 
 import numpy as np
 
-from tokenloom.protocol.engine.requests import SamplingParams
+from tokenloom.protocol.options import GenerationOptions
 from tokenloom.worker.sampling.sampler import Draw, Drawing, Logits, PlannedDraw, Sampler
 
 _DRAW = struct.Struct("PQqqddd")  # `Draw` in kernels/native/sampling.h
@@ -26,9 +26,11 @@ class NativeSampler(Sampler):
         self._tickets_address = self._tickets.ctypes.data
 
     def sample_batch(self, draws: Sequence[Draw]) -> list[int | None]:
+        """Returns a token for each draw, or None where no token is allowed."""
         return self._sample_packed(pack_draws(draws), len(draws))
 
     def prepare(self, draws: Sequence[PlannedDraw]) -> Drawing:
+        """Packs the draws now, and returns the function that samples them from the logits."""
         packed = bytearray().join([_pack(*draw) for draw in draws])
         rows = np.frombuffer(packed, np.int64)[:: _DRAW.size // 8]
 
@@ -45,10 +47,11 @@ class NativeSampler(Sampler):
 
 
 def pack_draws(draws: Sequence[Draw]) -> bytes:
+    """Lays draws out as the native sampler reads them."""
     return b"".join([_pack(draw.logits.ctypes.data, *draw[1:]) for draw in draws])
 
 
-def _pack(address: int, params: SamplingParams, seed: int, position: int) -> bytes:
-    top_k = 1 if params.is_greedy else min(params.top_k, _MOST_TOP_K)
-    filters = params.temperature, params.top_p, params.min_p
+def _pack(address: int, options: GenerationOptions, seed: int, position: int) -> bytes:
+    top_k = 1 if options.is_greedy else min(options.top_k, _MOST_TOP_K)
+    filters = options.temperature, options.top_p, options.min_p
     return _DRAW.pack(address, seed & _SEED_MASK, position, top_k, *filters)

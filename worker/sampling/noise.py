@@ -17,7 +17,7 @@ Tickets = NDArray[np.uint64]
 
 
 def derive(key: int, counter: int) -> int:
-    """Output number `counter` of the SplitMix64 generator that starts at `key`."""
+    """Returns output number `counter` of the SplitMix64 generator that starts at `key`."""
     z = (key + (counter + 1) * _GOLDEN) & _MASK
     z = ((z ^ (z >> 30)) * _MIX_1) & _MASK
     z = ((z ^ (z >> 27)) * _MIX_2) & _MASK
@@ -25,12 +25,15 @@ def derive(key: int, counter: int) -> int:
 
 
 def make_tickets(count: int) -> Tickets:
-    """Fixed random bits for each candidate, the same on every machine."""
+    """Makes fixed random bits for each candidate, the same on every machine."""
     return np.frombuffer(hashlib.shake_128(b"tokenloom").digest(8 * count), "<u8")
 
 
 def speeds(tickets: Tickets, key: int | Tickets) -> NDArray[np.float64]:
-    """One over each candidate's delay, negated: `argmin(weights * speeds)` wins the race."""
+    """Returns one over each candidate's delay, negated.
+
+    So `argmin(weights * speeds)` wins the race.
+    """
     z = (tickets ^ key) * np.uint64(_MIX_1)
     z ^= z >> np.uint64(32)
     z *= np.uint64(_MIX_2)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.protocol.errors import RequestFailed
+from tokenloom.protocol.options import GenerationOptions
 from tokenloom.worker.sampling import noise
 
 Logits = NDArray[np.float32]
@@ -21,6 +21,8 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 
 class NoTokenAllowed(RequestFailed):
+    """A row of logits has no token that could be drawn."""
+
     def __init__(self) -> None:
         super().__init__("no token can be sampled: the logits are not finite, or all are banned")
 
@@ -29,18 +31,18 @@ class Draw(NamedTuple):
     """All that decides a token. `position` counts from the start of the answer."""
 
     logits: Logits
-    params: SamplingParams
+    options: GenerationOptions
     seed: int
     position: int
 
 
 # A draw from a row of logits that are yet to come: the row, and then as in `Draw`.
-PlannedDraw = tuple[int, SamplingParams, int, int]
+PlannedDraw = tuple[int, GenerationOptions, int, int]
 Drawing = Callable[[Logits], list[int | None]]
 
 
 class Sampler:
-    """The definition of sampling, in NumPy. It runs wherever our kernels do not."""
+    """Draws tokens in NumPy. It defines sampling, and runs wherever our kernels do not."""
 
     def __init__(self, vocabulary_size: int) -> None:
         self._size = vocabulary_size
@@ -52,14 +54,15 @@ class Sampler:
         self._keep = np.empty(vocabulary_size, np.bool_)
         self._tickets = noise.make_tickets(max(vocabulary_size, groups + members))
 
-    def sample(self, logits: Logits, params: SamplingParams, seed: int, position: int) -> int:
-        (token,) = self.sample_batch([Draw(logits, params, seed, position)])
+    def sample(self, logits: Logits, options: GenerationOptions, seed: int, position: int) -> int:
+        """Draws one token from a row. Raises `NoTokenAllowed`."""
+        (token,) = self.sample_batch([Draw(logits, options, seed, position)])
         if token is None:
             raise NoTokenAllowed
         return token
 
     def sample_batch(self, draws: Sequence[Draw]) -> list[int | None]:
-        """A token for each draw, or None where no token is allowed."""
+        """Returns a token for each draw, or None where no token is allowed."""
         return [self._sample_row(*draw) for draw in draws]
 
     def prepare(self, draws: Sequence[PlannedDraw]) -> Drawing:
@@ -67,65 +70,65 @@ class Sampler:
         return lambda logits: self.sample_batch([Draw(logits[d[0]], *d[1:]) for d in draws])
 
     def sample_among(
-        self, candidates: Candidates, params: SamplingParams, seed: int, position: int
+        self, candidates: Candidates, options: GenerationOptions, seed: int, position: int
     ) -> int:
-        """What `sample` gives for the whole row, if `top_k` is at most `MAX_CANDIDATES`."""
+        """Draws what `sample` would from the whole row, if `top_k` is at most `MAX_CANDIDATES`."""
         ids, values = candidates
         best = _best(values)
-        if params.is_greedy:
+        if options.is_greedy:
             return int(ids[best])
-        order = np.lexsort((ids, -values))[: params.top_k]
-        return self._among_top_k(ids[order], values[order], params, _key(seed, position))
+        order = np.lexsort((ids, -values))[: options.top_k]
+        return self._among_top_k(ids[order], values[order], options, _key(seed, position))
 
     def _sample_row(
-        self, logits: Logits, params: SamplingParams, seed: int, position: int
+        self, logits: Logits, options: GenerationOptions, seed: int, position: int
     ) -> int | None:
         try:
-            if params.is_greedy:
+            if options.is_greedy:
                 return _best(logits)
             key = _key(seed, position)
-            if 0 < params.top_k <= _MAX_SPARSE_K:
-                ids = top_ids(logits, params.top_k)
-                return self._among_top_k(ids, logits[ids], params, key)
-            return self._among_all(logits, params, key)
+            if 0 < options.top_k <= _MAX_SPARSE_K:
+                ids = top_ids(logits, options.top_k)
+                return self._among_top_k(ids, logits[ids], options, key)
+            return self._among_all(logits, options, key)
         except NoTokenAllowed:
             return None
 
     def _among_top_k(
-        self, ids: NDArray[np.integer], values: Logits, params: SamplingParams, key: int
+        self, ids: NDArray[np.integer], values: Logits, options: GenerationOptions, key: int
     ) -> int:
-        weights = np.exp((values - values[0]) / params.temperature)
+        weights = np.exp((values - values[0]) / options.temperature)
         count = len(ids)
-        if params.top_p < 1:
+        if options.top_p < 1:
             mass = weights.cumsum()
-            count = int(mass.searchsorted(params.top_p * mass[-1])) + 1
-        if params.min_p:
-            count = min(count, int(np.count_nonzero(weights >= params.min_p)))
+            count = int(mass.searchsorted(options.top_p * mass[-1])) + 1
+        if options.min_p:
+            count = min(count, int(np.count_nonzero(weights >= options.min_p)))
         if count == 1:
             return int(ids[0])
         race = weights[:count] * noise.speeds(self._tickets[ids[:count]], key)
         return int(ids[race.argmin()])
 
-    def _among_all(self, logits: Logits, params: SamplingParams, key: int) -> int:
+    def _among_all(self, logits: Logits, options: GenerationOptions, key: int) -> int:
         best = _best(logits)
         weights = self._weights
         np.subtract(logits, logits[best], out=weights)
-        if params.temperature != 1:
-            weights *= 1 / params.temperature
+        if options.temperature != 1:
+            weights *= 1 / options.temperature
         np.exp(weights, out=weights)
-        if 0 < params.top_k < self._size:
-            weights *= logits >= np.partition(logits, -params.top_k)[-params.top_k]
+        if 0 < options.top_k < self._size:
+            weights *= logits >= np.partition(logits, -options.top_k)[-options.top_k]
         sums = self._grid.sum(axis=0)
-        nucleus_mass = params.top_p * float(sums.sum())
-        if params.min_p:
-            weights *= np.greater_equal(weights, params.min_p, out=self._keep)
+        nucleus_mass = options.top_p * float(sums.sum())
+        if options.min_p:
+            weights *= np.greater_equal(weights, options.min_p, out=self._keep)
             sums = self._grid.sum(axis=0)
 
         # Top-p by rejection. A token is in the nucleus if the likelier ones weigh less than it
         # may. If not, the nucleus is among those likelier ones, so the next round has only them.
         while True:
             token = self._draw(sums, key)
-            if params.top_p == 1 or weights[token] == 1:
+            if options.top_p == 1 or weights[token] == 1:
                 return token
             weights *= np.greater(weights, weights[token], out=self._keep)
             sums = self._grid.sum(axis=0)
@@ -142,7 +145,7 @@ class Sampler:
 
 
 def top_ids(logits: Logits, k: int) -> NDArray[np.intp]:
-    """The k likeliest tokens that are allowed at all, likeliest first."""
+    """Returns the k likeliest tokens that are allowed at all, likeliest first."""
     lanes = min(_LANES, len(logits))
     whole = len(logits) - len(logits) % lanes
     # k lanes each hold a value this large, so the top k are all at least this large.

@@ -18,13 +18,14 @@ _ANCHOR_WEIGHT = 3.0  # in steps
 
 
 class CostModel:
-    """A step takes `speed.step`, and so much for each row."""
+    """Predicts a step's time as `speed.step`, and so much for each row."""
 
     def __init__(
         self, speed: Speed, pause_seconds: float, cells_per_row: float, own_attention: bool = False
     ) -> None:
-        """Attending to `cells_per_row` cells is as much arithmetic as a row's other work.
+        """Starts from measured speeds.
 
+        Attending to `cells_per_row` cells is as much arithmetic as a row's other work.
         `own_attention` says that our kernel computes attention, and not llama.cpp's.
         """
         self.speed = speed
@@ -39,6 +40,7 @@ class CostModel:
     def record(
         self, rows: int, has_prompts: bool, seconds: float, has_drafts: bool = False
     ) -> None:
+        """Learns from the time that a step took."""
         speed = self.speed
         if has_drafts and not (has_prompts or self._own_attention):
             # Its cost is not in its rows alone, and would bend the line.
@@ -54,12 +56,13 @@ class CostModel:
             speed.prefill_row = self._prefill_seconds / self._prefill_rows
 
     def longest_plausible(self, rows: int, context: int) -> float:
+        """Returns the seconds beyond which such a step should be taken for a hang."""
         speed = self.speed
         row = max(speed.row, speed.prefill_row) * (1 + context / self._cells_per_row)
         return _PATIENCE * (speed.step + rows * row)
 
     def uneven_row_seconds(self, spans: Sequence[Span[Any]]) -> float:
-        """What each row costs more if the sequences of a step have unequal numbers of rows.
+        """Returns what each row costs more if a step's sequences have unequal numbers of rows.
 
         llama.cpp's attention then takes every row over every sequence's cells.
         """
@@ -69,6 +72,7 @@ class CostModel:
         return self.speed.row * others / self._cells_per_row
 
     def chunking(self) -> Chunking:
+        """Returns how to feed prompts in, so that running answers pause no longer than allowed."""
         step, row = self.speed.step, self.speed.prefill_row
         rows, tile = int((self._pause_seconds - step) / row), _STOCK_TILE_ROWS
         if self._own_attention:

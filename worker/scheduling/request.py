@@ -4,17 +4,13 @@ from collections import deque
 
 from tokenloom.models.tokenizer import Tokenizer
 from tokenloom.protocol import limits
+from tokenloom.protocol.engine.adapter import EngineRequest
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
-from tokenloom.protocol.engine.reports import PROMPT_LENGTH_PARAMETER, cache_namespace
-from tokenloom.protocol.engine.requests import (
-    TokenizedGenerateReqInput,
-    seed_from,
-    top_logprobs_wanted,
-)
+from tokenloom.protocol.engine.reports import cache_namespace
+from tokenloom.protocol.engine.requests import seed_from
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.worker.grammar.compiler import Compilation
 from tokenloom.worker.grammar.constraint import GrammarConstraint
-from tokenloom.worker.sampling.adjustments import Adjustments
 from tokenloom.worker.sampling.logprobs import LogprobRecord, score
 from tokenloom.worker.sampling.sampler import (
     MAX_CANDIDATES,
@@ -25,6 +21,7 @@ from tokenloom.worker.sampling.sampler import (
     PlannedDraw,
     Sampler,
 )
+from tokenloom.worker.sampling.stages import Setup, make_stages
 from tokenloom.worker.scheduling.thinking import ThinkingBudget
 from tokenloom.worker.sequence import Sequence
 
@@ -33,37 +30,33 @@ _UNSTREAMED_INTERVAL = 16
 
 
 class Request(Sequence):
+    """One answer that is being generated, with its stages, its grammar and its logprobs."""
+
     def __init__(
-        self, rid: str, message: TokenizedGenerateReqInput, max_model_len: int, model: Tokenizer
+        self, rid: str, asked: EngineRequest, max_model_len: int, model: Tokenizer
     ) -> None:
-        super().__init__(message.input_ids, cache_namespace(message.sampling_params.custom_params))
-        self.params = params = message.sampling_params
+        self.options = options = asked.options
+        self.prompt_length = asked.prompt_length
+        super().__init__(asked.tokens[: self.prompt_length], cache_namespace(options))
         self.rid = rid
         self.finish: FinishDetails | None = None
-        self._sent = self._received = len(self.tokens)
+        self._sent = self._received = len(asked.tokens)
         # An answer that another worker began is read again, as if it were being generated here.
-        custom = params.custom_params or {}
-        self.prompt_length: int = custom.get(PROMPT_LENGTH_PARAMETER, len(self.tokens))
-        self._begun, self.tokens = (
-            self.tokens[self.prompt_length :],
-            self.tokens[: self.prompt_length],
-        )
-        self._seed = seed_from(rid) if params.seed is None else params.seed
-        interval = params.stream_interval or (1 if message.stream else _UNSTREAMED_INTERVAL)
+        self._begun = asked.tokens[self.prompt_length :]
+        self._seed = seed_from(rid) if options.seed is None else options.seed
+        interval = options.stream_interval or (1 if asked.stream else _UNSTREAMED_INTERVAL)
         self._send_interval = min(interval, limits.MAX_STREAM_INTERVAL)
-        room, asked = max_model_len - self.prompt_length, params.max_new_tokens
-        self._max_new_tokens = room if asked is None else min(asked, room)
+        room, most = max_model_len - self.prompt_length, options.max_new_tokens
+        self._max_new_tokens = room if most is None else min(most, room)
         self._end_ids = model.end_ids
-        self._stop_ids = frozenset(params.stop_token_ids or ())
-        if not params.ignore_eos:
+        self._stop_ids = frozenset(options.stop_token_ids or ())
+        if not options.ignore_eos:
             self._stop_ids |= frozenset(model.end_ids)
 
-        self._adjustments: Adjustments | None = None
-        if Adjustments.needed_for(params) or model.suppressed_ids:
-            self._adjustments = Adjustments(
-                params, self.tokens, self._stop_ids, model.suppressed_ids
-            )
-        self._logprobs = self._plan_logprobs(message)
+        self._stages = make_stages(
+            Setup(options, self.tokens, self._stop_ids, model.suppressed_ids)
+        )
+        self._logprobs = self._plan_logprobs()
         self.thinking: ThinkingBudget | None = None
         self.compilation: Compilation | None = None
         self._grammar: GrammarConstraint | None = None
@@ -74,30 +67,39 @@ class Request(Sequence):
 
     @property
     def generated(self) -> int:
+        """How many tokens its answer has."""
         return len(self.tokens) - self.prompt_length
 
     @property
     def tokens_left(self) -> int:
+        """How many more tokens its answer may have."""
         return self._max_new_tokens - self.generated
 
     @property
     def is_due(self) -> bool:
-        """The first token is, even of an unstreamed answer: the router times it."""
-        is_first = self._sent == self._received and self.params.stream_interval is None
+        """Whether it has tokens to send.
+
+        Even an unstreamed answer's first token is due, because the router times it.
+        """
+        is_first = self._sent == self._received and self.options.stream_interval is None
         return len(self.tokens) - self._sent >= (1 if is_first else self._send_interval)
 
     @property
     def is_urgent(self) -> bool:
-        return self._sent == self._received or self.params.stream_interval is not None
+        """Whether its tokens should be sent at once, and not wait for a fuller frame."""
+        return self._sent == self._received or self.options.stream_interval is not None
 
     @property
     def needs_only_candidates(self) -> bool:
         """Whether the few likeliest tokens of a row are all that it ever looks at."""
-        is_narrow = self.params.is_greedy or 0 < self.params.top_k <= MAX_CANDIDATES
+        is_narrow = self.options.is_greedy or 0 < self.options.top_k <= MAX_CANDIDATES
         return is_narrow and not (self.is_constrained or self._logprobs)
 
     def start(self) -> bool:
-        """False while its grammar compiles. It may finish here, without needing the model."""
+        """Gets ready to run, or returns False while its grammar compiles.
+
+        It may finish here, without needing the model.
+        """
         if self.compilation:
             matcher = self.compilation.take_matcher()
             if matcher is None:
@@ -113,7 +115,7 @@ class Request(Sequence):
     @property
     def is_constrained(self) -> bool:
         """Whether a row of logits must pass through `constrain` before a token is drawn."""
-        return bool(self._adjustments or self._grammar)
+        return bool(self._stages or self._grammar)
 
     @property
     def is_plain(self) -> bool:
@@ -121,9 +123,10 @@ class Request(Sequence):
         return not (self.is_constrained or self._logprobs or self.thinking)
 
     def plan_draws(self, first_row: int, rows: int) -> list[PlannedDraw]:
-        """The draws from a step's rows that can be made before any is taken, so in one batch.
+        """Returns the draws that can be made from a step's rows before any is taken.
 
-        Raises `TokenloomError`. `take_drawn` must be given their tokens before the rows are taken.
+        They are made in one batch, and `take_drawn` must be given their tokens before the rows are
+        taken. Raises `TokenloomError`.
         """
         if self.wanted_from is not None or self._forced or not rows:
             return []
@@ -132,9 +135,10 @@ class Request(Sequence):
         if self.is_constrained:  # that changes with each token, and logprobs need the raw row
             rows = 0 if self._logprobs else 1
         position = self.generated
-        return [(first_row + n, self.params, self._seed, position + n) for n in range(rows)]
+        return [(first_row + n, self.options, self._seed, position + n) for n in range(rows)]
 
     def take_drawn(self, tokens: list[int | None]) -> None:
+        """Keeps the tokens of its planned draws, for when it takes their rows."""
         self._drawn = dict(enumerate(tokens, self.generated))
 
     def take(self, token: int | None) -> None:
@@ -145,7 +149,7 @@ class Request(Sequence):
             self._append(token)
 
     def advance(self, rows: Logits, position: int, sampler: Sampler) -> None:
-        """Take the logits of `position` and those after it. Raises `TokenloomError`."""
+        """Takes the logits of `position` and those after it. Raises `TokenloomError`."""
         for row in rows:
             position += 1
             if position < len(self.tokens):
@@ -160,11 +164,12 @@ class Request(Sequence):
                 self._take_forced()
 
     def advance_among(self, candidates: Candidates, sampler: Sampler) -> None:
-        self._append(sampler.sample_among(candidates, self.params, self._seed, self.generated))
+        """Draws its next token from the few that the device has picked out."""
+        self._append(sampler.sample_among(candidates, self.options, self._seed, self.generated))
         self._take_forced()
 
     def verify(self, rows: Logits, draft: list[int], sampler: Sampler) -> int:
-        """Generate from `rows` for as long as that gives `draft`, and say how much of it did.
+        """Generates from `rows` for as long as that gives `draft`, and says how much of it did.
 
         Every token is sampled just as it would be without a draft, which so can change nothing.
         """
@@ -179,10 +184,14 @@ class Request(Sequence):
         return kept
 
     def draw(self, logits: Logits, ahead: int = 0) -> Draw:
-        """The draw of a coming token. A draft model uses it too, to agree as often as can be."""
-        return Draw(logits, self.params, self._seed, self.generated + ahead)
+        """Returns the draw of a coming token.
+
+        A draft model uses it too, to agree as often as can be.
+        """
+        return Draw(logits, self.options, self._seed, self.generated + ahead)
 
     def report(self, frame: BatchTokenIDOutSlim) -> None:
+        """Adds a row to a frame, with all that it has not sent yet."""
         unsent, self._sent = self.tokens[self._sent :], len(self.tokens)
         cached = min(self.cached or 0, self.prompt_length)
         frame.add_row(self.rid, unsent, self.finish, self.prompt_length, self.generated, cached)
@@ -197,9 +206,7 @@ class Request(Sequence):
         source = self._grammar or self.thinking
         for token in self._begun:
             if self.finish:
-                raise InvalidRequest(
-                    f"the answer after {PROMPT_LENGTH_PARAMETER} has ended already"
-                )
+                raise InvalidRequest("the answer after prompt_length has ended already")
             if source and not self._forced:
                 self._forced.extend(source.forced())
             if self._forced and self._forced.popleft() != token:
@@ -207,11 +214,8 @@ class Request(Sequence):
             self._append(token)
         self._begun = []
 
-    def _plan_logprobs(self, message: TokenizedGenerateReqInput) -> LogprobRecord | None:
-        start = message.logprob_start_len
-        top = top_logprobs_wanted(
-            message.return_logprob, start, message.top_logprobs_num, self.params
-        )
+    def _plan_logprobs(self) -> LogprobRecord | None:
+        start, top = self.options.logprob_start_len, self.options.top_logprobs
         if top is None:
             return None
         if start < 0:
@@ -238,17 +242,17 @@ class Request(Sequence):
         self._append(token)
 
     def constrain(self, logits: Logits) -> Logits:
-        """Applies penalties, bias and the grammar, in place unless the raw row is still needed."""
+        """Applies the grammar and the stages, in place unless the raw row is still needed."""
         if self._logprobs and self.is_constrained:
             logits = logits.copy()
-        if self._adjustments:
-            self._adjustments.apply(logits)
-        if self._grammar:
+        if self._grammar:  # first, so that a stage chooses among the tokens that are allowed
             self._grammar.mask(logits)
+        for stage in self._stages:
+            stage.apply(logits)
         return logits
 
     def _take_forced(self) -> None:
-        """Forced tokens go in as one chunk, unless each needs a step for its logprob."""
+        """Appends forced tokens as one chunk, unless each needs a step for its logprob."""
         source = self._grammar or self.thinking
         if source is None or self.finish:
             return
@@ -262,7 +266,7 @@ class Request(Sequence):
         if token in self._stop_ids:
             self.finish = FinishDetails("stop", matched=token)
             return
-        for follower in (self._adjustments, self._grammar, self.thinking):
+        for follower in (*self._stages, self._grammar, self.thinking):
             if follower:
                 follower.record(token)
         self._check_finished()

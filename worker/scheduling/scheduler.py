@@ -35,10 +35,15 @@ class Chunking(NamedTuple):
 
 
 class Scheduler(Generic[S]):
+    """Admits sequences to slots and KV cells, and shares out each step's rows among them."""
+
     def __init__(
         self, cache: KvCache, slots: int, kv_tokens: int, batch_tokens: int, scored_rows: int = 1
     ) -> None:
-        """`scored_rows` bounds a step's rows of logits, beyond one for each sequence."""
+        """Starts empty.
+
+        `scored_rows` bounds a step's rows of logits, beyond one for each sequence.
+        """
         self.cache = cache
         self.slots = slots
         self.kv_tokens = kv_tokens
@@ -55,18 +60,20 @@ class Scheduler(Generic[S]):
 
     @property
     def has_work(self) -> bool:
+        """Whether any sequence is running, is waiting, or has a slot to give back."""
         return bool(self.running or self.waiting or self._finished)
 
     @property
     def kv_used(self) -> int:
+        """How many KV cells its sequences have filled."""
         return self._claimed() - sum([each.pending for each in self.running + self._finished])
 
     def add(self, sequence: S) -> None:
-        """The caller ends a sequence before it outgrows the whole cache."""
+        """Queues a sequence, which the caller must end before it outgrows the whole cache."""
         self.waiting.append(sequence)
 
     def remove(self, sequence: S, intact: bool = True) -> None:
-        """`intact` is False after a step that failed."""
+        """Drops a sequence, running or waiting. `intact` is False after a step that failed."""
         if sequence in self.running:
             self.running.remove(sequence)
             self._release(sequence, intact)
@@ -76,18 +83,20 @@ class Scheduler(Generic[S]):
         self.out_of_kv &= bool(self.waiting)
 
     def finish(self, sequence: S) -> None:
-        """As `remove`, but the cache's part of it can wait for `release_finished`."""
+        """Drops a running sequence, but leaves the cache's part of that to `release_finished`."""
         self.running.remove(sequence)
         self._finished.append(sequence)
         if not self.running:
             self.release_finished()
 
     def release_finished(self) -> None:
+        """Gives the slots and cells of finished sequences back to the cache."""
         while self._finished:
             self._release(self._finished.pop(0), intact=True)
             self._admitting = True
 
     def schedule(self, chunking: Chunking | None = None) -> list[Span[S]]:
+        """Preempts and admits as the cache allows, and returns the next step's spans."""
         if self.waiting or not self.running:
             self.release_finished()
         while self._claimed() > self.kv_tokens:
@@ -102,7 +111,7 @@ class Scheduler(Generic[S]):
         return spans
 
     def spare_rows(self, spans: list[Span[S]]) -> int:
-        """How many more rows, each with logits, the step could take."""
+        """Returns how many more rows, each with logits, the step could take."""
         return min(
             self._batch_tokens - _rows(spans),
             self._scored_rows + len(spans) - sum([span.outputs or 1 for span in spans]),
@@ -110,9 +119,11 @@ class Scheduler(Generic[S]):
         )
 
     def reserve_extra(self, spans: list[Span[S]], rows: int) -> None:
+        """Has the cache make room for the spans and for `rows` drafted tokens."""
         self.cache.reserve(_rows(spans) + rows)
 
     def record(self, spans: list[Span[S]]) -> None:
+        """Marks the spans as computed, and saves the state at any checkpoint that they reach."""
         for sequence, _, end, _ in spans:
             sequence.computed = end
             if sequence.checkpoints and sequence.checkpoints[0] == end:
@@ -120,7 +131,7 @@ class Scheduler(Generic[S]):
                 self.cache.checkpoint(sequence)
 
     def make_room(self) -> bool:
-        """The cache refused a batch that should have fitted. False if nothing can be done."""
+        """Frees cells after the cache refused a batch. Returns False if nothing can be done."""
         self.release_finished()
         if self.cache.evict_idle():
             return True
@@ -131,6 +142,7 @@ class Scheduler(Generic[S]):
         return False
 
     def preempt(self, sequence: S, intact: bool = True) -> None:
+        """Takes a running sequence's slot and cells, and puts it first in the queue."""
         self.running.remove(sequence)
         self._release(sequence, intact)
         self.waiting.appendleft(sequence)
@@ -218,7 +230,7 @@ def _rows(spans: list[Span[S]]) -> int:
 
 
 def _share_budget(prefilling: list[S], budget: int) -> list[tuple[S, int]]:
-    """Half is the oldest prompt's, so it cannot starve. The shortest go first for the rest."""
+    """Gives half to the oldest prompt, so it cannot starve, and the rest to the shortest first."""
     oldest = prefilling[0]
     shares = dict.fromkeys(prefilling, 0)
     shares[oldest] = min(oldest.pending, (budget + 1) // 2)

@@ -10,7 +10,7 @@ _PROMPT_TAIL_TOKENS = 16
 
 
 class ThinkingMarkers:
-    """A pair that the vocabulary has tokens for, or else `<think>` spelled out."""
+    """A model's markers of reasoning: a pair that it has tokens for, or `<think>` spelled out."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.pieces = pieces = tokenizer.pieces
@@ -23,6 +23,8 @@ class ThinkingMarkers:
 
 
 class ThinkingBudget:
+    """Counts one answer's tokens of reasoning."""
+
     def __init__(self, markers: ThinkingMarkers, budget: int, prompt: list[int]) -> None:
         self._markers = markers
         self._left = budget
@@ -31,6 +33,7 @@ class ThinkingBudget:
         self._thinking = ending.rstrip().endswith(markers.opening)  # as some templates do
 
     def record(self, token: int) -> None:
+        """Takes note of the answer's next token, which may open or close a block."""
         markers = self._markers
         self._left -= self._thinking
         text = self._tail + markers.pieces[token]
@@ -39,4 +42,5 @@ class ThinkingBudget:
         self._tail = rest[-_TAIL_BYTES:]
 
     def forced(self) -> list[int]:
+        """Returns the tokens that close the block, once its budget is spent."""
         return self._markers.closing_ids if self._thinking and self._left <= 0 else []

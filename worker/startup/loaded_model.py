@@ -11,6 +11,7 @@ from tokenloom.models.llama.header import without_tensors
 from tokenloom.models.llama.library import return_freed_memory
 from tokenloom.models.template_file import read_template
 from tokenloom.models.tokenizer import vocabulary_hash
+from tokenloom.protocol.engine.adapter import FEATURES
 from tokenloom.protocol.engine.handshake import HandshakeInit, ReadyResponse, WorkerFacts
 from tokenloom.protocol.errors import StartupError
 from tokenloom.runtime.lifecycle import worker_name
@@ -43,6 +44,8 @@ _HEADS = ("mtp", "eagle3")  # they read the hidden states of a step that was dec
 
 
 class LoadedModel:
+    """A model that is loaded and measured, with the engine that runs it."""
+
     def __init__(self, path: Path, config: WorkerConfig, index: int) -> None:
         self._path = path
         self._index = index
@@ -94,6 +97,7 @@ class LoadedModel:
         return_freed_memory()
 
     def ready_response(self, init: HandshakeInit | None = None) -> ReadyResponse:
+        """Describes its capacity to a gateway, and adds our facts if that is our router."""
         shape = self._shape
         ready = ReadyResponse(
             max_model_len=self._max_model_len,
@@ -112,6 +116,7 @@ class LoadedModel:
             ready.tokenloom = structs.replace(
                 self.names,
                 chat_template=self._template,
+                features=tuple(sorted(FEATURES)),
                 device=self._model.describe_placement(),
                 kernels=self._model.kernels.name,
                 vocabulary_hash=vocabulary_hash(self._model.tokenizer.pieces),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tokenloom.frontend.openai.bodies import Json, parse_json
-from tokenloom.frontend.openai.routes import CHAT, COMPLETIONS, EXCHANGES
+from tokenloom.frontend.openai.routes import CHAT, COMPLETIONS, REQUESTS
 from tokenloom.protocol import limits
 from tokenloom.protocol.errors import InvalidRequest, StartupError
 
@@ -133,8 +133,8 @@ def _fill_in(job: Job, given: Any, as_chat: bool, defaults: Json) -> None:
     job.url = CHAT if "messages" in body else COMPLETIONS
     if body is not given:
         job.url = str(given.get("url", job.url))
-        if job.url not in EXCHANGES or given.get("method", "POST") != "POST":
-            raise InvalidRequest(f"only POST to {' or '.join(EXCHANGES)} can be run")
+        if job.url not in REQUESTS or given.get("method", "POST") != "POST":
+            raise InvalidRequest(f"only POST to {' or '.join(REQUESTS)} can be run")
     body = {name: value for name, value in body.items() if value is not None}
     has_own_limit = _TOKEN_LIMITS & body.keys()
     job.body = {

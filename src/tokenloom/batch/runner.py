@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 
 from tokenloom import Overloaded, RequestFailed, RouterClient, RouterUnavailable, TokenloomError
 from tokenloom.batch.jobs import Job
+from tokenloom.frontend.openai.api_request import Caller, new_request_id
 from tokenloom.frontend.openai.bodies import Json
 from tokenloom.frontend.openai.errors import describe_error
-from tokenloom.frontend.openai.exchange import new_request_id
-from tokenloom.frontend.openai.routes import EXCHANGES
+from tokenloom.frontend.openai.routes import REQUESTS
 from tokenloom.protocol.errors import InvalidRequest
 
 Report = Callable[[Job, int, str, Json], None]  # with the status, the request's id and the body
@@ -52,11 +52,11 @@ async def _answer(client: RouterClient, job: Job, request_id: str) -> Json:
         raise job.fault
     refusals = 0
     while True:
-        exchange = EXCHANGES[job.url](client, job.body, request_id)
-        if exchange.is_streamed:
+        request = REQUESTS[job.url](client, job.body, Caller(request_id))
+        if request.is_streamed:
             raise InvalidRequest('a batch cannot stream; leave "stream" out')
         try:
-            return await exchange.whole()
+            return await request.whole()
         except Overloaded as error:
             if (refusals := refusals + 1) > _MOST_REFUSALS:
                 raise

@@ -9,8 +9,8 @@ import re
 from collections.abc import Collection, Generator
 from typing import Literal, NamedTuple, TypeVar
 
-from tokenloom.frontend.openai.tool_formats import PYTHON_TAG, SYNTAXES
 from tokenloom.protocol.model_info import THINKING_MARKERS, ToolFormat
+from tokenloom.router.chat.tool_formats import PYTHON_TAG, SYNTAXES
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
@@ -26,7 +26,9 @@ _BARE_HEAD = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*(?=\{)")
 _LONGEST_HEAD = 512
 
 
-class Span(NamedTuple):
+class Part(NamedTuple):
+    """A stretch of an answer, and what kind of text it is."""
+
     kind: Kind
     text: str  # of a call: the function's name
 
@@ -39,7 +41,7 @@ class _Nesting:
         self._in_string = self._is_escaped = False
 
     def find_end(self, text: str) -> int | None:
-        """`text` follows on from the last."""
+        """Reads on in `text`, and returns where the object closes, if it does."""
         for position, character in enumerate(text, 1):
             if self._is_escaped:
                 self._is_escaped = False
@@ -55,6 +57,8 @@ class _Nesting:
 
 
 class AnswerReader:
+    """Splits one answer into its parts, for the tool format of one family of models."""
+
     def __init__(
         self,
         style: ToolFormat | None = None,
@@ -62,18 +66,19 @@ class AnswerReader:
         open_reasoning: str | None = None,
         may_reason: bool = True,
     ) -> None:
-        """`open_reasoning` is the closing marker of a block that the prompt has begun."""
+        """Starts to read. `open_reasoning` closes a block that the prompt has begun."""
         self._style = style
         self._functions = functions
         self._text, self._has_ended = "", False
-        self._spans: list[Span] = []
+        self._parts: list[Part] = []
         self._steps = self._read(open_reasoning, may_reason)
 
-    def feed(self, text: str, is_last: bool) -> list[Span]:
+    def feed(self, text: str, is_last: bool) -> list[Part]:
+        """Takes more text, and returns the parts that no later text can change."""
         self._text, self._has_ended = self._text + text, is_last
         next(self._steps, None)
-        spans, self._spans = self._spans, []
-        return spans
+        parts, self._parts = self._parts, []
+        return parts
 
     def _read(self, closing: str | None, may_reason: bool) -> _Reading[None]:
         if may_reason and not closing:
@@ -90,13 +95,13 @@ class AnswerReader:
             marker = SYNTAXES[self._style].opening
             while found := (yield from self._pass_until(marker, "content")):
                 if not (yield from self._calls()):
-                    self._spans.append(Span("content", found))
+                    self._parts.append(Part("content", found))
         while True:
             self._emit("content", len(self._text))
             yield
 
     def _calls(self) -> _Reading[bool]:
-        """Read one call or a list of them. If there is none, read nothing."""
+        """Reads one call or a list of them. If there is none, it reads nothing."""
         bracket = yield from self._take("[")
         if not (yield from self._call()):
             self._text = bracket + self._text
@@ -127,7 +132,7 @@ class AnswerReader:
             yield
         if not self._is_callable(head[1]):
             return False
-        self._spans.append(Span("call", head[1]))
+        self._parts.append(Part("call", head[1]))
         self._text = self._text[head.end() :]
         yield from self._pass_object(_Nesting(), "arguments")
         if not is_bare:
@@ -135,7 +140,7 @@ class AnswerReader:
         return True
 
     def _unusual_call(self, end: int) -> bool:
-        """A whole object, with its keys in another order or its arguments as a string."""
+        """Reads a whole object, with its keys in another order or its arguments as a string."""
         try:
             call = json.loads(self._text[:end])
             name, arguments = call["name"], call.get("arguments", call.get("parameters")) or {}
@@ -146,12 +151,15 @@ class AnswerReader:
             return False
         if not self._is_callable(name):
             return False
-        self._spans += [Span("call", name), Span("arguments", arguments)]
+        self._parts += [Part("call", name), Part("arguments", arguments)]
         self._text = self._text[end:]
         return True
 
     def _is_callable(self, name: str) -> bool:
-        """After a marker it is a call whatever it names, and the app can tell the model so."""
+        """Says whether this is a call.
+
+        After a marker it is, whatever it names, and the app can tell the model so.
+        """
         return self._style != "llama3" or name in self._functions
 
     def _pass_object(self, nesting: _Nesting, kind: Kind | None) -> _Reading[None]:
@@ -163,7 +171,10 @@ class AnswerReader:
         self._emit(kind, end)
 
     def _pass_until(self, marker: str, kind: Kind) -> _Reading[str]:
-        """Give the marker with the white space before it, or nothing if the answer ends first."""
+        """Emits text up to a marker.
+
+        Returns the marker with the white space before it, or nothing if the answer ends first.
+        """
         while (start := self._text.find(marker)) < 0:
             if self._has_ended:
                 self._emit(kind, len(self._text))
@@ -177,7 +188,7 @@ class AnswerReader:
         return self._emit(None, start - before + len(marker))
 
     def _take(self, *literals: str) -> _Reading[str]:
-        """Give whichever comes next, with the white space before it, or else nothing."""
+        """Takes whichever comes next, with the white space before it, or else nothing."""
         while True:
             rest = self._text.lstrip()
             for literal in literals:
@@ -195,5 +206,5 @@ class AnswerReader:
     def _emit(self, kind: Kind | None, size: int) -> str:
         taken, self._text = self._text[:size], self._text[size:]
         if kind and taken:
-            self._spans.append(Span(kind, taken))
+            self._parts.append(Part(kind, taken))
         return taken

@@ -1,15 +1,19 @@
 """How each family of models writes a call, and the grammars that hold it to that."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tokenloom.frontend.openai.bodies import Function, Json
 from tokenloom.protocol.model_info import ToolFormat
+from tokenloom.router.chat.tools import Function
+
+Json = dict[str, Any]
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 class CallSyntax(NamedTuple):
+    """The text that a family of models puts around a call's name and its arguments."""
+
     opening: str
     before_arguments: str  # with the function's name, as JSON for {json} and bare for {bare}
     after_arguments: str
@@ -30,7 +34,7 @@ MARKERS = {"<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]",
 
 
 def only_calls(style: ToolFormat, functions: list[Function], several: bool) -> Json:
-    """A `structural_tag` format for an answer that is one call or more, and nothing else."""
+    """Makes a `structural_tag` format for an answer that is one call or more, and nothing else."""
     syntax = SYNTAXES[style]
     call = _call(syntax, {each.name: _parameters(each) for each in functions}, several)
     repeats = several and syntax.between_openings is not None
@@ -38,7 +42,7 @@ def only_calls(style: ToolFormat, functions: list[Function], several: bool) -> J
 
 
 def text_with_calls(style: ToolFormat, functions: list[Function], several: bool) -> Json:
-    """Free text, in which the calls of `strict` functions follow their schemas."""
+    """Makes a format for free text, where calls of `strict` functions follow their schemas."""
     syntax = SYNTAXES[style]
     schemas = {f.name: _parameters(f) if f.strict else {"type": "object"} for f in functions}
     return {
@@ -50,11 +54,13 @@ def text_with_calls(style: ToolFormat, functions: list[Function], several: bool)
 
 
 def after_reasoning(closing: str, answer: Json) -> Json:
+    """Makes a format for any text up to the marker `closing`, and then `answer`."""
     reasoning = _tag("", {"type": "any_text"}, closing)
     return _sequence(reasoning, {"type": "regex", "pattern": r"\n{0,2}"}, answer)
 
 
 def json_format(schema: object) -> Json:
+    """Makes a format for JSON that follows a schema."""
     return {"type": "json_schema", "json_schema": schema}
 
 

@@ -1,0 +1,191 @@
+"""A request's options, each declared once with its type, its range and its default.
+
+The client, the HTTP bodies, the router and the worker all take their options from here, and
+`engine/adapter.py` carries any new one over the wire.
+"""
+
+import difflib
+import functools
+import re
+from collections.abc import Mapping, Sized
+from typing import Annotated, Any, Self, get_args
+
+import msgspec
+from msgspec import Meta, Struct, structs
+
+from tokenloom.protocol import limits
+from tokenloom.protocol.errors import InvalidRequest
+
+_GREEDY_BELOW = 1e-6
+_GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
+
+_Count = Annotated[int, Meta(ge=0)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_TopLogprobs = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
+_Grammar = Annotated[str, Meta(max_length=limits.MAX_GRAMMAR_LENGTH)]
+_StopStrings = Annotated[
+    list[Annotated[str, Meta(min_length=1, max_length=limits.MAX_STOP_LENGTH)]],
+    Meta(
+        max_length=limits.MAX_STOP_STRINGS,
+        description=f"at most {limits.MAX_STOP_STRINGS} stop strings, each of 1 to "
+        f"{limits.MAX_STOP_LENGTH} characters",
+    ),
+]
+_LogitBias = Annotated[
+    dict[
+        Annotated[str, Meta(pattern=r"^[0-9]{1,10}\Z")],
+        Annotated[float, Meta(ge=-limits.MAX_LOGIT_BIAS, le=limits.MAX_LOGIT_BIAS)],
+    ],
+    Meta(
+        max_length=limits.MAX_LOGIT_BIAS_ENTRIES,
+        description=f"at most {limits.MAX_LOGIT_BIAS_ENTRIES:,} token ids, each with a bias from "
+        f"{-limits.MAX_LOGIT_BIAS:g} to {limits.MAX_LOGIT_BIAS:g}",
+    ),
+]
+_Label = Annotated[
+    str,
+    Meta(
+        pattern=rf"(?a)^[\w.:-]{{0,{limits.MAX_REQUEST_ID_LENGTH}}}\Z",
+        description=f"up to {limits.MAX_REQUEST_ID_LENGTH} letters, digits and _.:-",
+    ),
+]
+
+
+class _Checked(Struct, frozen=True, kw_only=True):
+    @classmethod
+    def read(cls, values: Mapping[str, Any]) -> Self:
+        """Checks options that come from outside. Raises `InvalidRequest`, naming the option."""
+        try:
+            return msgspec.convert(values, cls)
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(_explain(cls, values, str(error))) from None
+
+    def given(self) -> dict[str, Any]:
+        """Returns the options that differ from their defaults."""
+        rows = zip(
+            self.__struct_fields__, structs.astuple(self), _defaults(type(self)), strict=True
+        )
+        return {name: value for name, value, default in rows if value != default}
+
+
+class CallOptions(_Checked, frozen=True, kw_only=True):
+    """The options that tell the router whose call this is, for which model, and how urgent."""
+
+    model: str = ""  # empty for the only one
+    request_id: _Label = ""  # for the logs
+    tenant: _Label = ""  # empty for the connection itself
+    priority: Annotated[int, Meta(ge=-limits.MAX_PRIORITY, le=limits.MAX_PRIORITY)] = 0
+    deadline: Annotated[float, Meta(gt=0)] | None = None  # in seconds from now
+
+
+class GenerationOptions(_Checked, frozen=True, kw_only=True):
+    """The options that shape an answer. docs/client.md says what each one does."""
+
+    max_new_tokens: _Count | None = None
+    min_new_tokens: _Count = 0
+    n: Annotated[int, Meta(ge=1, le=limits.MAX_CHOICES)] = 1
+    stop: _StopStrings | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_STOP_TOKEN_IDS)] | None = None
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    stream_interval: Annotated[int, Meta(ge=1)] | None = None
+    thinking_budget: _Count | None = None
+    cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_LENGTH)] | None = None
+
+    seed: int | None = None
+    temperature: Annotated[float, Meta(ge=0, le=limits.MAX_TEMPERATURE)] = 1.0
+    top_k: int = -1
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    frequency_penalty: _Penalty = 0.0
+    presence_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] = 1.0
+    logit_bias: _LogitBias | None = None
+
+    json_schema: _Grammar | None = None
+    regex: _Grammar | None = None
+    ebnf: _Grammar | None = None
+    structural_tag: _Grammar | None = None
+
+    return_logprob: bool = False
+    logprobs: _TopLogprobs | None = None
+    top_logprobs_num: _TopLogprobs = 0
+    logprob_start_len: int = -1
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any]) -> Self:
+        """Checks each option, and then that they go together. Raises `InvalidRequest`."""
+        options = super().read(values)
+        options._check_together()
+        return options
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether the likeliest allowed token is always taken."""
+        return self.temperature < _GREEDY_BELOW or self.top_k == 1
+
+    @property
+    def grammars(self) -> dict[str, str]:
+        """The grammar options that are set, by name. A valid request has at most one."""
+        return {name: text for name in _GRAMMARS if (text := getattr(self, name)) is not None}
+
+    @property
+    def top_logprobs(self) -> int | None:
+        """How many likeliest tokens go with each logprob, or None if no option wants logprobs."""
+        top = max(self.top_logprobs_num, self.logprobs or 0)
+        is_wanted = self.return_logprob or self.logprob_start_len >= 0 or self.logprobs is not None
+        return top if top or is_wanted else None
+
+    def _check_together(self) -> None:
+        if self.top_k != -1 and self.top_k < 1:
+            raise InvalidRequest(f"top_k must be at least 1, or -1 for off, not {self.top_k}")
+        if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
+            raise InvalidRequest(
+                f"min_new_tokens must be at most max_new_tokens, not {self.min_new_tokens}"
+            )
+        names = list(self.grammars)
+        if len(names) > 1:
+            raise InvalidRequest(f"give one grammar, not {' and '.join(names)}")
+        if names and (self.stop or self.thinking_budget is not None):
+            other = "stop" if self.stop else "thinking_budget"
+            raise InvalidRequest(
+                f"{other} could break the output of {names[0]}; leave one of them out"
+            )
+
+
+OPTION_NAMES = frozenset(CallOptions.__struct_fields__ + GenerationOptions.__struct_fields__)
+
+
+def check_names(given: Mapping[str, Any], known: frozenset[str]) -> None:
+    """Refuses an option that does not exist, and suggests the nearest that does."""
+    for name in given.keys() - known:
+        close = difflib.get_close_matches(name, sorted(known), n=1)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise InvalidRequest(f"there is no option {name}{hint}")
+
+
+@functools.cache
+def _defaults(kind: type[_Checked]) -> tuple[Any, ...]:
+    return structs.astuple(kind())
+
+
+def _explain(kind: type[_Checked], values: Mapping[str, Any], error: str) -> str:
+    """Puts msgspec's error in the terms of the option's declaration."""
+    name = re.findall(r"`\$\.(\w+)", error)[-1]
+    value, declared = values[name], kind.__annotations__[name]
+    parts = (part for each in (declared, *get_args(declared)) for part in get_args(each))
+    meta = next((part for part in parts if isinstance(part, Meta)), None)
+    if meta is None or not error.startswith("Expected") or ", got `" in error:
+        return f"{name} has the wrong type: {error.partition(' - at ')[0]}"
+    if meta.description:
+        return f"{name} must be {meta.description}"
+    if isinstance(value, Sized):
+        unit = "characters" if isinstance(value, str) else "entries"
+        return f"{name} has {len(value):,} {unit}; the limit is {meta.max_length:,}"
+    if meta.gt is not None:
+        bounds = f"above {meta.gt:g}" + ("" if meta.le is None else f" and at most {meta.le:g}")
+    else:
+        bounds = f"at least {meta.ge:g}" if meta.le is None else f"from {meta.ge:g} to {meta.le:g}"
+    shown = float(value) if "`float`" in error else value
+    return f"{name} must be {bounds}, not {shown}"

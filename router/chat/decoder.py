@@ -1,0 +1,54 @@
+"""From the chunks of one answer to its events."""
+
+import secrets
+
+from tokenloom.protocol.client_wire import Chunk
+from tokenloom.router.chat.events import (
+    ChatEnd,
+    ChatEvent,
+    ChatProgress,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallDelta,
+    ToolCallStart,
+)
+from tokenloom.router.chat.plan import ChatPlan
+
+
+class ChatDecoder:
+    """Reads one answer as its plan says, and numbers its tool calls."""
+
+    def __init__(self, plan: ChatPlan) -> None:
+        self._plan = plan
+        self._reader = plan.new_reader()
+        self._calls = 0
+
+    def feed(self, chunk: Chunk) -> list[ChatEvent]:
+        """Returns the events of the answer's next chunk."""
+        events: list[ChatEvent] = []
+        index, reason = chunk.index, chunk.finish_reason
+        for kind, text in self._reader.feed(self._visible_text(chunk), is_last=bool(reason)):
+            self._calls += kind == "call"
+            if kind == "content":
+                events.append(TextDelta(index, text))
+            elif kind == "reasoning":
+                events.append(ReasoningDelta(index, text))
+            elif self._calls > 1 and not self._plan.may_call_several:
+                continue
+            elif kind == "call":
+                call_id = f"call_{secrets.token_hex(12)}"
+                events.append(ToolCallStart(index, self._calls - 1, call_id, text))
+            else:
+                events.append(ToolCallDelta(index, self._calls - 1, text))
+        if reason == "stop" and self._calls:
+            reason = "tool_calls"
+        events.append(ChatEnd(index, chunk, reason) if reason else ChatProgress(index, chunk))
+        return events
+
+    def _visible_text(self, chunk: Chunk) -> str:
+        text, shown, model = chunk.text, self._plan.shown_controls, self._plan.model
+        if shown is not None:
+            for token in model.control_ids.intersection(chunk.token_ids):
+                if (spelling := model.decode([token])) not in shown:
+                    text = text.replace(spelling, "")
+        return text

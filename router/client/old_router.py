@@ -1,0 +1,34 @@
+"""What the client does for a router of wire version 1, which takes no `Chat`."""
+
+from msgspec import structs
+
+from tokenloom.protocol.client_wire import Accepted, Chat, Generate, Tokenize, TokenPrompt
+from tokenloom.protocol.engine.adapter import to_wire
+from tokenloom.protocol.errors import RequestFailed
+from tokenloom.protocol.model_info import ModelInfo, vocabulary_of
+from tokenloom.protocol.validation import check_fits
+from tokenloom.router.chat.plan import ChatPlan, find_open_reasoning
+
+
+def tokenize_call(call: Generate) -> Tokenize:
+    """Makes the call that tokenizes this one's prompt."""
+    prompt = call.prompt.prompt if isinstance(call.prompt, Chat) else call.prompt
+    return Tokenize(0, prompt, call.model, call.tenant)
+
+
+def check_model(call: Generate, ids: list[int], model: ModelInfo) -> None:
+    """Raises what a newer router would, for a changed vocabulary or too short a context."""
+    if call.resume and call.vocabulary not in ("", vocabulary_of(model.fingerprint)):
+        raise RequestFailed("the cluster's model changed during the request")
+    if model.max_model_len:
+        check_fits(len(ids), call.sampling.max_new_tokens, model.max_model_len)
+
+
+def plain_call(call: Generate, ids: list[int], model: ModelInfo) -> tuple[Generate, Accepted]:
+    """Turns a chat into a call with its token ids and its grammar, and makes its acceptance."""
+    assert isinstance(call.prompt, Chat)
+    open_reasoning = find_open_reasoning(model, ids)
+    plan = ChatPlan(call.prompt, call.read_options()[1], model, open_reasoning)
+    sampling, _ = to_wire(plan.final_options())
+    plain = structs.replace(call, prompt=TokenPrompt(ids), sampling=sampling, model=model.name)
+    return plain, Accepted(call.call_id, model.name, model.fingerprint, open_reasoning)

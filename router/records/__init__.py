@@ -1,0 +1,1 @@
+"""What the router remembers of calls, requests and workers. One module writes each field."""

@@ -1,0 +1,154 @@
+"""A request, which is one answer of a call, and the states that it goes through.
+
+    Queued ──▶ Confirming ──▶ Prefilling ──▶ Decoding ──▶ Finishing
+      ▲            └──────────────┴─────────────┘
+      └──────────── when its worker is lost
+
+`Confirming` is only for a request that has lost a worker. The dispatcher makes every transition.
+"""
+
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec import structs
+
+from tokenloom.protocol.engine.adapter import FEATURES, PROMPT_LENGTH, EngineRequest
+from tokenloom.protocol.engine.reports import cache_namespace
+from tokenloom.protocol.engine.requests import seed_from
+from tokenloom.protocol.options import GenerationOptions
+from tokenloom.protocol.request_ids import attempt_id
+from tokenloom.protocol.validation import tokens_needed
+from tokenloom.router.records.calls import Call
+from tokenloom.router.records.workers import Capabilities, Worker
+from tokenloom.runtime.prefix_tree import pack
+
+_SEED_RANGE = 2**63
+
+
+@dataclass(frozen=True, slots=True)
+class Queued:
+    """It waits in its model's queue."""
+
+    since: float
+
+
+@dataclass(frozen=True, slots=True)
+class Confirming:
+    """It has a slot, and is sent once that worker has answered a liveness check."""
+
+    worker: Worker
+
+
+@dataclass(frozen=True, slots=True)
+class Prefilling:
+    """Its worker has it, and has sent nothing for it yet."""
+
+    worker: Worker
+
+
+@dataclass(frozen=True, slots=True)
+class Decoding:
+    """Its worker is sending its tokens."""
+
+    worker: Worker
+    since: float
+
+
+@dataclass(frozen=True, slots=True)
+class Finishing:
+    """It has all its tokens, and waits for the last of its text."""
+
+
+OnWorker = Confirming | Prefilling | Decoding
+State = Queued | OnWorker | Finishing
+
+
+class TokenizedCall(NamedTuple):
+    """What the requests of one call share."""
+
+    call: Call
+    model: str
+    prompt: bytes  # packed token ids
+    options: GenerationOptions  # for a chat, with the grammar that suits its model
+    stream: bool = True
+    tokenized_at: float = 0.0
+
+    @property
+    def tokens(self) -> Sequence[int]:
+        """The prompt's token ids, as a view that copies nothing."""
+        return memoryview(self.prompt).cast("i")
+
+
+class Request:
+    """One answer, from the queue to its last text, over any number of workers."""
+
+    def __init__(self, name: str, source: TokenizedCall, index: int, output: list[int]) -> None:
+        self.name = name
+        self.source = source
+        self.call = source.call
+        self.index = index
+        self.namespace = cache_namespace(source.options)
+        self.output = output  # the journal: every token so far
+        self.state: State = Queued(source.call.arrived)
+        self.last_token_at: float | None = None
+        self.losses = 0  # of workers, in a row
+        self.silent_losses = 0  # those of them that gave it no token
+        self.attempt = -1
+        self.begin_attempt()
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has ever been placed on a worker."""
+        return self.attempt > 0 or not isinstance(self.state, Queued)
+
+    @property
+    def queued_since(self) -> float:
+        """When it began to wait. It must be `Queued`."""
+        assert isinstance(self.state, Queued), self.state
+        return self.state.since
+
+    def begin_attempt(self) -> None:
+        """Takes a new id, and works out what its next worker has to read and be able to do."""
+        options, length = self.source.options, len(self.source.tokens)
+        self.attempt += 1
+        self.rid = attempt_id(self.name, self.attempt)
+        self.key = self.source.prompt  # the packed prompt, and then the answer so far
+        context = tokens_needed(length, options.max_new_tokens)
+        features = FEATURES.intersection(options.given())
+        if self.output:
+            with suppress(struct.error):  # a faulty engine's token, which the detokenizer refuses
+                self.key += pack(self.output)
+            context = max(context, length + len(self.output) + 1)
+            if options.grammars or options.frequency_penalty or options.presence_penalty:
+                features |= {PROMPT_LENGTH}  # these must know where the answer starts
+        self.needs = Capabilities(context, features)
+
+    def for_worker(self, worker: Worker) -> EngineRequest:
+        """Returns what `worker` has to be asked, to go on from the last token."""
+        options, done = self.source.options, len(self.output)
+        tokens = [*self.source.tokens, *self.output]
+        prompt_length, most = len(tokens) - done, options.max_new_tokens
+        # Without a seed, a worker would take one from the id, which each attempt changes.
+        seed = seed_from(self.name) if options.seed is None else options.seed + self.index
+        asked = structs.replace(
+            options,
+            n=1,
+            seed=seed % _SEED_RANGE,
+            stop=None,
+            logprobs=None,
+            return_logprob=options.top_logprobs is not None,
+            top_logprobs_num=options.top_logprobs or 0,
+            logprob_start_len=-1 if done else options.logprob_start_len,  # sent with the first
+        )
+        if done and PROMPT_LENGTH not in worker.capabilities.features:
+            prompt_length = len(tokens)  # to this one, the answer so far is part of the prompt
+            asked = structs.replace(
+                asked,
+                min_new_tokens=max(0, options.min_new_tokens - done),
+                max_new_tokens=None if most is None else max(0, most - done),
+            )
+        # Stop strings are found in the text, so the sooner it comes the less is wasted.
+        return EngineRequest(tokens, prompt_length, asked, self.source.stream or bool(options.stop))

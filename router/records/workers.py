@@ -1,0 +1,99 @@
+"""A worker as the router knows it: what it can do, and what it has last said."""
+
+from typing import NamedTuple
+
+from tokenloom.protocol import limits
+from tokenloom.protocol.engine.handshake import ReadyResponse
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
+from tokenloom.protocol.engine.reports import Totals
+from tokenloom.protocol.status import WorkerStatus
+
+
+class WorkerKey(NamedTuple):
+    """A worker's address: the number of its socket pair, and its identity there."""
+
+    pair: int
+    identity: bytes
+
+
+class Capabilities(NamedTuple):
+    """What a worker offers, or what a request needs of one."""
+
+    context: int  # in tokens
+    features: frozenset[str]  # of those in `adapter.FEATURES`
+
+    def cover(self, needs: "Capabilities") -> bool:
+        """Says whether a worker with these can run a request with those needs."""
+        return needs.context <= self.context and needs.features <= self.features
+
+
+class Worker:
+    """One connected worker. Its load is the placer's to keep."""
+
+    def __init__(self, key: WorkerKey, ready: ReadyResponse, model: str) -> None:
+        self.key = key
+        self.ready = ready
+        self.model = model
+        self.is_ours = bool(ready.tokenloom)  # and not an engine that has only the plain wire
+        features = ready.tokenloom.features if ready.tokenloom else ()
+        self.capabilities = Capabilities(ready.max_model_len, frozenset(features))
+        self.is_stalled = False
+        self._quiet_until = 0.0
+        self._generated_tokens = 0
+        self._last_frame = BatchTokenIDOutSlim.empty()
+        self._totals = Totals()
+
+    @property
+    def name(self) -> str:
+        """The name that the status, the logs and `drain` know it by."""
+        return self.ready.instance_id or f"engine-{int.from_bytes(self.key.identity, 'little')}"
+
+    def allow_silence(self, now: float, busy_seconds: float = 0.0) -> None:
+        """Gives it the usual time from now to say something, and `busy_seconds` more."""
+        self._quiet_until = max(self._quiet_until, now + limits.STUCK_SECONDS + busy_seconds)
+
+    def is_overdue(self, now: float) -> bool:
+        """Says whether it has been silent for too long, which only one of ours can be."""
+        return self.is_ours and now > self._quiet_until
+
+    def record_frame(self, frame: BatchTokenIDOutSlim, tokens: int) -> None:
+        """Keeps the load that a frame reports, and counts the `tokens` in it."""
+        self._last_frame = frame
+        self._generated_tokens += tokens
+
+    def record_totals(self, totals: Totals) -> None:
+        """Keeps the counters of its latest report."""
+        self._totals = totals
+
+    def status(self, requests: int, slots: int) -> WorkerStatus:
+        """Describes it, with the requests and the slots that the placer counts for it."""
+        ready, facts, totals, load = (
+            self.ready,
+            self.ready.tokenloom,
+            self._totals,
+            self._last_frame,
+        )
+        kv_tokens = ready.kv_cache_size_tokens or ready.num_gpu_blocks * ready.prefix_granularity
+        return WorkerStatus(
+            name=self.name,
+            model=self.model,
+            device=facts.device if facts else "",
+            kernels=facts.kernels if facts else "",
+            max_model_len=ready.max_model_len,
+            max_seqs=slots,
+            requests=requests,
+            running=load.num_running,
+            waiting=load.num_waiting,
+            kv_tokens_used=max(0, min(load.kv_active_pages * ready.prefix_granularity, kv_tokens)),
+            kv_tokens=kv_tokens,
+            generated_tokens=self._generated_tokens,
+            prefilled_tokens=totals.prefilled_tokens,
+            cached_tokens=totals.cached_tokens,
+            is_stalled=self.is_stalled,
+            preemptions=totals.preemptions,
+            spec_verify_ct=totals.spec_verify_ct,
+            accept_draft_tokens=totals.accepted_tokens / max(totals.spec_verify_ct, 1),
+            draft_acceptance=totals.accepted_tokens / max(totals.drafted_tokens, 1),
+            drafted_tokens=totals.drafted_tokens,
+            accepted_tokens=totals.accepted_tokens,
+        )

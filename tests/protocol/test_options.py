@@ -1,0 +1,64 @@
+"""Options are declared once, and reach a worker through TokenSpeed's structs."""
+
+import math
+import re
+
+import pytest
+
+from tokenloom import InvalidRequest
+from tokenloom.protocol.client_wire import Generate, TokenPrompt
+from tokenloom.protocol.codec import Decoder, decode_request, encode
+from tokenloom.protocol.engine.adapter import EngineRequest, read_request, write_request
+from tokenloom.protocol.options import OPTION_NAMES, CallOptions, GenerationOptions
+from tokenloom.router.client.options import Options
+
+GIVEN = {
+    **{"max_new_tokens": 9, "min_new_tokens": 1, "n": 2, "stop": ["a"], "stop_token_ids": [1]},
+    **{"ignore_eos": True, "no_stop_trim": True, "skip_special_tokens": False},
+    **{"stream_interval": 2, "thinking_budget": 3, "cache_salt": "salt", "seed": 4},
+    **{"temperature": 0.5, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "logit_bias": {"1": 2.0}},
+    **{"frequency_penalty": 0.1, "presence_penalty": 0.2, "repetition_penalty": 1.1},
+    **{"json_schema": "{}", "regex": "a", "ebnf": "b", "structural_tag": "{}"},
+    **{"return_logprob": True, "logprobs": 1, "top_logprobs_num": 2, "logprob_start_len": 0},
+}
+
+
+def test_the_clients_type_hints_name_every_option():
+    assert Options.__annotations__.keys() == OPTION_NAMES
+
+
+@pytest.mark.parametrize("name", GenerationOptions.__struct_fields__)
+def test_an_option_crosses_both_wires(name):
+    options = GenerationOptions.read({name: GIVEN[name]})
+    call = CallOptions(model="m", request_id="r", tenant="t", priority=1, deadline=2.0)
+    sent = encode(Generate.of(0, TokenPrompt([1]), call, options))
+    assert Decoder(Generate)(sent).read_options() == (call, options) != (call, GenerationOptions())
+    if name not in ("n", "stop"):  # which are the router's work
+        request = EngineRequest([1, 2], 2, options, stream=True)
+        assert read_request(decode_request(encode(write_request("r", request))), 0) == request
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"temperature": -1}, "temperature must be from 0 to 100, not -1.0"),
+        ({"top_p": 0}, "top_p must be above 0 and at most 1, not 0.0"),
+        ({"max_new_tokens": -1}, "max_new_tokens must be at least 0, not -1"),
+        ({"n": 1.5}, "n has the wrong type: Expected `int`, got `float`"),
+        ({"cache_salt": "x" * 2000}, "cache_salt has 2,000 characters; the limit is"),
+        ({"stop": ["a", ""]}, "stop must be at most"),
+        ({"logit_bias": {"x": 1}}, "logit_bias must be at most"),
+        ({"regex": "a", "ebnf": "b"}, "give one grammar, not regex and ebnf"),
+    ],
+    ids=lambda value: ",".join(value) if isinstance(value, dict) else "",
+)
+def test_a_refusal_names_the_option_and_its_range(given, message):
+    with pytest.raises(InvalidRequest, match=f"^{re.escape(message)}"):
+        GenerationOptions.read(given)
+
+
+@pytest.mark.parametrize("name", [name for name, value in GIVEN.items() if type(value) is float])
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_a_number_that_is_not_finite_is_refused(name, value):
+    with pytest.raises(InvalidRequest, match=f"^{name} must be"):
+        GenerationOptions.read({name: value})
