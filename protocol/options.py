@@ -96,6 +96,7 @@ class GenerationOptions(_Checked, frozen=True, kw_only=True):
     seed: int | None = None
     temperature: Annotated[float, Meta(ge=0, le=limits.MAX_TEMPERATURE)] = 1.0
     top_k: int = -1
+    typical_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     frequency_penalty: _Penalty = 0.0

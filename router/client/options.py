@@ -53,6 +53,7 @@ class Options(TypedDict, total=False):
     seed: int | None
     temperature: float | None
     top_k: int | None
+    typical_p: float | None
     top_p: float | None
     min_p: float | None
     frequency_penalty: float | None

@@ -3,6 +3,7 @@
 import json
 
 import httpx
+import numpy as np
 import openai
 import pytest
 from pydantic import BaseModel
@@ -182,3 +183,15 @@ def test_refusals_are_the_packages_own_exceptions(api, stream):
     assert refusal.value.code == "context_length_exceeded"
     with pytest.raises(openai.BadRequestError, match="does not compile"):  # from the worker
         api.completions.create(prompt="a", model="smol", stream=stream, extra_body={"regex": "("})
+
+
+def test_typical_p_takes_the_token_whose_surprise_is_nearest_the_entropy(api):
+    asked = {"model": "smol", "prompt": "My favourite animal is the", "max_tokens": 1}
+    (plain,) = api.completions.create(logprobs=20, temperature=0, **asked).choices
+    tokens, logprobs = zip(*plain.logprobs.top_logprobs[0].items(), strict=True)
+    surprise = np.logaddexp.reduce(logprobs) - np.array(logprobs)
+    expected = tokens[np.abs(surprise - np.exp(-surprise) @ surprise).argmin()]
+    (typical,) = api.completions.create(
+        extra_body={"typical_p": 1e-6, "top_k": 20}, **asked
+    ).choices
+    assert typical.text == expected != plain.text

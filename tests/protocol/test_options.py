@@ -18,6 +18,7 @@ GIVEN = {
     **{"stream_interval": 2, "thinking_budget": 3, "cache_salt": "salt", "seed": 4},
     **{"temperature": 0.5, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "logit_bias": {"1": 2.0}},
     **{"frequency_penalty": 0.1, "presence_penalty": 0.2, "repetition_penalty": 1.1},
+    **{"typical_p": 0.5},
     **{"json_schema": "{}", "regex": "a", "ebnf": "b", "structural_tag": "{}"},
     **{"return_logprob": True, "logprobs": 1, "top_logprobs_num": 2, "logprob_start_len": 0},
 }

@@ -91,6 +91,16 @@ def test_both_workers_serve_a_router_and_agree(mixed, router):
     assert len({done.text for done in answers}) == 1
 
 
+def test_a_newer_option_goes_to_the_newer_worker_and_is_never_ignored(mixed):
+    def ask(router):
+        return mixed.routers[router].client.chat(HISTORY, n=8, max_new_tokens=2, typical_p=0.5)
+
+    origins = [each.completion.origin for each in ask("new").choices]
+    assert {version_of(mixed, origin.worker) for origin in origins} == {"new"}
+    with pytest.raises(InvalidRequest, match="custom_params"):
+        ask("old")
+
+
 def test_a_frontend_gives_the_same_replies_from_a_router_of_the_other_version(mixed):
     def replies(cluster):
         with cluster.openai() as api:

@@ -12,6 +12,8 @@ import numpy as np
 from tokenloom.protocol.options import GenerationOptions
 from tokenloom.worker.sampling.sampler import Logits
 
+_BINS, _BINS_PER_NAT = 1024, 32
+
 
 class Setup(NamedTuple):
     """What a request's stages are made from."""
@@ -114,7 +116,44 @@ class _MinLength(Stage):
         self._left -= 1
 
 
-_STAGES = (_Penalties, _Bias, _MinLength)
+class _Typical(Stage):
+    """Keeps the tokens whose surprise is nearest the entropy, until they weigh over `typical_p`.
+
+    As in llama.cpp, it chooses among the `top_k` likeliest, and before the temperature.
+    """
+
+    @staticmethod
+    def is_needed(setup: Setup) -> bool:
+        return setup.options.typical_p < 1
+
+    def apply(self, logits: Logits) -> None:
+        best, k = logits.max(), self._options.top_k
+        if not np.isfinite(best):
+            return  # the sampler reports it
+        least = np.partition(logits, -k)[-k] if 0 < k < len(logits) else -np.inf
+        (ids,) = (logits >= least if least > -np.inf else logits > least).nonzero()
+        values = logits[ids]
+        surprise = best - values  # less the log of the total, which the entropy has in it too
+        weights = np.exp(-surprise)
+        total = float(weights.sum())
+        distances = np.abs(surprise - (weights * surprise).sum() / total)
+        is_kept = distances <= _quantile(distances, weights, self._options.typical_p * total)
+        logits.fill(-np.inf)
+        logits[ids[is_kept]] = values[is_kept]
+
+
+def _quantile(values: Logits, weights: Logits, mass: float) -> float:
+    """Returns the least value up to which the weights are over `mass`. It sorts only one bin."""
+    bins = np.minimum(values * _BINS_PER_NAT, _BINS).astype(np.intp)
+    below = np.bincount(bins, weights).cumsum()
+    crossing = below.searchsorted(min(mass, below[-1] * (1 - 1e-9)), "right")
+    (inside,) = (bins == crossing).nonzero()
+    inside = inside[values[inside].argsort()]
+    sums = weights[inside].cumsum(dtype=float) + (below[crossing - 1] if crossing else 0)
+    return float(values[inside[min(sums.searchsorted(mass, "right"), len(inside) - 1)]])
+
+
+_STAGES = (_Penalties, _Bias, _MinLength, _Typical)
 
 
 def make_stages(setup: Setup) -> list[Stage]:
