@@ -1,6 +1,6 @@
 """Kills, freezes and restarts real processes under load, and checks every answer.
 
-python -m benchmarks.chaos [--faults N] [--namespaces]
+python -m benchmarks.chaos [--faults N] [--namespaces] [--model MODEL]
 """
 
 import asyncio
@@ -136,15 +136,23 @@ async def _until_whole(client: RouterClient, members: list[Member]) -> None:
         await asyncio.sleep(0.1)
 
 
-async def chaos(*, faults: int = 100, namespaces: bool = False, seed: int = 0) -> None:
+async def chaos(
+    *,
+    faults: int = 100,
+    namespaces: bool = False,
+    seed: int = 0,
+    model: str = f"{DEFAULT_MODEL}:F32",
+) -> None:
     """Exits with 1 if any answer is lost or differs.
 
     Parameters
     ----------
     namespaces
         Put each worker in a network namespace, and cut its link. Needs root and iproute2.
+    model
+        On a quantised one, rounding alone makes some answers differ.
     """
-    model, rng = resolve_model(f"{DEFAULT_MODEL}:F32"), random.Random(seed)
+    path, rng = resolve_model(model), random.Random(seed)
     with ExitStack() as cleanup:
         cluster_key, client_key = generate_keys(
             Path(cleanup.enter_context(tempfile.TemporaryDirectory())), 1
@@ -160,7 +168,7 @@ async def chaos(*, faults: int = 100, namespaces: bool = False, seed: int = 0) -
             Member("router", f"--listen={listen}", f"--handshake={handshake}", "--no-detokenizer"),
             Member("detokenizer", f"--router={listen}"),
             *(
-                Member("worker", str(model), f"--connect={handshake}", *small, namespace=h)
+                Member("worker", str(path), f"--connect={handshake}", *small, namespace=h)
                 for h in hosts
             ),
         ]

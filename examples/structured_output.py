@@ -10,16 +10,12 @@ from tokenloom import BlockingRouterClient
 ROUTER = os.environ.get("TOKENLOOM_ROUTER", "tcp://127.0.0.1:30400")
 
 
-class Review(msgspec.Struct, forbid_unknown_fields=True):
+class Review(msgspec.Struct):  # or a pydantic model
     mood: Literal["positive", "negative"]
     stars: Annotated[int, msgspec.Meta(ge=1, le=5)]
 
 
 question = "Rate this review, as JSON: The soup was wonderful."
 with BlockingRouterClient(ROUTER) as client:
-    done = client.generate(
-        [{"role": "user", "content": question}],
-        json_schema=msgspec.json.schema(Review),
-        temperature=0,
-    )
-print(msgspec.json.decode(done.text, type=Review))
+    reply = client.chat([{"role": "user", "content": question}], schema=Review, temperature=0)
+print(reply.parsed)
