@@ -29,6 +29,7 @@ from tokenloom.protocol.transport.keys import generate_keys
 
 _WORKERS, _STREAMS = 2, 6
 _CALM_SECONDS = 1.0  # after the cluster is whole again
+_CONTROL_SECONDS = 30.0  # of the same load before any fault, to show what rounding alone does
 _SUBNET = "10.213"
 _CALLS = [
     (prompt, {"max_new_tokens": 32, "ignore_eos": True, "seed": seed, **options})
@@ -58,7 +59,7 @@ class Member:
 
 
 class Load:
-    """Streams that never stop, each held to the answer from before any fault."""
+    """Streams that never stop, each held to the first answer to the same call."""
 
     def __init__(self, client: RouterClient) -> None:
         self.outcomes = Counter[str]()
@@ -179,6 +180,8 @@ async def chaos(
             load = Load(client)
             await load.learn()
             streams = asyncio.gather(*map(load.keep_asking, range(_STREAMS)))
+            await asyncio.sleep(_CONTROL_SECONDS)
+            control, load.outcomes = load.outcomes, Counter()
             pauses: dict[str, list[float]] = {}
             memory = []
             for _ in range(faults):
@@ -199,8 +202,9 @@ async def chaos(
     quarter = max(1, faults // 4)
     first, last = median(memory[:quarter]), median(memory[-quarter:])
     print(f"memory: {first:.0f} MB in the first quarter, {last:.0f} MB in the last")
-    print(f"answers: {dict(load.outcomes)}")
-    sys.exit(set(load.outcomes) != {"identical"})
+    print(f"answers before any fault: {dict(control)}")
+    print(f"answers under faults: {dict(load.outcomes)}")
+    sys.exit(set(control + load.outcomes) != {"identical"})
 
 
 if __name__ == "__main__":
