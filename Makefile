@@ -26,6 +26,7 @@ UNUSED_PARTS := -DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF \
 # Every build has RPC. Left alone, that would link to libibverbs wherever it found it.
 BACKENDS := $(BACKEND_$(BACKEND)) GGML_RPC=ON GGML_RPC_RDMA=OFF \
 	TOKENLOOM_METAL=$(if $(filter metal,$(BACKEND)),ON,OFF)
+AMX_FIX := CMAKE_PROJECT_ggml_INCLUDE=$(CURDIR)/scripts/amx.cmake
 
 .PHONY: run test lint bench setup pins
 
@@ -57,14 +58,14 @@ $(UV):
 	$(PYTHON) -m venv .tools
 	.tools/bin/pip install --quiet uv
 
-# The back ends go in as config settings because uv keys its wheel cache on those.
-$(INSTALLED): pyproject.toml constraints.txt | $(UV)
+# The back ends and the fix go in as config settings because uv keys its wheel cache on those.
+$(INSTALLED): pyproject.toml constraints.txt scripts/amx.cmake | $(UV)
 	@echo "Installing into .venv. The first build of llama.cpp takes several minutes."
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
 	CMAKE_ARGS="$(UNUSED_PARTS) $(CMAKE_ARGS)" $(UV) pip install --python .venv \
 		--constraint constraints.txt --editable ".[dev]" --reinstall-package llama-cpp-python \
 		--reinstall-package tokenloom \
-		$(BACKENDS:%=--config-settings-package llama-cpp-python:cmake.define.%)
+		$(patsubst %,--config-settings-package llama-cpp-python:cmake.define.%,$(BACKENDS) $(AMX_FIX))
 	@rm -f .venv/.llama-* .venv/.backend-*
 	@touch $@ $(KERNELS)
 

@@ -13,6 +13,7 @@ _CMAKE_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DBUILD_SHARED_LIBS=ON",
     "-DCMAKE_CXX_FLAGS=-w",  # GCC 12 warns thousands of times about its own AVX-512 headers
+    f"-DCMAKE_PROJECT_ggml_INCLUDE={ROOT}/scripts/amx.cmake",
     "-DGGML_METAL=OFF",
     "-DGGML_RPC=ON",
     "-DGGML_RPC_RDMA=OFF",

@@ -133,7 +133,8 @@ def test_make_builds_the_right_back_end_and_rpc(tmp_path, system, stamp, asked, 
     if stamp:
         (tmp_path / ".venv" / stamp).touch()
         os.utime(tmp_path / ".venv" / stamp, (0, 0))
-    for name in ("pyproject.toml", "constraints.txt", "setup.py"):
+    (tmp_path / "scripts").mkdir()
+    for name in ("pyproject.toml", "constraints.txt", "setup.py", "scripts/amx.cmake"):
         (tmp_path / name).touch()
     (tmp_path / "uname").write_text(f"#!/bin/sh\necho {system}\n")
     (tmp_path / "uname").chmod(0o755)
@@ -142,3 +143,4 @@ def test_make_builds_the_right_back_end_and_rpc(tmp_path, system, stamp, asked, 
     planned = run("make", *arguments, cwd=tmp_path, env=environment)
     assert set(re.findall(r"cmake\.define\.GGML_(\w+)=ON", planned)) == {option, "RPC"}
     assert ("TOKENLOOM_METAL=OFF" in planned) == (option != "METAL")
+    assert f"cmake.define.CMAKE_PROJECT_ggml_INCLUDE={tmp_path}/scripts/amx.cmake" in planned

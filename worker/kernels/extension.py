@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from itertools import count
+from typing import Any
 
 from tokenloom.models.llama.library import c_function
 from tokenloom.worker.kernels.libraries import KernelsUnavailable, open_library
@@ -52,7 +53,7 @@ class Extension:
         except AttributeError as error:
             raise KernelsUnavailable(f"this build of ggml lacks a function ({error})") from None
         self.buffer_type: int = library.tokenloom_install(ctypes.byref(ggml))
-        if _first_buffer_type_for_models(ggml.cpu_device) != self.buffer_type:
+        if buffer_types_for_models()[0] != self.buffer_type:
             raise KernelsUnavailable("this process has loaded a model without them")
 
     @property
@@ -75,6 +76,22 @@ class Extension:
             self.library.tokenloom_take_weights(None)
 
 
+def buffer_types_for_models() -> Any:
+    """Returns ggml's own array of the CPU's extra buffer types, which ends with a null.
+
+    llama.cpp reads it through the same function, which fills it at its first call.
+    """
+    device = _cpu_device()
+    backend = c_function("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(device)
+    find = c_function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
+    address = find(backend, b"ggml_backend_dev_get_extra_bufts")
+    return ctypes.CFUNCTYPE(POINTER(c_void_p), c_void_p)(address)(device)
+
+
+def _cpu_device() -> int:
+    return int(c_function("ggml_backend_dev_by_type", c_void_p, c_int)(_CPU_DEVICE))
+
+
 def _look_up_ggml(tensor_bytes: int) -> _Ggml:
     version = c_function("ggml_version", c_char_p)().decode()
     overhead = c_function("ggml_tensor_overhead", c_size_t)()
@@ -84,18 +101,7 @@ def _look_up_ggml(tensor_bytes: int) -> _Ggml:
     return _Ggml(
         c_function("_Z39ggml_backend_cpu_get_extra_buffer_typesv", c_void_p)(),
         c_function("ggml_backend_cpu_buffer_type", c_void_p)(),
-        c_function("ggml_backend_dev_by_type", c_void_p, c_int)(_CPU_DEVICE),
+        _cpu_device(),
         tuple(ctypes.cast(c_function(name, None), c_void_p) for name in _FUNCTIONS),
         tuple(next(op for op in count() if name_of(op) == name) for name in _OPERATIONS),
     )
-
-
-def _first_buffer_type_for_models(cpu_device: int) -> int:
-    """Returns the first of the CPU's extra buffer types, as llama.cpp sees them.
-
-    llama.cpp reads the list through the same ggml function, which copies it at its first call.
-    """
-    backend = c_function("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(cpu_device)
-    find = c_function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
-    address = find(backend, b"ggml_backend_dev_get_extra_bufts")
-    return int(ctypes.CFUNCTYPE(POINTER(c_void_p), c_void_p)(address)(cpu_device)[0] or 0)

@@ -13,6 +13,7 @@ from tokenloom.models.llama.vocabulary import LlamaTokenizer
 from tokenloom.protocol.errors import StartupError
 from tokenloom.runtime.hardware import available_memory
 from tokenloom.worker.config import WorkerConfig
+from tokenloom.worker.kernels.amx import disable_broken_amx
 from tokenloom.worker.kernels.selection import use_kernels
 from tokenloom.worker.llama.placement import Placement, given_placement, place
 from tokenloom.worker.overrides import MetadataValue, metadata_overrides, tensor_overrides
@@ -43,6 +44,7 @@ class Model:
         self.path, self.is_outline = path, is_outline
         self.rope, self.overrides = config.rope, metadata_overrides(config.override_kv)
         self.kernels = use_kernels(config.kernels)
+        self.amx_problem = disable_broken_amx()
         tensors = list_tensors(path)
         self.placement = placement = placement or given_placement(config, tensors)
         self.splits_tensors = bool(placement.gpus) and config.split_mode == "tensor"

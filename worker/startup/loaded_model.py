@@ -138,7 +138,7 @@ class LoadedModel:
             self._max_model_len,
         )
         log.info("memory: %s", describe_footprint(fitted.footprint))
-        for warning in filter(None, (fitted.compromise, model.kernels.problem)):
+        for warning in filter(None, (fitted.compromise, model.kernels.problem, model.amx_problem)):
             log.warning("%s", warning)
         is_on_cuda = any(gpu.backend == "CUDA" for gpu in model.placement.gpus)
         if is_on_cuda and shape.unified and shape.kv_type in ("q8_0", "q4_0"):
