@@ -3,6 +3,8 @@
 import os
 import signal
 import tempfile
+import threading
+import time
 
 import psutil
 import pytest
@@ -52,7 +54,10 @@ def test_workers_are_placed_restarted_and_removed_and_no_request_is_lost(
     def process(name):
         return psutil.Process(int(name.rpartition("-")[2]))
 
+    began = {}  # when each caller sent its present request
+
     def ask():
+        began[threading.get_ident()] = time.monotonic()
         return cluster.client.generate("Hi", max_new_tokens=1000, ignore_eos=True).completion_tokens
 
     assert "does not exist" in scale(1, model="absent.gguf").stderr
@@ -68,8 +73,11 @@ def test_workers_are_placed_restarted_and_removed_and_no_request_is_lost(
         cluster.wait_for(lambda status: all(worker.requests for worker in status.workers))
         nodes.remove_node(with_gpu, allow_graceful=False)
         wait_until(lambda: is_gone(doomed) and names() == {on_cpu})
+        lost_at = time.monotonic()
         nodes.add_node(num_cpus=1, num_gpus=1, **SMALL)
         cluster.ready(workers=2)
+        # A request that loses two workers in a row is refused, so let the moved ones finish.
+        wait_until(lambda: min(began.values()) > lost_at)
         os.kill(process(on_cpu).pid, signal.SIGKILL)
         wait_until(lambda: len(names() - {on_cpu}) == 2)
     assert set(answers) == {1000} and cluster.client.status().migrations
