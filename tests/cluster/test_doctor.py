@@ -6,7 +6,8 @@ import pytest
 from tests.support.processes import run_cli
 from tokenloom.cli.flags import DEFAULT_MODEL
 from tokenloom.launch.doctor import Card, check_gpus
-from tokenloom.worker.llama.devices import Gpu, backends, cpu_device
+from tokenloom.models.llama.library import cpu_device
+from tokenloom.worker.llama.devices import Gpu, backends
 
 L4 = Gpu("CUDA0", "L4", "CUDA", handle=cpu_device())
 

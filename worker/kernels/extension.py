@@ -7,7 +7,7 @@ from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t,
 from itertools import count
 from typing import Any
 
-from tokenloom.models.llama.library import c_function
+from tokenloom.models.llama.library import c_function, cpu_device
 from tokenloom.worker.kernels.libraries import KernelsUnavailable, open_library
 
 # native/ggml.h describes this version's private structures.
@@ -19,7 +19,6 @@ WEIGHT_TYPES = {
 }
 
 _OBJECT_BYTES = 32  # ggml's record of a tensor, beside the tensor
-_CPU_DEVICE = 0
 _OPERATIONS = (b"MUL_MAT", b"MUL_MAT_ID", b"GET_ROWS", b"FLASH_ATTN_EXT")
 _FUNCTIONS = ("ggml_barrier", "ggml_threadpool_chunk_set", "ggml_threadpool_chunk_add")
 _WantsWeights = ctypes.CFUNCTYPE(c_bool, c_char_p)
@@ -81,15 +80,11 @@ def buffer_types_for_models() -> Any:
 
     llama.cpp reads it through the same function, which fills it at its first call.
     """
-    device = _cpu_device()
+    device = cpu_device()
     backend = c_function("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(device)
     find = c_function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
     address = find(backend, b"ggml_backend_dev_get_extra_bufts")
     return ctypes.CFUNCTYPE(POINTER(c_void_p), c_void_p)(address)(device)
-
-
-def _cpu_device() -> int:
-    return int(c_function("ggml_backend_dev_by_type", c_void_p, c_int)(_CPU_DEVICE))
 
 
 def _look_up_ggml(tensor_bytes: int) -> _Ggml:
@@ -101,7 +96,7 @@ def _look_up_ggml(tensor_bytes: int) -> _Ggml:
     return _Ggml(
         c_function("_Z39ggml_backend_cpu_get_extra_buffer_typesv", c_void_p)(),
         c_function("ggml_backend_cpu_buffer_type", c_void_p)(),
-        _cpu_device(),
+        cpu_device(),
         tuple(ctypes.cast(c_function(name, None), c_void_p) for name in _FUNCTIONS),
         tuple(next(op for op in count() if name_of(op) == name) for name in _OPERATIONS),
     )

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from ctypes import POINTER, c_bool, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-from tokenloom.models.llama.library import c_function
+from tokenloom.models.llama.library import c_function, cpu_device
 from tokenloom.runtime.hardware import format_size
 from tokenloom.worker.llama.context import Context
-from tokenloom.worker.llama.devices import Gpu, cpu_device
+from tokenloom.worker.llama.devices import Gpu
 
 # llama.cpp gives them only as a std::map. These are the words that hold the root of its tree, and a
 # node's children, in libc++ and in libstdc++. In both, a node's entry follows four words.

@@ -14,12 +14,11 @@ from tokenloom.models.llama.library import c_function, take_error
 from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.config import WorkerConfig
 
-_CPU, _DISCRETE, _INTEGRATED = 0, 1, 2
+_DISCRETE, _INTEGRATED = 1, 2
 _RPC_PATIENCE_SECONDS = 20
 
 _count = c_function("ggml_backend_dev_count", c_size_t)
 _device = c_function("ggml_backend_dev_get", c_void_p, c_size_t)
-_device_by_type = c_function("ggml_backend_dev_by_type", c_void_p, c_int)
 _type = c_function("ggml_backend_dev_type", c_int, c_void_p)
 _name = c_function("ggml_backend_dev_name", c_char_p, c_void_p)
 _description = c_function("ggml_backend_dev_description", c_char_p, c_void_p)
@@ -77,11 +76,6 @@ def backends() -> list[str]:
 def cpu_features() -> str:
     """Returns llama.cpp's one-line summary of the features that it was built with."""
     return str(llama_cpp.llama_print_system_info().decode().strip(" |"))
-
-
-def cpu_device() -> int:
-    """Returns the handle of ggml's CPU device."""
-    return int(_device_by_type(_CPU))
 
 
 def device_memory(handle: int) -> DeviceMemory:

@@ -9,10 +9,10 @@ from typing import Any
 import llama_cpp
 
 from tokenloom.models.llama.header import TensorInfo
-from tokenloom.models.llama.library import NO_DEVICES, c_function
+from tokenloom.models.llama.library import NO_DEVICES, c_function, cpu_device
 from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.config import WorkerConfig
-from tokenloom.worker.llama.devices import Gpu, cpu_device, find_gpus
+from tokenloom.worker.llama.devices import Gpu, find_gpus
 from tokenloom.worker.overrides import tensor_overrides
 
 MAX_GPUS = 15  # ggml schedules over 16 devices, and one is the CPU

@@ -5,11 +5,12 @@ import sys
 from ctypes import POINTER, c_char_p, c_size_t, c_void_p
 from typing import Any
 
+from tokenloom.models.llama.library import cpu_device
 from tokenloom.protocol.errors import StartupError
 from tokenloom.runtime.children import exit_with_parent
 from tokenloom.runtime.hardware import available_memory
 from tokenloom.worker.config import WorkerConfig
-from tokenloom.worker.llama.devices import Gpu, cpu_device, find_gpus, rpc_function
+from tokenloom.worker.llama.devices import Gpu, find_gpus, rpc_function
 
 _GetMemory = ctypes.CFUNCTYPE(None, c_void_p, POINTER(c_size_t), POINTER(c_size_t))
 

@@ -16,6 +16,7 @@ log = logging.getLogger("llama.cpp")
 # An empty device list, which keeps llama.cpp from touching any GPU.
 NO_DEVICES = ctypes.cast((ctypes.c_void_p * 1)(), ctypes.c_void_p)
 
+_CPU_DEVICE = 0
 _GGML_LOG_ERROR = 4
 _errors: deque[str] = deque(maxlen=16)
 
@@ -42,6 +43,11 @@ def take_error() -> str:
 def c_function(name: str, result: Any, *arguments: Any) -> Any:
     """Binds a ggml function that llama-cpp-python leaves out, and libllama links in."""
     return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
+
+
+def cpu_device() -> int:
+    """Returns the handle of ggml's CPU device."""
+    return int(c_function("ggml_backend_dev_by_type", ctypes.c_void_p, ctypes.c_int)(_CPU_DEVICE))
 
 
 def load_model(path: Path, params: Any) -> Any:
