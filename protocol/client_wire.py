@@ -77,6 +77,7 @@ class Generate(Message):
     tenant: str = ""
     vocabulary: str = ""  # the fingerprint of the one that its token ids are of, if known
     version: int = 1  # the client's
+    revision: str = ""  # that began a resumed answer, and so must carry it on
 
     @classmethod
     def of(
@@ -124,6 +125,7 @@ class Describe(Message):
 
     call_id: int
     model: str = ""
+    fingerprint: str = ""  # of the one that is wanted, while several revisions have the name
 
 
 class Cancel(Message):
@@ -139,7 +141,7 @@ class GetStatus(Message):
 
 
 class Drain(Message):
-    """Asks a worker to leave. `Status` answers, once its requests have been taken from it."""
+    """Asks a worker to leave. `Status` answers, once it is sure to get no later call."""
 
     call_id: int
     worker: str
@@ -193,6 +195,7 @@ class Accepted(Message):
     model: str
     fingerprint: str
     open_reasoning: str | None = None  # the closing marker of a block that a chat's prompt begins
+    revision: str = ""
 
 
 class Chunks(Message):

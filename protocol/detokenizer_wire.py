@@ -3,9 +3,13 @@
 from tokenloom.protocol.client_wire import Message, Origin
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 
+VERSION = 2
+
 
 class DetokenizerHello(Message):
     """Offers a detokenizer to the router, which answers with `StartOver`."""
+
+    version: int = 1  # from 2 on, it keeps a vocabulary for each revision of a model
 
 
 class Vocabulary(Message):
@@ -16,10 +20,11 @@ class Vocabulary(Message):
     end_ids: list[int]  # the model's whole end-of-generation set
     adds_space: bool  # the tokenizer puts a dummy space before text, as SentencePiece does
     model: str = ""
-    # The rest is for the router, which describes the model to its clients.
+    # The next three are for the router, which describes the model to its clients.
     chat_template: str | None = None
     bos_id: int | None = None
     eos_id: int | None = None
+    revision: int = 0  # the router's number for it
 
 
 class OpenStream(Message):
@@ -38,6 +43,7 @@ class OpenStream(Message):
     prompt_tokens: int
     delivered: list[int]  # tokens whose text the client has
     origin: Origin | None = None
+    revision: int = 0  # of its `Vocabulary`
 
 
 class MoveStream(Message):

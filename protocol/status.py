@@ -52,6 +52,11 @@ class WorkerStatus(Struct):
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     kernels: str = ""  # on its CPU: an instruction set's name, or stock
+    ailment: str = ""  # stalled, failing or slow; empty if it is well
+    is_set_aside: bool = False  # for its ailment, so that it should be restarted if that lasts
+    is_leaving: bool = False  # once it has finished what no other worker can
+    revision: str = ""  # changes with its weights, its vocabulary and its chat template
+    is_outdated: bool = False  # a newer revision of its model takes the new calls
 
 
 class ModelStatus(Struct):
@@ -81,3 +86,5 @@ class ClusterStatus(Struct):
     migrations: int  # of requests from one worker to another
     refusals: int  # of calls, as `Overloaded`
     models: list[ModelStatus] = []
+    oldest_call_seconds: float = 0.0  # the age of the oldest that is open
+    max_tenant_requests: int = 0  # that one tenant may have open, over several calls

@@ -1,6 +1,7 @@
 """A router's settings."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.errors import StartupError
@@ -21,6 +22,8 @@ class RouterConfig:
     """How requests are shared out among workers."""
     max_requests: int = limits.MAX_OPEN_REQUESTS
     """Open requests, running or waiting, beyond which more are refused."""
+    priority_scope: Literal["tenant", "cluster"] = "tenant"
+    """Whether a request's priority counts only among its tenant's requests, or among all."""
     expect: tuple[str, ...] = ()
     """A model's name whose requests wait for a worker, though none has come. May be repeated."""
     insecure: bool = False

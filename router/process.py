@@ -10,7 +10,6 @@ from functools import partial
 from typing import NamedTuple
 
 from tokenloom.models.tokenizer import TokenizerSource
-from tokenloom.protocol.client_wire import ChatPrompt, TextPrompt
 from tokenloom.protocol.detokenizer_wire import Vocabulary
 from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import MalformedFrame, StartupError
@@ -24,6 +23,7 @@ from tokenloom.router.sockets.clients import ClientSocket
 from tokenloom.router.sockets.workers import WorkerSockets
 from tokenloom.router.tokenizer.tokenizers import Loaded, Tokenizers
 from tokenloom.runtime.lifecycle import collect_garbage_rarely
+from tokenloom.runtime.tenants import Tenant
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Router:
         self._handlers: dict[sockets.Socket | int, Callable[[], None]] = {}
         self._losses: deque[Callable[[], None]] = deque()
         self._wake = sockets.Wake()
-        self._tokenizers: dict[str, Tokenizers] = {}  # by model
+        self._tokenizers: dict[str, Tokenizers] = {}
 
     def run(
         self,
@@ -62,7 +62,13 @@ class Router:
             vocabulary = self._load_now(own_model) if own_model else None
             name = secrets.token_hex(4)
             self._state = RouterState(
-                self, name, vocabulary, config.policy, config.max_requests, config.expect
+                self,
+                name,
+                vocabulary,
+                config.policy,
+                config.max_requests,
+                config.expect,
+                is_priority_global=config.priority_scope == "cluster",
             )
             if key:
                 authenticator = Authenticator(key)
@@ -87,25 +93,25 @@ class Router:
         if not self._workers.send(worker, kind, payload):
             self._losses.append(partial(self._state.worker_lost, worker))
 
-    def load_tokenizer(self, model: str, source: TokenizerSource) -> None:
-        """Starts a model's tokenizer processes, in place of any that it had."""
-        self.unload_tokenizer(model)
-        self._tokenizers[model] = Tokenizers(source, self._wake)
+    def load_tokenizer(self, key: str, source: TokenizerSource) -> None:
+        """Starts a tokenizer's processes, in place of any that had this key."""
+        self.unload_tokenizer(key)
+        self._tokenizers[key] = Tokenizers(source, self._wake)
 
-    def unload_tokenizer(self, model: str) -> None:
-        """Stops a model's tokenizer processes, if it has any."""
-        if tokenizers := self._tokenizers.pop(model, None):
+    def unload_tokenizer(self, key: str) -> None:
+        """Stops a tokenizer's processes, if there are any."""
+        if tokenizers := self._tokenizers.pop(key, None):
             tokenizers.close()
 
     def tokenize(
-        self, model: str, job: int, prompt: TextPrompt | ChatPrompt, template: str | None
+        self, key: str, job: int, tenant: Tenant, prompt: bytes, template: str | None
     ) -> None:
-        """Queues a prompt for a model's tokenizer."""
-        self._tokenizers[model].submit(job, prompt, template)
+        """Queues a prompt for a tokenizer."""
+        self._tokenizers[key].submit(job, tenant, prompt, template)
 
-    def cancel_tokenize(self, model: str, job: int) -> None:
-        """Takes a prompt out of that queue."""
-        self._tokenizers[model].cancel(job)
+    def cancel_tokenize(self, key: str, job: int) -> None:
+        """Stops all work on a prompt."""
+        self._tokenizers[key].cancel(job)
 
     def _loop(self) -> None:
         state, next_tick, last = self._state, 0.0, time.monotonic()
@@ -135,10 +141,10 @@ class Router:
 
     def _on_tokenizer(self) -> None:
         self._wake.clear()
-        for model, tokenizers in self._tokenizers.items():
+        for key, tokenizers in list(self._tokenizers.items()):
             for event in tokenizers.results():
                 if isinstance(event, Loaded):
-                    self._state.vocabulary_loaded(model, event.result)
+                    self._state.vocabulary_loaded(key, event.result)
                 else:
                     self._state.prompt_encoded(event.job, event.result)
 
@@ -152,5 +158,5 @@ class Router:
         return result
 
     def _close_tokenizers(self) -> None:
-        for model in list(self._tokenizers):
-            self.unload_tokenizer(model)
+        for key in list(self._tokenizers):
+            self.unload_tokenizer(key)

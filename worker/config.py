@@ -24,6 +24,8 @@ class WorkerConfig:
     """The model's name, by which requests choose it. Default: the one in its file."""
     chat_template: Path | None = None
     """A Jinja file to use instead of the model's own chat template."""
+    revision: str | None = None
+    """A label that makes workers with different files, such as two quants, share their requests."""
 
     threads: int | None = None
     """CPU threads. Default: the physical cores, shared between the workers of `serve`."""

@@ -5,16 +5,16 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tokenloom.protocol import limits
 from tokenloom.protocol.dropped import DroppedFrames
-from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import MalformedFrame
 from tokenloom.protocol.transport import sockets
 from tokenloom.protocol.transport.keys import Key
-from tokenloom.runtime.lifecycle import Stop, collect_garbage_rarely
+from tokenloom.runtime.lifecycle import collect_garbage_rarely, put_off_stop
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.connection.connector import Connector
 from tokenloom.worker.connection.handler import MessageHandler
@@ -29,7 +29,9 @@ _CPU_FRAME_GAP_SECONDS = 0.04
 _GRAMMAR_POLL_MS = 2
 _DEVICE_POLL_MS = 1000
 _HUNG_SECONDS = 30.0  # beyond what a step should take; far longer than a router waits
-_HAND_OVER_MS = 500
+_LEAVING_POLL_MS = 50
+_HAND_OVER_SECONDS = 0.5  # without requests, after which a router's word is not awaited
+_NOTICED_SECONDS = 1.0  # a shorter wait for the disk needs no warning
 _MESSAGES_PER_STEP = 256  # from each gateway, so that a flood cannot stall running requests
 
 
@@ -54,45 +56,61 @@ class Worker:
         self._joined: list[_Joined] = []
         self._connector = Connector(self._dial)
         self._due_back = math.inf  # when the loop should have come round again
+        self._set_aside_since: float | None = None
+        self._is_told_to_stop = False
+        self._leaving_at: float | None = None  # if it has no requests until then
         self._engine.stepper.before_long_step = self._warn_of_long_step
+        self._engine.stepper.scheduler.cache.warn_of_long_reads(self._warn_of_long_step)
         self._overlaps = not self._model.uses_cpu
         if self._overlaps:  # a step's frame is sent while the GPU works on the next
             self._engine.stepper.while_computing = self._flush
 
     @property
-    def is_alive(self) -> bool:
-        """Whether the loop is idle or making progress. Another thread may read it."""
-        return time.monotonic() < self._due_back
+    def fault(self) -> str | None:
+        """Why it should be restarted, or None. Another thread may read it."""
+        now, since = time.monotonic(), self._set_aside_since
+        if now >= self._due_back:
+            return "it is stuck in a step"
+        if since is not None and now - since >= limits.RESTART_SECONDS:
+            return f"a router has had it set aside for {limits.RESTART_SECONDS:g} seconds"
+        return None
 
     @property
     def is_serving(self) -> bool:
-        """Whether the loop is alive and has joined at least one gateway."""
-        return self.is_alive and bool(self._joined)
+        """Whether it has joined at least one gateway, and takes new requests."""
+        is_fit = self.fault is None and self._set_aside_since is None and self._leaving_at is None
+        return is_fit and bool(self._joined)
 
-    def run(self, addresses: Sequence[str]) -> None:
-        """Joins the gateways at `addresses` and serves them until drained or stopped."""
+    def run(self, addresses: Sequence[str], drain_seconds: float = limits.DRAIN_SECONDS) -> None:
+        """Joins the gateways at `addresses` and serves them until drained or stopped.
+
+        After a stop signal, it has `drain_seconds` to finish what no other worker can take over.
+        """
         collect_garbage_rarely()
+        put_off_stop(max(drain_seconds, _HAND_OVER_SECONDS), self._on_stop_signal)
         self._connector.start(addresses)
         with closing(self._engine):
-            was_planned = True
             try:
                 self._serve()
-            except Stop:
-                raise
-            except BaseException:
-                was_planned = False
-                raise
             finally:
-                self._leave(was_planned)
+                for each in self._joined:
+                    if not each.link.is_our_router:
+                        each.link.say_goodbye()
+                    each.link.close()
+
+    def _on_stop_signal(self) -> None:
+        self._is_told_to_stop = True
+        self._connector.wake.signal()
 
     def _serve(self) -> None:
         engine, next_frame = self._engine, 0.0
         while True:
             if self._take_messages():
                 self._flush()  # nothing is held across a prefill, which may be long
-                if any(each.handler.is_drained for each in self._joined):
-                    log.info("drained")
-                    return
+                self._follow_routers()
+            if self._is_told_to_stop and self._has_left():
+                log.info("drained")
+                return
             self._due_back = time.monotonic() + _HUNG_SECONDS
             engine.step()
             now = time.monotonic()
@@ -107,6 +125,8 @@ class Worker:
         return sum([each.handler.flush(now, only_if_urgent) for each in self._joined]) > 0
 
     def _warn_of_long_step(self, seconds: float) -> None:
+        if seconds < _NOTICED_SECONDS:
+            return
         self._due_back += seconds
         for each in self._joined:
             each.handler.warn_of_long_step(seconds)
@@ -120,6 +140,7 @@ class Worker:
         if not engine.has_work and not any(each.link.is_stuck for each in joined):
             sources = [source for each in joined for source in each.link.sources]
             idle_ms = _DEVICE_POLL_MS if self._model.remote_gpus else -1
+            idle_ms = idle_ms if self._leaving_at is None else _LEAVING_POLL_MS
             wait_ms = _GRAMMAR_POLL_MS if engine.awaits_grammar else idle_ms
             wake, self._due_back = self._connector.wake, math.inf
             if wake.fd in sockets.Waiter(wake.fd, *sources).wait(wait_ms):
@@ -131,15 +152,15 @@ class Worker:
                 engine, self._index, link.send, link.is_our_router, self._facts
             )
             self._joined.append(_Joined(address, link, handler))
+            if self._leaving_at is not None:
+                handler.announce_leaving()
             has_input = True
         for each in joined:
             try:
                 has_input |= self._read(each)
             except LinkLost as reason:
                 log.warning("lost the router at %s: %s; joining again", each.address, reason)
-                self._joined.remove(each)
-                each.handler.close()
-                each.link.close()
+                self._part_from(each)
                 self._connector.rejoin(each.address)
                 has_input = True
         return has_input
@@ -168,19 +189,32 @@ class Worker:
         model = self._model
         return Link(address, self._index, model.ready_response, self._key, model.names, is_wanted)
 
-    def _leave(self, was_planned: bool) -> None:
-        """Closes every link, after a planned stop first letting our routers take the requests over.
+    def _follow_routers(self) -> None:
+        """Acts on what the routers have said of this worker."""
+        for each in [each for each in self._joined if each.handler.is_drained]:
+            self._part_from(each)
+            self._is_told_to_stop = True
+        ailment = max([each.handler.ailment for each in self._joined], default="")
+        if not ailment:
+            self._set_aside_since = None
+        elif self._set_aside_since is None:
+            log.warning("a router has set this worker aside, as %s", ailment)
+            self._set_aside_since = time.monotonic()
 
-        Without that wait, the stop would look like a crash.
-        """
-        remaining = [each for each in self._joined if not each.handler.is_drained]
-        told = [each for each in remaining if was_planned and each.handler.announce_leaving()]
-        for each in told:
-            _await_drain(each.link)
-        for each in self._joined:
-            if not each.link.is_our_router:
-                each.link.say_goodbye()
-            each.link.close()
+    def _has_left(self) -> bool:
+        """Tells the gateways that it is leaving, and says whether none of them still needs it."""
+        now = time.monotonic()
+        if self._leaving_at is None:
+            for each in self._joined:
+                each.handler.announce_leaving()
+        if self._leaving_at is None or any(each.handler.has_requests for each in self._joined):
+            self._leaving_at = now + _HAND_OVER_SECONDS
+        return not self._joined or now >= self._leaving_at
+
+    def _part_from(self, joined: _Joined) -> None:
+        self._joined.remove(joined)
+        joined.handler.close()
+        joined.link.close()
 
     def _facts(self) -> dict[str, Any]:
         ready = self._model.ready_response()
@@ -189,9 +223,3 @@ class Worker:
             "max_num_seqs": ready.max_num_seqs,
             "malformed_frames": self._dropped.count,
         }
-
-
-def _await_drain(link: Link) -> None:
-    with suppress(LinkLost):
-        while (frames := link.receive(_HAND_OVER_MS)) and frames[0] != MessageType.DRAIN:
-            pass

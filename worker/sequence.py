@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 from tokenloom.protocol.engine.reports import NAMESPACE_BYTES
+from tokenloom.runtime.prefix_tree import TOKEN_BYTES, pack
+from tokenloom.runtime.tenants import Tenant
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -11,6 +13,7 @@ class Sequence:
 
     tokens: list[int]
     namespace: bytes = bytes(NAMESPACE_BYTES)
+    tenant: Tenant = field(default_factory=Tenant)
     computed: int = field(default=0, init=False)  # tokens that are in the KV cache
     slot: int = field(default=0, init=False)  # meaningful only while it runs
     cached: int | None = field(default=None, init=False)  # found there when it first ran
@@ -18,6 +21,18 @@ class Sequence:
     wanted_from: int | None = field(default=None, init=False)
     # Where a step must end, so that the state can be saved.
     checkpoints: list[int] = field(default_factory=list, init=False)
+    # While it waits: the sequence that is computing its prefix, and that prefix's length.
+    follows: "tuple[Sequence, int] | None" = field(default=None, init=False)
+    overtaken: int = field(default=0, init=False)  # by so many cells, while it waits for KV
+    charged: int = field(default=0, init=False)  # tokens that it had computed before a preemption
+    _packed: bytes = field(default=b"", init=False)
+
+    @property
+    def packed(self) -> bytes:
+        """Its tokens as a cache's key. Only new ones are packed, so none may have changed."""
+        if new := self.tokens[len(self._packed) // TOKEN_BYTES :]:
+            self._packed += pack(new)
+        return self._packed
 
     @property
     def pending(self) -> int:

@@ -23,6 +23,7 @@ from tokenloom import ModelStatus, RouterClient, RouterUnavailable, UnknownModel
 from tokenloom.frontend.http.endpoint import Endpoint, Handler
 from tokenloom.frontend.http.incoming import AccessCheck
 from tokenloom.frontend.http.outgoing import error_response, json_response
+from tokenloom.frontend.http.room import Room
 from tokenloom.frontend.openai import tokens
 from tokenloom.frontend.openai.api_request import ApiRequest
 from tokenloom.frontend.openai.bodies import Json
@@ -45,11 +46,12 @@ def create_app(
         [given] if isinstance(given, str) else given for given in (api_keys, allow_origins)
     )
     api, access = _Api(client or RouterClient()), AccessCheck(api_keys, allow_origins)
+    room = Room()
 
     def route(
         method: str, path: str, handler: Handler, access: AccessCheck | None = access
     ) -> Route:
-        return Route(path, Endpoint(path, handler, access, api.replies), methods=[method])
+        return Route(path, Endpoint(path, handler, access, room, api.replies), methods=[method])
 
     routes = [
         *(route("POST", path, partial(api.generate, path)) for path in REQUESTS),

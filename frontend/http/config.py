@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tokenloom.protocol.errors import StartupError
+from tokenloom.protocol.limits import DRAIN_SECONDS
 from tokenloom.protocol.transport.addresses import is_host_and_port, is_local
 
 
@@ -19,8 +20,8 @@ class FrontendConfig:
     """A key that HTTP clients must send. May be repeated, or list several with commas."""
     allow_origin: tuple[str, ...] = ()
     """A web site whose pages may call the API, such as https://app.example. May be repeated."""
-    drain_seconds: float = 30.0
-    """How long open HTTP requests get to finish, once `frontend` is told to stop."""
+    drain_seconds: float = DRAIN_SECONDS
+    """How long open requests get to finish after a stop signal."""
 
     @property
     def api_keys(self) -> list[str]:

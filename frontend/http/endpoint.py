@@ -15,6 +15,7 @@ from tokenloom import TokenloomError
 from tokenloom.frontend.http import tracing
 from tokenloom.frontend.http.incoming import AccessCheck, read_json, request_id_for
 from tokenloom.frontend.http.outgoing import Reply, json_response
+from tokenloom.frontend.http.room import Claim, Room
 from tokenloom.frontend.openai.api_request import ApiRequest, Caller
 from tokenloom.frontend.openai.errors import ApiError
 from tokenloom.protocol.errors import ABANDONED_STATUS
@@ -30,9 +31,10 @@ class Endpoint:
     """One route as an ASGI app, which checks access, runs the handler and reports errors."""
 
     def __init__(
-        self, route: str, handler: Handler, access: AccessCheck | None, replies: Counter
+        self, route: str, handler: Handler, access: AccessCheck | None, room: Room, replies: Counter
     ) -> None:
         self._route, self._handler, self._access, self._replies = route, handler, access, replies
+        self._room = room
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Answers one request, and then counts, logs and traces it."""
@@ -40,12 +42,15 @@ class Endpoint:
         request_id = request_id_for(request)
         reply, outcome = Reply(scope, receive, send, request_id), None
 
-        async def answer(body: Any) -> None:
+        async def answer(bodies: list[Any], claim: Claim | None = None) -> None:
             nonlocal outcome
-            outcome = await self._handler(request, body)
+            outcome = await self._handler(request, bodies.pop())  # which keeps only what it needs
             if isinstance(outcome, Response):
                 await reply.send(outcome)
-            elif outcome.is_streamed:
+                return
+            if claim:
+                outcome.count_memory(claim.grow)
+            if outcome.is_streamed:
                 await reply.stream(outcome.events())
             else:
                 await reply.send(json_response(await outcome.whole()))
@@ -53,8 +58,11 @@ class Endpoint:
         try:
             tenant = self._access.check(request) if self._access else ""
             request.state.caller = Caller(request_id, tenant)
-            body = await read_json(request) if request.method == "POST" else None
-            await reply.unless_abandoned(answer(body))
+            if request.method == "POST":
+                with self._room.claim(tenant) as claim:
+                    await reply.unless_abandoned(answer([await read_json(request, claim)], claim))
+            else:
+                await reply.unless_abandoned(answer([None]))
         except (ClientDisconnect, OSError):
             reply.status = ABANDONED_STATUS
         except asyncio.CancelledError:  # the server is stopping, and its patience has run out

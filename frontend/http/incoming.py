@@ -8,8 +8,9 @@ from typing import Any
 
 from starlette.requests import Request
 
+from tokenloom.frontend.http.room import Claim
 from tokenloom.frontend.openai.api_request import new_request_id
-from tokenloom.frontend.openai.bodies import parse_json
+from tokenloom.frontend.openai.bodies import memory_when_parsed, parse_json
 from tokenloom.frontend.openai.errors import ApiError
 from tokenloom.protocol import limits, request_ids
 
@@ -49,8 +50,8 @@ def request_id_for(request: Request) -> str:
     return given if request_ids.is_valid(given) else new_request_id()
 
 
-async def read_json(request: Request) -> Any:
-    """Reads and parses a request's body, within the limits of size and time."""
+async def read_json(request: Request, claim: Claim) -> Any:
+    """Reads and parses a request's body, within the limits of size, time and memory."""
     declared, body = request.headers.get("content-length", ""), bytearray()
     _check_size(int(declared) if declared.isascii() and declared.isdigit() else 0)
     try:
@@ -58,9 +59,20 @@ async def read_json(request: Request) -> Any:
             async for piece in request.stream():
                 body += piece
                 _check_size(len(body))
+                claim.grow(len(piece))
     except TimeoutError:
         reason = f"the body did not arrive in {limits.HTTP_BODY_SECONDS:g} seconds"
         raise ApiError(408, "request_timeout", reason) from None
+    size = memory_when_parsed(body)
+    if size > limits.MAX_HTTP_PARSED_BYTES:
+        raise ApiError(
+            413,
+            "request_too_large",
+            f"the body's values would take {size:,} bytes of memory, and the limit is "
+            f"{limits.MAX_HTTP_PARSED_BYTES:,}; send fewer at a time",
+        )
+    claim.grow(size - len(body))
+    await claim.room.wait_for_turn(claim.tenant, size)
     return parse_json(bytes(body).removeprefix(b"\xef\xbb\xbf"))
 
 

@@ -5,6 +5,7 @@ import math
 import resource
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 
 import uvicorn
 
@@ -12,6 +13,7 @@ from tokenloom import RouterClient
 from tokenloom.frontend.http import tracing
 from tokenloom.frontend.http.app import create_app
 from tokenloom.frontend.http.config import FrontendConfig
+from tokenloom.frontend.http.connections import LimitedConnection
 from tokenloom.protocol import limits
 from tokenloom.protocol.transport.addresses import listen_on
 from tokenloom.runtime.lifecycle import collect_garbage_rarely
@@ -19,6 +21,12 @@ from tokenloom.runtime.lifecycle import collect_garbage_rarely
 log = logging.getLogger(__name__)
 
 _KEEP_ALIVE_SECONDS = 75  # longer than proxies keep an idle connection, so that they close first
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.force_exit = self.should_exit  # at a second signal of any kind
+        super().handle_exit(sig, frame)
 
 
 def run_frontend(router: str, key: Path | None, config: FrontendConfig) -> None:
@@ -34,7 +42,7 @@ def run_frontend(router: str, key: Path | None, config: FrontendConfig) -> None:
         lifespan="off",
         ws="none",
         server_header=False,
-        limit_concurrency=limits.MAX_HTTP_CONNECTIONS,
+        http=LimitedConnection,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=math.ceil(config.drain_seconds),
     )
@@ -42,7 +50,7 @@ def run_frontend(router: str, key: Path | None, config: FrontendConfig) -> None:
     log.info("HTTP at %s", config.url)
     collect_garbage_rarely()
     try:
-        uvicorn.Server(settings).run([listener])
+        _Server(settings).run([listener])
     finally:
         send_last_spans()
 

@@ -3,14 +3,20 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any, ClassVar, NamedTuple
 
+import msgspec
+from msgspec import Raw
+
 from tokenloom import Chunk, Completion, InvalidRequest, Origin, RouterClient
 from tokenloom.frontend.openai.bodies import Body, Json, convert
+from tokenloom.protocol import limits
 
 Part = Chunk | Completion  # of one answer: what is new, or all of it
+
+_ANSWER_BYTES, _ROW_BYTES = 2 << 10, 400  # of memory, beside their contents
 
 
 class Caller(NamedTuple):
@@ -44,10 +50,17 @@ class ApiRequest(ABC):
         self._n = convert(body.options.get("n", 1), int, "n")
         self._prompt_tokens: dict[int, int] = {}  # by the number of the prompt
         self._latest: dict[int, Part] = {}  # by the number of the choice
+        self._logprob_bytes = 0
+        self._grow: Callable[[int], None] = lambda _: None
         if body.response_format and (schema := body.response_format.wanted_schema()) is not None:
             if "json_schema" in self._options:
                 raise InvalidRequest("give response_format or json_schema, not both")
             self._options["json_schema"] = schema
+
+    def count_memory(self, grow: Callable[[int], None]) -> None:
+        """Tells `grow`, now and later, of the bytes that it takes beyond those of its body."""
+        self._grow = grow
+        grow(self._extra_bytes())
 
     async def whole(self) -> Json:
         """Returns the reply as one object."""
@@ -98,6 +111,22 @@ class ApiRequest(ABC):
     @abstractmethod
     def _deltas(self) -> AsyncGenerator[tuple[int, Chunk, Json], None]:
         """Yields each chunk, with the number of its choice and what it adds to that."""
+
+    def _extra_bytes(self) -> int:
+        return min(self._n, limits.MAX_CHOICES) * _ANSWER_BYTES
+
+    def _keep(self, rows: list[Any]) -> list[Raw]:
+        """Encodes rows of logprobs for a whole reply, as they come. Objects take ten times more."""
+        encoded = [Raw(msgspec.json.encode(row)) for row in rows]
+        size = sum(map(len, encoded))
+        self._logprob_bytes += size
+        if self._logprob_bytes > limits.MAX_REPLY_LOGPROB_BYTES:
+            raise InvalidRequest(
+                f"the reply's logprobs are over the limit of {limits.MAX_REPLY_LOGPROB_BYTES:,} "
+                "bytes; stream it, or ask for fewer"
+            )
+        self._grow(3 * size + len(rows) * _ROW_BYTES)  # the reply is one copy, and sending another
+        return encoded
 
     def _head(self, kind: str) -> Json:
         identity, model = f"{self.id_prefix}-{self.request_id}", self.origin and self.origin.model

@@ -30,6 +30,8 @@ _WITHOUT_EFFECT = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt"),
 }
+# What Python's objects take, for each of the marks that begin one.
+_BYTES_PER_MARK = {b"{": 400, b"[": 130, b",": 64}
 
 
 class StreamOptions(Struct):
@@ -121,6 +123,13 @@ def parse_json(data: bytes | str) -> Any:
         return msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InvalidRequest(f"this is not valid JSON in UTF-8: {one_line(str(error))}") from None
+
+
+def memory_when_parsed(data: bytes | bytearray) -> int:
+    """Returns the most that a body takes while its request waits, with the copies that are made."""
+    # One wide character makes every character of its string take four bytes.
+    text = len(data) * (2 if data.isascii() and b"\\u" not in data else 5)
+    return text + sum(size * data.count(mark) for mark, size in _BYTES_PER_MARK.items())
 
 
 def read_body(given: Any, kind: type[_Body]) -> _Body:

@@ -1,9 +1,13 @@
 """`/v1/chat/completions`: its body as a chat, and the chat's answer as its choices."""
 
+import asyncio
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
+
+from msgspec import Raw
 
 from tokenloom import (
     ChatEnd,
@@ -20,8 +24,9 @@ from tokenloom import (
     ToolCallStart,
 )
 from tokenloom.frontend.openai import logprobs
-from tokenloom.frontend.openai.api_request import ApiRequest, Caller, Part
+from tokenloom.frontend.openai.api_request import ApiRequest, Caller
 from tokenloom.frontend.openai.bodies import ChatBody, Json, read_body
+from tokenloom.router.client.chat_reply import join_events
 
 
 class ChatRequest(ApiRequest):
@@ -48,15 +53,33 @@ class ChatRequest(ApiRequest):
 
     async def _choices(self) -> list[Json]:
         self.sent_at, choices = time.time(), []
-        first: Any = await self._client.chat(self._body.messages, **self._options)
+        scores: defaultdict[int, list[Raw]] = defaultdict(list)
+        if self._body.logprobs:
+            first: Any = join_events([event async for event in self._without(scores)], None)
+        else:
+            first = await self._client.chat(self._body.messages, **self._options)
         for number, reply in enumerate(first.choices):
             self._note(number, reply.completion)
             message = reply.message | {"refusal": None}
             if reply.tool_calls:
                 message["content"] = reply.text or None
-            beside = self._beside(reply.completion, reply.model, reply.finish_reason)
-            choices.append({"message": message, **beside})
+            choices.append(
+                {"message": message, **self._beside(scores[number], reply.finish_reason)}
+            )
         return choices
+
+    async def _without(self, scores: dict[int, list[Raw]]) -> AsyncGenerator[ChatEvent, None]:
+        """Yields the chat's events, with their logprobs moved to `scores`."""
+        events = self._client.stream_chat(self._body.messages, **self._options)
+        async with aclosing(events):
+            async for event in events:
+                if isinstance(event, ChatStart):
+                    model = event.model
+                elif isinstance(event, ChatProgress | ChatEnd):
+                    scores[event.index] += self._keep(self._scores(event.chunk, model))
+                    logprobs.strip(event.chunk)
+                    await asyncio.sleep(0)  # many may have piled up
+                yield event
 
     async def _deltas(self) -> AsyncGenerator[tuple[int, Chunk, Json], None]:
         self.sent_at = time.time()
@@ -73,19 +96,22 @@ class ChatRequest(ApiRequest):
                 elif isinstance(event, ChatProgress | ChatEnd):
                     reason = event.finish_reason if isinstance(event, ChatEnd) else None
                     delta, deltas[event.index] = deltas[event.index], {}
-                    beside = self._beside(event.chunk, model, reason)
+                    beside = self._beside(self._scores(event.chunk, model), reason)
                     yield event.index, event.chunk, {"delta": delta, **beside}
                 else:
                     _add_to(deltas[event.index], event)
 
-    def _beside(self, part: Part, model: ModelInfo, finish_reason: str | None) -> Json:
-        scores = None
-        if self._body.logprobs:
-            rows = logprobs.of_answer(part)
-            if part.finish_details and isinstance(part.finish_details.matched, int):
-                rows = rows[:-1]  # the end token, which is not in the text
-            scores = logprobs.chat_layout(rows, model)
-        return {"logprobs": scores, "finish_reason": finish_reason}
+    def _scores(self, chunk: Chunk, model: ModelInfo) -> list[Json]:
+        if not self._body.logprobs:
+            return []
+        rows = logprobs.of_answer(chunk)
+        if chunk.finish_details and isinstance(chunk.finish_details.matched, int):
+            rows = rows[:-1]  # the end token, which is not in the text
+        return logprobs.chat_layout(rows, model)
+
+    def _beside(self, scores: list[Any], finish_reason: str | None) -> Json:
+        laid_out = {"content": scores, "refusal": None} if self._body.logprobs else None
+        return {"logprobs": laid_out, "finish_reason": finish_reason}
 
 
 def _add_to(delta: Json, event: ChatEvent) -> None:

@@ -30,18 +30,23 @@ def of_prompt(part: Part) -> list[Scored]:
     return list(_scored(ids, values, part.input_top_logprobs))
 
 
-def chat_layout(rows: list[Scored], model: ModelInfo) -> Json:
-    """Lays scores out as a chat completion's `logprobs`."""
+def strip(part: Part) -> None:
+    """Lets go of a part's logprobs, once they have been laid out."""
+    part.output_token_logprobs = part.output_top_logprobs = None
+    part.input_token_logprobs = part.input_top_logprobs = None
+
+
+def chat_layout(rows: list[Scored], model: ModelInfo) -> list[Json]:
+    """Lays scores out as the `content` of a chat completion's `logprobs`."""
 
     def entry(token: int, logprob: float | None) -> Json:
         piece = model.pieces[token]
         return {"token": _spelling(piece), "logprob": logprob, "bytes": list(piece)}
 
-    content = [
+    return [
         {**entry(row.token, row.logprob), "top_logprobs": [entry(*each) for each in row.top]}
         for row in rows
     ]
-    return {"content": content, "refusal": None}
 
 
 def text_layout(rows: list[Scored], offsets: list[int], model: ModelInfo) -> Json:

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple, Protocol
 
 from tokenloom.protocol.engine.requests import SamplingParams, TokenizedGenerateReqInput
 from tokenloom.protocol.errors import InvalidRequest
+from tokenloom.protocol.limits import MAX_RID_LENGTH
 from tokenloom.protocol.options import GenerationOptions
 
 # In `custom_params`: `input_ids` goes on beyond the prompt, into an answer that is under way.
 PROMPT_LENGTH = "prompt_length"
+# In `custom_params`: the group and the name of the tenant whose share of the worker it takes.
+TENANT = "tenant"
 
 _BESIDE = ("return_logprob", "logprob_start_len", "top_logprobs_num")  # not in `SamplingParams`
 _OURS = GenerationOptions.__struct_fields__
@@ -19,13 +22,14 @@ _SHARED = [name for name in _OURS if name in SamplingParams.__struct_fields__]
 _CUSTOM = frozenset(_OURS).difference(_SHARED, _BESIDE)
 
 # What our worker does and a plain engine does not. The latter ignores `thinking_budget`.
-FEATURES = _CUSTOM | {"thinking_budget", PROMPT_LENGTH}
+FEATURES = _CUSTOM | {"thinking_budget", PROMPT_LENGTH, TENANT}
 
 _UNSUPPORTED = (
     *("token_ids_logprob", "input_embeds", "session_params", "custom_logit_processor"),
     *("return_hidden_states", "input_multi_ids", "input_extra_infos", "multimodal_inputs"),
 )
 _SPLIT_PREFILL = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
+_NOBODY = ("", "")
 
 
 class EngineRequest(NamedTuple):
@@ -35,6 +39,7 @@ class EngineRequest(NamedTuple):
     prompt_length: int
     options: GenerationOptions
     stream: bool
+    tenant: tuple[str, str] = _NOBODY
 
 
 class _WithLogprobFields(Protocol):
@@ -70,6 +75,8 @@ def write_request(rid: str, request: EngineRequest) -> TokenizedGenerateReqInput
     params, beside = to_wire(request.options)
     if request.prompt_length < len(request.tokens):
         params.custom_params = (params.custom_params or {}) | {PROMPT_LENGTH: request.prompt_length}
+    if request.tenant != _NOBODY:
+        params.custom_params = (params.custom_params or {}) | {TENANT: request.tenant}
     return TokenizedGenerateReqInput(
         rid=rid, input_ids=request.tokens, sampling_params=params, stream=request.stream, **beside
     )
@@ -92,11 +99,14 @@ def read_request(message: TokenizedGenerateReqInput, engine_index: int) -> Engin
         raise InvalidRequest(f"n must be 1 on a worker, not {params.n}; the gateway fans out")
     if params.stop_strings:
         raise InvalidRequest("stop and stop_strs are the gateway's work; a worker sees no text")
-    options = from_wire(params, message, PROMPT_LENGTH)
+    options = from_wire(params, message, PROMPT_LENGTH, TENANT)
     length = (params.custom_params or {}).get(PROMPT_LENGTH, len(tokens))
     least = len(tokens) if options.logprob_start_len >= 0 else min(1, len(tokens))
     if type(length) is not int or not least <= length <= len(tokens):
         raise InvalidRequest(
             f"{PROMPT_LENGTH} must be a length within input_ids, which are not scored"
         )
-    return EngineRequest(tokens, length, options, message.stream)
+    match (params.custom_params or {}).get(TENANT, _NOBODY):
+        case [str(group), str(name)] if len(group + name) <= MAX_RID_LENGTH:
+            return EngineRequest(tokens, length, options, message.stream, (group, name))
+    raise InvalidRequest(f"{TENANT} must be two short strings, a group and a name")

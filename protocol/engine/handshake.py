@@ -8,13 +8,13 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-EXTENSION_VERSION = 1
+EXTENSION_VERSION = 2
 
 
 class WorkerFacts(Struct):
     """What our worker tells our router of itself.
 
-    `HELLO` has only the names, so that the router can tell whether it needs the vocabulary.
+    `HELLO` has only the names and digests, from which the router tells if it needs the vocabulary.
     """
 
     version: int = EXTENSION_VERSION
@@ -27,6 +27,9 @@ class WorkerFacts(Struct):
     kernels: str = ""  # on its CPU: an instruction set's name, or stock
     # Its `adapter.FEATURES`. The default is those of the first release, which does not say.
     features: tuple[str, ...] = ("cache_salt", "prompt_length", "thinking_budget")
+    header_hash: str = ""  # of its `vocabulary`, sent or not
+    weights_hash: str = ""
+    age_seconds: float = 0.0  # since it started, by which a router tells the newest revision
 
 
 class EngineStatus(Struct):

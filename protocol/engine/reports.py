@@ -50,6 +50,7 @@ class WorkerReport(Struct, array_like=True, tag=True):
     busy_seconds: float = 0.0  # its next step may take this long
     is_leaving: bool = False
     liveness_checks: list[str] = []  # the ids in the liveness checks since its last report
+    is_slow: bool = False  # its steps take many times what they did
 
 
 def cache_namespace(options: GenerationOptions) -> bytes:

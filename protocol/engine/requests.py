@@ -16,6 +16,7 @@ class MessageType(bytes, Enum):
     REFUSE = b"\x80"  # ours: why the router will not use this worker
     DRAIN = b"\x81"  # ours: its requests have moved, and it is to exit
     LIVENESS_CHECK = b"\x82"  # ours: a request id, for its next report to repeat
+    SET_ASIDE = b"\x83"  # ours, from version 2: its ailment, or an empty string once it is well
 
 
 class SamplingParams(Struct, array_like=True):

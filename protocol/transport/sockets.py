@@ -41,6 +41,8 @@ def open_socket(kind: int) -> Socket:
     socket.sndhwm = limits.MAX_UNSENT_MESSAGES
     if kind == zmq.ROUTER:
         socket.router_mandatory = True  # otherwise it drops messages silently
+    else:  # a full queue holds heartbeats up too, and a busy reader would lose a healthy peer
+        socket.rcvhwm = limits.MAX_UNSENT_MESSAGES
     return socket
 
 

@@ -17,6 +17,7 @@ from tokenloom.protocol.client_wire import (
     GetStatus,
     Status,
     Tokenize,
+    TokenPrompt,
     Tokens,
 )
 from tokenloom.protocol.errors import RequestFailed, TokenloomError
@@ -45,6 +46,7 @@ from tokenloom.router.client.options import (
 from tokenloom.router.client.schemas import Value
 
 DEFAULT_TIMEOUT = 4.0
+_KEPT_PER_NAME = 2  # descriptions, since two revisions answer during a rollout
 
 Addresses = str | Sequence[str]
 KeyFile = str | os.PathLike[str] | None
@@ -81,7 +83,7 @@ class RouterClient:
         key = key or os.environ.get(KEY_VARIABLE)
         self._key = load_key(key) if key else None
         self._connection: Connection | None = None
-        self._models: dict[str, ModelInfo] = {}
+        self._models: dict[tuple[str, str], ModelInfo] = {}  # by name and fingerprint
 
     async def __aenter__(self) -> Self:
         return self
@@ -184,6 +186,8 @@ class RouterClient:
         connection, refusal = self._connect(), None
         if not (isinstance(call.prompt, Chat) and connection.calls.router_version == 1):
             inbox = connection.start(call)
+            if isinstance(call.prompt, TokenPrompt):  # the inbox has them in a tenth of the memory
+                call.prompt.ids = []
             try:
                 while inbox.replies or inbox.answers:
                     reply = inbox.replies.popleft() if inbox.replies else await _next_reply(inbox)
@@ -214,12 +218,13 @@ class RouterClient:
 
     async def _model_info(self, name: str, fingerprint: str) -> ModelInfo:
         async with self._connect().describing:  # so that a burst fetches a vocabulary once
-            info = self._models.get(name)
-            if info is None or info.fingerprint != fingerprint:
-                info = (await self._ask(Describe(0, name), Description)).info
-                if len(self._models) >= MAX_MODELS:
-                    self._models.clear()
-                self._models[name] = info
+            info = self._models.pop((name, fingerprint), None)
+            if info is None:
+                info = (await self._ask(Describe(0, name, fingerprint), Description)).info
+            same_name = [key for key in self._models if key[0] == name]
+            for key in same_name[: 1 - _KEPT_PER_NAME] + list(self._models)[:-MAX_MODELS]:
+                self._models.pop(key, None)
+            self._models[name, info.fingerprint] = info
         return info
 
     async def _ask(self, call: CallMessage, kind: type[_Reply]) -> _Reply:

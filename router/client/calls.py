@@ -95,6 +95,7 @@ class Inbox:
                 message.resume, message.model = self.answers, self.model
                 if self.accepted:
                     message.vocabulary = vocabulary_of(self.accepted.fingerprint)
+                    message.revision = self.accepted.revision
             if self.deadline is not None:
                 message.deadline = max(self.deadline - now, 1e-3)
         return message

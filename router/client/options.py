@@ -2,6 +2,7 @@
 
 import json
 import operator
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypedDict
@@ -183,6 +184,8 @@ def _from_numpy(value: Any) -> Any:
 def _prompt(prompt: Any) -> Prompt:
     if isinstance(prompt, str):
         return TextPrompt(prompt)
+    if isinstance(prompt, array) and prompt.typecode == "i":
+        return TokenPrompt(prompt.tolist())
     if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping):
         items = list(prompt)
         if items and all(isinstance(item, Mapping) for item in items):

@@ -1,64 +1,84 @@
 """How much the router holds for each tenant, and whom it turns away."""
 
 import math
-from collections import Counter
+import sys
+from collections.abc import Iterator
 
 from tokenloom.protocol import limits
-from tokenloom.protocol.errors import Overloaded
-from tokenloom.router.records.calls import Call, Tenant
+from tokenloom.protocol.errors import InvalidRequest, Overloaded
+from tokenloom.protocol.options import GenerationOptions
+from tokenloom.router.records.calls import Call, GenerateTask, TokenizeTask
+from tokenloom.runtime.tenants import OPEN_TO_ALL, Quota, Tenant
 
-_OPEN_TO_ALL = 0.75  # the rest of the room is for tenants that have less than an equal share
 _RATE_SECONDS = 10.0
 _RETRY_SECONDS = (0.5, 30.0)
+# What Python's objects take, as measured.
+_CALL_BYTES, _REQUEST_BYTES, _ITEM_BYTES, _RESUMED_TOKEN_BYTES = 2048, 1024, 160, 56
 
 
 class Admission:
-    """Counts the open requests and their bytes, in all and by tenant."""
+    """Counts the open requests and their memory, in all and by tenant."""
 
     def __init__(self, max_requests: int) -> None:
-        self.open_requests = 0
         self.refusals = 0
-        self._max_requests = max_requests
-        self._open_bytes = 0
-        self._requests_of, self._bytes_of = Counter[Tenant](), Counter[Tenant]()
+        self.max_tenant_requests = int(max_requests * OPEN_TO_ALL)
+        self._requests = Quota(max_requests, "requests")
+        self._memory = Quota(limits.MAX_OPEN_REQUEST_BYTES, "bytes")
+        self._sizes: dict[Tenant, dict[Call, int]] = {}  # oldest first
         self._recent_endings, self._last_ending = 0.0, 0.0
 
-    def admit(self, call: Call) -> None:
-        """Counts a new call, or raises `Overloaded` if there is no room for it."""
-        tenant, tenants = call.tenant, self._requests_of
-        sharers = len(tenants) + (tenant not in tenants) + 1  # one is yet to come
-        uses = (
-            (self.open_requests, tenants[tenant], call.answer_count, self._max_requests),
-            (self._open_bytes, self._bytes_of[tenant], call.size, limits.MAX_OPEN_REQUEST_BYTES),
-        )
-        for total, own, more, limit in uses:
-            is_greedy = own and total + more > limit * _OPEN_TO_ALL and own + more > limit / sharers
-            if is_greedy or total + more > limit:
-                self.refusals += 1
-                whose = (
-                    "this tenant has its share of the router" if is_greedy else "the router is full"
+    @property
+    def open_requests(self) -> int:
+        """How many requests the admitted calls count as."""
+        return self._requests.used
+
+    def find_room(self, call: Call, size: int, now: float) -> Iterator[Call] | None:
+        """Returns None if a call may take `size` bytes, or else calls that may give way to it.
+
+        Those are a heavier tenant's, newest first. Raises `Overloaded` or `InvalidRequest`.
+        """
+        tenant = call.tenant
+        for quota, whole, more in self._demands(call, size):
+            if whole > quota.limit:
+                raise InvalidRequest(
+                    f"the call takes {whole:,} {quota.unit}, and the router holds {quota.limit:,}; "
+                    "ask for fewer answers"
+                    + ", or raise --max-requests"
+                    * (quota is self._requests)
                 )
-                raise Overloaded(
-                    f"{whose}, with {self.open_requests} requests in {self._open_bytes:,} bytes "
-                    "open; retry later or add workers",
-                    self._retry_after(call.arrived),
-                )
-        self._count(call, 1)
+            if more and quota.held[tenant] > whole - more and quota.is_over_share(tenant, more):
+                raise self.refusal("this tenant has its share of the router", now)
+            if quota.is_full(more):
+                heaviest = quota.held.heaviest()
+                own, theirs = quota.held.compare(tenant, heaviest)
+                return reversed(self._sizes[heaviest]) if own + more < theirs else iter(())
+        return None
+
+    def admit(self, call: Call, size: int) -> None:
+        """Counts a call that there is room for, or gives one that is counted a new size."""
+        for quota, _, more in self._demands(call, size):
+            quota.add(call.tenant, more)
+        self._sizes.setdefault(call.tenant, {})[call] = size
 
     def release(self, call: Call, now: float) -> None:
         """Stops counting a call that has ended."""
-        self._count(call, -1)
-        if not self._requests_of[call.tenant]:
-            del self._requests_of[call.tenant], self._bytes_of[call.tenant]
+        self._requests.add(call.tenant, -call.answer_count)
+        self._memory.add(call.tenant, -self._sizes[call.tenant].pop(call))
+        if not self._sizes[call.tenant]:
+            del self._sizes[call.tenant]
         self._recent_endings = self._endings_at(now) + call.answer_count
         self._last_ending = now
 
-    def _count(self, call: Call, sign: int) -> None:
-        requests, size = sign * call.answer_count, sign * call.size
-        self.open_requests += requests
-        self._open_bytes += size
-        self._requests_of[call.tenant] += requests
-        self._bytes_of[call.tenant] += size
+    def refusal(self, why: str, now: float) -> Overloaded:
+        """Counts a refusal, and returns its error."""
+        self.refusals += 1
+        reason = f"{why}, with {self._requests} and {self._memory} open; retry later or add workers"
+        return Overloaded(reason, self._retry_after(now))
+
+    def _demands(self, call: Call, size: int) -> list[tuple[Quota, int, int]]:
+        """Returns each quota, with all that the call needs of it and the part that it lacks."""
+        had, count = self._sizes.get(call.tenant, {}).get(call, 0), call.answer_count
+        return [(self._requests, count, 0 if had else count), (self._memory, size, size - had)]
 
     def _endings_at(self, now: float) -> float:
         return self._recent_endings * math.exp(min(0, self._last_ending - now) / _RATE_SECONDS)
@@ -69,3 +89,28 @@ class Admission:
         return round(
             min(max(self.open_requests / 10 / rate, _RETRY_SECONDS[0]), _RETRY_SECONDS[1]), 1
         )
+
+
+def memory_of(call: Call, tokens: bytes = b"", options: GenerationOptions | None = None) -> int:
+    """Returns the bytes that a waiting call takes, with its tokens and options once it has them."""
+    task, size = call.task, _CALL_BYTES + sys.getsizeof(call.options.model)
+    if not isinstance(task, GenerateTask | TokenizeTask):
+        return size + sys.getsizeof(task.fingerprint)
+    size += len(task.prompt if isinstance(task.prompt, bytes) else task.prompt.payload)
+    if isinstance(task, TokenizeTask):
+        return size
+    size += call.answer_count * _REQUEST_BYTES + _memory_of_options(task.options)
+    size += sys.getsizeof(task.vocabulary) + sys.getsizeof(task.revision)
+    if tokens is not task.prompt:
+        size += len(tokens)
+    if options and options is not task.options:
+        size += _memory_of_options(options)
+    # Each resumed answer has its own copy of the prompt, followed by its tokens so far.
+    resumed = (task.resume or {}).values()
+    return size + sum([len(tokens) + len(each) * _RESUMED_TOKEN_BYTES for each in resumed])
+
+
+def _memory_of_options(options: GenerationOptions) -> int:
+    texts = [*options.grammars.values(), *(options.stop or ()), options.cache_salt]
+    items = len(options.logit_bias or ()) + len(options.stop_token_ids or ())
+    return sum(map(sys.getsizeof, texts)) + items * _ITEM_BYTES

@@ -4,22 +4,19 @@ A call waits until its model is known and has a vocabulary. Then it is tokenized
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tokenloom.protocol import limits, request_ids, validation
 from tokenloom.protocol.client_wire import (
     Accepted,
-    Chat,
-    ChatPrompt,
     Describe,
     Description,
     Failure,
     Generate,
-    TextPrompt,
     ToClient,
     Tokenize,
-    TokenPrompt,
     Tokens,
 )
 from tokenloom.protocol.codec import encode
@@ -31,18 +28,28 @@ from tokenloom.protocol.errors import (
 )
 from tokenloom.protocol.model_info import vocabulary_of
 from tokenloom.router.chat.plan import ChatPlan, find_open_reasoning
-from tokenloom.router.core.admission import Admission
+from tokenloom.router.core.admission import Admission, memory_of
 from tokenloom.router.core.dispatcher import Dispatcher
 from tokenloom.router.core.effects import Effects
+from tokenloom.router.core.model import Model
 from tokenloom.router.core.models import ModelRegistry
 from tokenloom.router.core.pool import Pool
-from tokenloom.router.records.calls import Call, GenerateTask, read_call
-from tokenloom.router.records.requests import Request, TokenizedCall
+from tokenloom.router.records.calls import Call, GenerateTask, Sender, read_call
+from tokenloom.router.records.prompts import EncodedPrompt
+from tokenloom.router.records.requests import Queued, Request, TokenizedCall
+
+MODEL_CHANGED = "the cluster's model changed during the request"
 
 
-class _Routed(NamedTuple):
-    pool: Pool
+@dataclass(slots=True)
+class _Route:
+    """Where a call is, and what it carries from one revision to another."""
+
+    pool: Pool | None = None  # None while it waits for its model
     job: int | None = None  # while it is with the tokenizer
+    vocabulary: str = ""  # that its token ids are of
+    losses: int = 0
+    failed_in: tuple[Pool, ...] = ()
 
 
 class CallTable:
@@ -63,62 +70,85 @@ class CallTable:
         self._admission = admission
         self._dispatcher = dispatcher
         self._serial = itertools.count(1)
-        self._unrouted: dict[Call, None] = {}  # each open call is either here or in `_routed`
-        self._routed: dict[Call, _Routed] = {}
+        self._routes: dict[Call, _Route] = {}  # oldest first
+        self._unrouted: dict[Call, None] = {}
         self._tokenizing: dict[int, Call] = {}  # by job
         self._deadlines: dict[Call, float] = {}
 
+    @property
+    def oldest(self) -> Call | None:
+        """The open call that arrived first."""
+        return next(iter(self._routes), None)
+
     def open(
-        self, peer: bytes, message: Generate | Tokenize | Describe, size: int, now: float
+        self, sender: Sender, message: Generate | Tokenize | Describe, size: int, now: float
     ) -> None:
         """Checks and admits a new call and sets it going, or refuses it."""
         try:
-            if message.call_id in self.by_peer.get(peer, ()):
+            if message.call_id in self.by_peer.get(sender.peer, ()):
                 raise InvalidRequest(f"call id {message.call_id} is already open")
-            call = read_call(peer, message, size, now)
-            self._admission.admit(call)
+            call = read_call(sender, message, size, now)
+            self._admit(call, memory_of(call), now)
         except TokenloomError as error:
-            self._effects.send_peer(peer, encode(Failure.of(message.call_id, error)))
+            self._effects.send_peer(sender.peer, encode(Failure.of(message.call_id, error)))
             return
-        self.by_peer.setdefault(peer, {})[call.call_id] = call
+        self.by_peer.setdefault(call.peer, {})[call.call_id] = call
+        self._routes[call] = _Route(vocabulary=_vocabulary_asked(call))
         if call.options.deadline is not None:
             self._deadlines[call] = now + call.options.deadline
         self._route(call, now)
 
     def calls_of(self, pool: Pool) -> list[Call]:
-        """Returns the open calls for one model."""
-        return [call for call, routed in self._routed.items() if routed.pool is pool]
+        """Returns the open calls that are in one pool."""
+        return [call for call, route in self._routes.items() if route.pool is pool]
 
-    def models_changed(self, now: float) -> None:
-        """Routes the waiting calls again. One that names no model may go to a new model."""
-        orphaned = [
-            call
-            for call, routed in self._routed.items()
-            if not (routed.pool.workers or call.options.model or self._has_begun(call))
-        ]
-        for call in [*orphaned, *self._unrouted]:
-            self._route(call, now)
+    def count_unqueued(self) -> Counter[str]:
+        """Returns, by model, the requests that wait for a first worker or for the tokenizer."""
+        counts = Counter[str]()
+        for call, route in self._routes.items():
+            if not self._dispatcher.requests_of(call):
+                counts[route.pool.name if route.pool else call.options.model] += call.answer_count
+        return counts
 
-    def vocabulary_changed(self, pool: Pool, now: float) -> None:
-        """Starts a model's calls afresh, and fails those whose answers have begun."""
+    def reroute(self, now: float) -> None:
+        """Routes those calls again that have not begun, and that their pools cannot take.
+
+        They may go to another revision or, if they name no model, to another model.
+        """
+        for call, route in list(self._routes.items()):
+            if call not in self._routes or (route.pool and route.pool.takes(call)):
+                continue
+            try:
+                if not self._has_begun(call) and self._choose(call, now) is not route.pool:
+                    self._route(call, now)
+            except TokenloomError as error:
+                self.fail({call: error}, now)
+
+    def try_other_revision(self, call: Call, now: float) -> None:
+        """Starts a call afresh that its pool has failed, if it can be and another takes it."""
+        route = self._routes.get(call)
+        if route and route.pool and not self._has_begun(call):
+            model, failed_in = self._models.by_name[route.pool.name], (*route.failed_in, route.pool)
+            if (other := model.choose(call, route.vocabulary, "", failed_in)) and other.takes(call):
+                route.failed_in = failed_in
+                self._route(call, now)
+
+    def vocabulary_loaded(self, pool: Pool, now: float) -> None:
+        """Starts the calls that have been waiting for a pool's vocabulary."""
         for call in self.calls_of(pool):
-            if self._has_begun(call):
-                self.fail(
-                    {call: RequestFailed("the cluster's model changed during the request")}, now
-                )
-            else:
+            if call in self._routes:  # unless it has just given way to another
                 self._route(call, now)
 
     def prompt_encoded(self, job: int, result: bytes | str, now: float) -> None:
         """Carries on a call with its packed token ids, or with what the tokenizer found wrong."""
         if call := self._tokenizing.pop(job, None):
-            pool = self._routed[call].pool
-            self._routed[call] = _Routed(pool)
+            route = self._routes[call]
+            route.job = None
             try:
                 if isinstance(result, str):
                     raise InvalidRequest(result)
-                if pool.vocabulary:  # otherwise a new one is loading, and the call starts afresh
-                    self._use_tokens(call, pool, result, now)
+                assert route.pool
+                self._use_tokens(call, route.pool, result, now)
             except TokenloomError as error:
                 self.fail({call: error}, now)
 
@@ -128,8 +158,8 @@ class CallTable:
         self.fail(
             dict.fromkeys(late, DeadlineExceeded("the request did not finish by its deadline")), now
         )
-        for call in list(self._unrouted):
-            self._route(call, now)
+        if self._unrouted or len(self._models.pools) > len(self._models.by_name):
+            self.reroute(now)
         reason = "the router has no worker; start one with `tokenloom worker MODEL`"
         self.fail_if_waited_long(self._unrouted, reason, now)
 
@@ -148,6 +178,7 @@ class CallTable:
     def close(self, call: Call, now: float) -> None:
         """Stops all work on a call and forgets it, without a word to its client."""
         self._withdraw(call)
+        del self._routes[call]
         self._deadlines.pop(call, None)
         self._admission.release(call, now)
         del self.by_peer[call.peer][call.call_id]
@@ -162,48 +193,76 @@ class CallTable:
         requests = self._dispatcher.requests_of(call)
         return 0 < len(requests) < call.answer_count or any(each.has_begun for each in requests)
 
+    def _admit(self, call: Call, size: int, now: float) -> None:
+        """Has a call counted at this size, if need be in place of a heavier tenant's calls."""
+        while (others := self._admission.find_room(call, size, now)) is not None:
+            waiting = next(filter(self._is_waiting, others), None)
+            if waiting is None:
+                raise self._admission.refusal("the router is full", now)
+            reason = "the router is full, and this tenant has most of it"
+            self.fail({waiting: self._admission.refusal(reason, now)}, now)
+        self._admission.admit(call, size)
+
+    def _is_waiting(self, call: Call) -> bool:
+        is_queued = (isinstance(e.state, Queued) for e in self._dispatcher.requests_of(call))
+        return all(is_queued) and not (self._has_begun(call) or call.is_resumed)
+
     def _route(self, call: Call, now: float) -> None:
+        route = self._routes[call]
+        suspicions = (request.suspicion for request in self._dispatcher.requests_of(call))
+        route.losses = max([route.losses, *(each.losses for each in suspicions if each)])
         self._withdraw(call)
-        # When a router starts, one model's workers may be back before another's.
-        is_resumed = isinstance(call.task, GenerateTask) and call.task.resume
-        wait = limits.CLUSTER_WAIT_SECONDS if is_resumed else 0
-        is_patient = now < max(call.arrived + wait, limits.REJOIN_SECONDS)
         try:
-            pool = self._models.choose(call.options.model, is_patient)
+            route.pool = pool = self._choose(call, now)
             if pool is None:
                 self._unrouted[call] = None
-                return
-            self._routed[call] = _Routed(pool)
-            if pool.vocabulary:
+            elif pool.vocabulary:
                 self._start(call, pool, now)
         except TokenloomError as error:
             self.fail({call: error}, now)
 
+    def _choose(self, call: Call, now: float) -> Pool | None:
+        """Returns the pool for a call, or None if it is to wait. Raises `TokenloomError`."""
+        # When a router starts, one model's workers may be back before another's.
+        wait = limits.CLUSTER_WAIT_SECONDS if call.is_resumed else 0
+        is_patient = now < max(call.arrived + wait, limits.REJOIN_SECONDS)
+        route, task = self._routes[call], call.task
+        model = self._models.by_name[route.pool.name] if route.pool else None
+        if not (model and model.has_workers):
+            model = self._models.choose(call.options.model, is_patient)
+        if model is None:
+            return None
+        if route.pool and route.pool.name != model.name:  # its caller meant whichever there is
+            route.vocabulary = _vocabulary_asked(call)
+        if isinstance(task, Describe):
+            return _described(model, task.fingerprint)
+        revision = task.revision if isinstance(task, GenerateTask) else ""
+        if pool := model.choose(call, route.vocabulary, revision, route.failed_in):
+            return pool
+        if route.failed_in:  # and the one that was to take it has gone since
+            route.failed_in = ()
+            return self._choose(call, now)
+        if not call.is_resumed:
+            raise InvalidRequest(
+                f"{model.name!r} no longer has the vocabulary that these token ids are of; "
+                "tokenize the prompt again"
+            )
+        may_come = model.name != self._models.fixed_name or model.current.has(route.vocabulary, "")
+        if not (is_patient and may_come):
+            raise RequestFailed(MODEL_CHANGED)
+        return None
+
     def _start(self, call: Call, pool: Pool, now: float) -> None:
-        match call.task:
-            case Describe():
-                self._answer(call, Description(call.call_id, pool.describe()), now)
-            case Tokenize(prompt=TokenPrompt(ids)):
-                self._answer(call, Tokens(call.call_id, ids, pool.name, pool.fingerprint), now)
-            case GenerateTask(vocabulary=given) if given not in (
-                "",
-                vocabulary_of(pool.fingerprint),
-            ):
-                if call.task.resume:
-                    raise RequestFailed("the cluster's model changed during the request")
-                raise InvalidRequest(
-                    f"{pool.name!r} no longer has the vocabulary that these token ids are of; "
-                    "tokenize the prompt again"
-                )
-            case GenerateTask(bytes(tokens)):
-                self._use_tokens(call, pool, tokens, now)
-            case (
-                GenerateTask(Chat(prompt) | (TextPrompt() | ChatPrompt() as prompt))
-                | Tokenize(prompt=TextPrompt() | ChatPrompt() as prompt)
-            ):
-                job = next(self._serial)
-                self._routed[call], self._tokenizing[job] = _Routed(pool, job), call
-                self._effects.tokenize(pool.name, job, prompt, pool.template)
+        route, task = self._routes[call], call.task
+        if isinstance(task, Describe):
+            self._answer(call, Description(call.call_id, pool.describe()), now)
+        elif isinstance(task.prompt, bytes):
+            route.vocabulary = pool.vocabulary_hash  # the ids would be nonsense in another
+            self._use_tokens(call, pool, task.prompt, now)
+        else:
+            job = route.job = next(self._serial)
+            self._tokenizing[job], prompt = call, task.prompt.payload
+            self._effects.tokenize(pool.tokenizer, job, call.tenant, prompt, pool.template)
 
     def _use_tokens(self, call: Call, pool: Pool, prompt: bytes, now: float) -> None:
         task, tokens = call.task, memoryview(prompt).cast("i")
@@ -211,10 +270,14 @@ class CallTable:
             self._answer(call, Tokens(call.call_id, list(tokens), pool.name, pool.fingerprint), now)
             return
         model, options, open_reasoning = pool.describe(), task.options, None
-        if isinstance(task.prompt, Chat):
+        if len(tokens) >= model.max_model_len > 0:  # before any more work is spent on it
+            validation.check_fits(len(tokens), options.max_new_tokens, model.max_model_len)
+        if isinstance(task.prompt, EncodedPrompt) and task.prompt.is_chat:
             open_reasoning = find_open_reasoning(model, tokens)
-            options = ChatPlan(task.prompt, options, model, open_reasoning).final_options()
-        source = TokenizedCall(call, pool.name, prompt, options, task.stream, now)
+            options = ChatPlan(task.prompt.chat(), options, model, open_reasoning).final_options()
+        self._admit(call, memory_of(call, prompt, options), now)
+        source = TokenizedCall(call, pool.key, prompt, options, task.stream, now)
+        self._dispatcher.suspects.check(source, now)
         requests = [
             Request(self._new_name(call), source, index, list(so_far))
             for index, so_far in task.answers.items()
@@ -225,20 +288,32 @@ class CallTable:
             validation.check_in_vocabulary("resume", request.output, len(model.pieces))
         validation.check_prompt(tokens, options, len(model.pieces))
         for request in requests:
-            self._dispatcher.add(request)
+            self._dispatcher.add(request, self._routes[call].losses)
         if task.wants_acceptance:
-            accepted = Accepted(call.call_id, pool.name, model.fingerprint, open_reasoning)
-            self._effects.send_peer(call.peer, encode(accepted))
+            facts = pool.name, model.fingerprint, open_reasoning, str(pool.revision or "")
+            self._effects.send_peer(call.peer, encode(Accepted(call.call_id, *facts)))
 
     def _new_name(self, call: Call) -> str:
         unique = f"{self._name}-{next(self._serial):x}"
         return request_ids.request_name(call.options.request_id, unique)
 
     def _withdraw(self, call: Call) -> None:
+        route = self._routes[call]
         self._unrouted.pop(call, None)
-        routed = self._routed.pop(call, None)
-        if routed and routed.job is not None:
-            del self._tokenizing[routed.job]
-            self._effects.cancel_tokenize(routed.pool.name, routed.job)
+        if route.pool and route.job is not None:
+            del self._tokenizing[route.job]
+            self._effects.cancel_tokenize(route.pool.tokenizer, route.job)
+            route.job = None
         for request in list(self._dispatcher.requests_of(call)):
             self._dispatcher.forget(request)
+
+
+def _vocabulary_asked(call: Call) -> str:
+    return call.task.vocabulary if isinstance(call.task, GenerateTask) else ""
+
+
+def _described(model: Model, fingerprint: str) -> Pool:
+    """Returns the revision that is most like a fingerprint, or else the current one."""
+    wanted = vocabulary_of(fingerprint)
+    alike = [pool for pool in model.pools if pool.vocabulary and pool.vocabulary_hash == wanted]
+    return max(alike, key=lambda pool: pool.fingerprint == fingerprint, default=model.current)

@@ -34,10 +34,15 @@ Rows = list[Request | None]  # the request of each row of a frame, or None if it
 class _Detokenizer:
     peer: bytes
     epoch: int
+    keeps_revisions: bool  # one of the first release has only the latest vocabulary of each name
+    vocabularies: dict[tuple[str, int], Vocabulary] = field(default_factory=dict)
     streams: dict[Request, int] = field(default_factory=dict)  # to `sent` when each was opened
     sent: int = 0  # frames
     unanswered: deque[tuple[BatchTokenIDOutSlim, Rows]] = field(default_factory=deque)
     last_heard: float = 0.0
+
+    def place_of(self, vocabulary: Vocabulary) -> tuple[str, int]:
+        return vocabulary.model, vocabulary.revision * self.keeps_revisions
 
 
 class DetokenizerPool:
@@ -50,14 +55,15 @@ class DetokenizerPool:
         self._effects = effects
         self._epochs = itertools.count(1)
         self._holders: dict[Request | None, _Detokenizer] = {}
-        self._origins: dict[Request, Origin] = {}  # of every stream
+        self._origins: dict[Request, tuple[Origin, Vocabulary]] = {}  # of every stream
         self._usual: dict[Worker, _Detokenizer] = {}
 
-    def add(self, peer: bytes, vocabularies: list[Vocabulary], now: float) -> None:
+    def add(self, peer: bytes, version: int, vocabularies: list[Vocabulary], now: float) -> None:
         """Takes on a detokenizer, and gives it the vocabularies and any streams that wait."""
-        detokenizer = self.members[peer] = _Detokenizer(peer, next(self._epochs))
-        for message in (StartOver(detokenizer.epoch), *vocabularies):
-            self._effects.send_peer(peer, encode(message))
+        detokenizer = self.members[peer] = _Detokenizer(peer, next(self._epochs), version >= 2)
+        self._effects.send_peer(peer, encode(StartOver(detokenizer.epoch)))
+        for vocabulary in vocabularies:
+            self._teach(detokenizer, vocabulary)
         self._reassign(now)
 
     def remove(self, peer: bytes, now: float) -> None:
@@ -89,19 +95,24 @@ class DetokenizerPool:
         self._usual.pop(worker, None)
 
     def announce(self, vocabulary: Vocabulary) -> None:
-        """Gives a model's vocabulary to every detokenizer."""
-        payload = encode(vocabulary)
-        for peer in self.members:
-            self._effects.send_peer(peer, payload)
+        """Gives a vocabulary to every detokenizer. One without pieces has them forget it."""
+        for detokenizer in self.members.values():
+            self._teach(detokenizer, vocabulary)
 
     def open(
-        self, request: Request, origin: Origin, worker: Worker, stays: bool, now: float
+        self,
+        request: Request,
+        origin: Origin,
+        vocabulary: Vocabulary,
+        worker: Worker,
+        stays: bool,
+        now: float,
     ) -> None:
         """Opens a placed request's stream, or tells the one that it has of its new origin.
 
         With `stays`, it goes to the detokenizer that has the worker's other streams.
         """
-        is_open, self._origins[request] = request in self._origins, origin
+        is_open, self._origins[request] = request in self._origins, (origin, vocabulary)
         if is_open:
             self.move(request, request.rid, origin)
             return
@@ -146,6 +157,13 @@ class DetokenizerPool:
             detokenizer.unanswered.popleft()
         return True
 
+    def _teach(self, detokenizer: _Detokenizer, vocabulary: Vocabulary) -> None:
+        place = detokenizer.place_of(vocabulary)
+        if detokenizer.vocabularies.pop(place, None) is not vocabulary:
+            self._effects.send_peer(detokenizer.peer, encode(vocabulary))
+        if vocabulary.pieces:
+            detokenizer.vocabularies[place] = vocabulary
+
     def _least_busy(self) -> _Detokenizer:
         return min(self.members.values(), key=lambda each: len(each.streams))
 
@@ -164,7 +182,10 @@ class DetokenizerPool:
     ) -> None:
         self._holders[request], detokenizer.streams[request] = detokenizer, detokenizer.sent
         delivered = len(request.output) - sum([len(frame.output_ids[0]) for frame in backlog])
-        opening = _opening(request, request.output[:delivered], self._origins[request])
+        origin, vocabulary = self._origins[request]
+        self._teach(detokenizer, vocabulary)
+        opening = _opening(request, request.output[:delivered], origin)
+        opening.revision = vocabulary.revision
         self._effects.send_peer(detokenizer.peer, encode(opening))
         for frame in backlog:
             frame.rids = [request.rid]

@@ -1,21 +1,21 @@
-"""Requests, from the queue to a worker, and to another one when that is lost."""
+"""Requests, from the queue to a worker, and to another one when that is lost or sick."""
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import Origin
 from tokenloom.protocol.codec import encode
 from tokenloom.protocol.engine.adapter import write_request
-from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
 from tokenloom.protocol.engine.requests import MessageType
-from tokenloom.protocol.errors import RequestFailed, TokenloomError
+from tokenloom.protocol.errors import InvalidRequest, Overloaded, RequestFailed, TokenloomError
 from tokenloom.protocol.request_ids import log_request, name_of
-from tokenloom.router.core.crashes import find_culprits
 from tokenloom.router.core.detokenizer_pool import DetokenizerPool
 from tokenloom.router.core.effects import Effects
 from tokenloom.router.core.pool import Pool
+from tokenloom.router.core.suspects import Suspects, crash_error
 from tokenloom.router.placement.placer import Placement
 from tokenloom.router.records.calls import Call
 from tokenloom.router.records.requests import (
@@ -36,18 +36,24 @@ class Dispatcher:
     """Moves each request through its states, and keeps its journal of tokens."""
 
     def __init__(
-        self, effects: Effects, pools: Mapping[str, Pool], detokenizers: DetokenizerPool
+        self,
+        effects: Effects,
+        pools: Mapping[str, Pool],
+        detokenizers: DetokenizerPool,
+        blame_worker: Callable[[Worker], None],
     ) -> None:
         self.requests: dict[str, Request] = {}  # by name
         self.migrations = 0
+        self.suspects = Suspects(blame_worker)
         self._effects = effects
         self._pools = pools
         self._detokenizers = detokenizers
         self._of_call: dict[Call, dict[Request, None]] = {}
         self._on_workers: dict[str, Request] = {}  # by the id of their present attempt
 
-    def add(self, request: Request) -> None:
-        """Puts a new request in its model's queue."""
+    def add(self, request: Request, losses: int) -> None:
+        """Puts a new request in its pool's queue. Its call has lost `losses` workers elsewhere."""
+        self.suspects.admit(request, losses)
         self._of_call.setdefault(request.call, {})[request] = None
         self.requests[request.name] = request
         self._pool_of(request).placer.enqueue(request)
@@ -67,6 +73,7 @@ class Dispatcher:
             del self._of_call[request.call]
         self._detokenizers.close(request, has_ended)
         self._withdraw(request)
+        self.suspects.forget(request)
 
     def dispatch(self, pool: Pool, now: float) -> None:
         """Sends waiting requests to workers for as long as the placer finds a place for one."""
@@ -85,15 +92,17 @@ class Dispatcher:
                 if request.last_token_at is not None:
                     gaps.append((request.last_token_at, len(tokens)))
                 elif not request.output:
-                    latencies = self._pool_of(request).latencies
+                    latencies = self._pool_of(request).counters.latencies
                     latencies.first_token.observe(now - request.call.arrived)
                 request.output += tokens
                 request.last_token_at = now
+                if len(request.output) > request.paid_for:
+                    self._pool_of(request).placer.charge(request)
             if finished or type(request.state) is not Decoding:
-                self._advance(request, bool(finished), now)
+                self._advance(request, finished, now)
         self._detokenizers.forward(frame, payload, requests, now)
         if gaps:  # a frame is of one model, and most rows are alike, so counting first is quicker
-            between = self._pool_of(next(filter(None, requests))).latencies.between_tokens
+            between = self._pool_of(next(filter(None, requests))).counters.latencies.between_tokens
             for (since, count), alike in Counter(gaps).items():
                 between.observe((now - since) / count, count * alike)
 
@@ -103,36 +112,67 @@ class Dispatcher:
         if request and request.state == Confirming(worker):
             self._send(request, worker)
 
+    def review_suspects(self, now: float) -> None:
+        """Clears the suspects that have proved harmless, and starts the trials that can start."""
+        for request in self.suspects.find_cleared(now):
+            if isinstance(state := request.state, Decoding):
+                self._pool_of(request).placer.end_trial(request, state.worker)
+            self.suspects.clear(request)
+        for request in self.suspects.requests:
+            if isinstance(request.state, Confirming) and not request.state.is_checking:
+                self._check_and_send(request, request.state.worker)
+
     def migrate_from(
         self, worker: Worker, now: float, was_planned: bool, is_gone: bool
     ) -> Failures:
-        """Queues a worker's requests again, to go on from their last tokens under new ids."""
-        pool = self._pools[worker.model]
-        requests = list(pool.placer.loads[worker].requests)
-        culprits = [] if was_planned else find_culprits(requests, now)
-        failures: Failures = {}
-        for request in requests:
-            old_rid = request.rid
-            self._withdraw(request, abort=not is_gone)
-            request.begin_attempt()
-            request.state = Queued(now)
-            self._detokenizers.move(request, old_rid)
-            pool.placer.enqueue(request)
-            # A worker like this one may come back, but it could not carry this request on.
-            is_beyond_it = not request.needs.features <= worker.capabilities.features
-            if is_beyond_it and (error := pool.refusal(request)):
-                failures[request.call] = error
-        self.migrations += len(requests) - len(culprits)
+        """Queues all a worker's requests again, and fails any that has crashed it."""
+        requests = list(self._pools[worker.pool].placer.loads[worker].requests)
+        culprits = [] if was_planned else self.suspects.after_loss(requests, now)
+        failures = self._requeue(requests, worker, now, abort=not is_gone)
+        self.migrations -= len(culprits)
         for request in culprits:
             log_request("giving up, after two lost workers", request.rid, logging.ERROR)
-            failures[request.call] = RequestFailed(
-                "two workers in a row were lost while they ran this request; see their logs"
-            )
+            failures[request.call] = crash_error()
         return failures
+
+    def move_misplaced(self, worker: Worker, now: float) -> Failures:
+        """Queues those of a sick or leaving worker's requests again that a fitter one can run."""
+        misplaced = self._pools[worker.pool].placer.find_misplaced(worker)
+        return self._requeue(misplaced, worker, now, abort=True)
+
+    def find_failed(self, worker: Worker, frame: BatchTokenIDOutSlim) -> dict[Request, bool]:
+        """Returns the requests that a frame ends for its worker's reasons.
+
+        With each goes whether the worker only had no room for it.
+        """
+        failed = {}
+        for row in frame.outputs():
+            request = self._on_workers.get(row.rid) if row.finish_reason == "abort" else None
+            if request and request in self._pools[worker.pool].placer.loads[worker].requests:
+                error = (row.finish_details or FinishDetails("abort")).error()
+                if not isinstance(error, InvalidRequest):
+                    failed[request] = isinstance(error, Overloaded)
+        return failed
+
+    def retry(self, failed: dict[Request, bool], worker: Worker, now: float) -> list[Request]:
+        """Queues failed requests for other workers, and returns those for which there is none.
+
+        This must come before their frame is recorded, so that its rows for them do not count.
+        """
+        for was_refusal in set(failed.values()):
+            alike = [request for request in failed if failed[request] == was_refusal]
+            self.suspects.after_failure(alike, worker, was_refusal)
+        placer, left = self._pools[worker.pool].placer, []
+        for request in sorted(failed, key=lambda each: each.is_on_trial):
+            if self.suspects.has_failed_enough(request) or not placer.has_other_worker(request):
+                left.append(request)
+            else:  # if no worker can carry it on, `find_stranded` will say so
+                self._requeue([request], worker, now, abort=False)
+        return left
 
     def find_unservable(self, pool: Pool) -> Failures:
         """Returns the new calls in the queue that none of the pool's present workers can run."""
-        new = (request for request in pool.placer.queue.everything() if not request.attempt)
+        new = (request for request in pool.placer.queue.eligible if not request.attempt)
         return {request.call: error for request in new if (error := pool.refusal(request))}
 
     def find_stranded(self, pool: Pool, now: float) -> Failures:
@@ -144,42 +184,76 @@ class Dispatcher:
             and (error := pool.refusal(request))
         }
 
+    def _requeue(
+        self, requests: list[Request], worker: Worker, now: float, abort: bool
+    ) -> Failures:
+        """Takes requests from a worker, to go on from their last tokens under new ids."""
+        pool, failures = self._pools[worker.pool], Failures()
+        # A trial keeps its worker to itself, so the others go first.
+        for request in sorted(requests, key=lambda each: each.is_on_trial):
+            old_rid = request.rid
+            self._withdraw(request, abort)
+            request.begin_attempt()
+            request.state = Queued(now)
+            self._detokenizers.move(request, old_rid)
+            pool.placer.enqueue(request)
+            # A worker like this one may come back, but it could not carry this request on.
+            is_beyond_it = not request.needs.features <= worker.capabilities.features
+            if is_beyond_it and (error := pool.refusal(request)):
+                failures[request.call] = error
+        self.migrations += len(requests)
+        return failures
+
     def _place(self, pool: Pool, placement: Placement, now: float) -> None:
         request, load, _ = placement
         worker, queued = load.worker, now - request.queued_since
         if not load.requests:
             worker.allow_silence(now)
-        if request.losses and worker.is_ours:
+        # With workers enough to share out, each keeps to one, so that its frames are read once.
+        stays = bool(load.requests) and len(pool.workers) >= len(self._detokenizers.members)
+        pool.placer.assign(placement)
+        self._on_workers[request.rid] = request
+        if request.suspicion:
+            self._check_and_send(request, worker)
+        else:
+            self._send(request, worker)
+        pool.counters.latencies.queue.observe(queued)
+        log_request("placed", request.rid, worker=worker.name, attempt=request.attempt)
+        tokenizing = 0.0 if request.attempt else request.source.tokenized_at - request.call.arrived
+        origin = Origin(pool.name, worker.name, queued, tokenizing)
+        assert pool.vocabulary
+        self._detokenizers.open(request, origin, pool.vocabulary, worker, stays, now)
+
+    def _check_and_send(self, request: Request, worker: Worker) -> None:
+        """Sends a suspect once nothing else could be blamed on it."""
+        beside = self._pool_of(request).placer.loads[worker].requests.keys() - {request}
+        if request.is_on_trial and any(
+            e.suspicion or type(e.state) is not Decoding for e in beside
+        ):
+            request.state = Confirming(worker, is_checking=False)
+        elif worker.is_ours:
             # It may have gone with the last one, on the same machine, and not been missed yet.
-            # That must not count as the request's second loss.
             request.state = Confirming(worker)
             self._effects.send_worker(worker.key, MessageType.LIVENESS_CHECK, encode(request.rid))
         else:
             self._send(request, worker)
-        pool.latencies.queue.observe(queued)
-        log_request("placed", request.rid, worker=worker.name, attempt=request.attempt)
-        tokenizing = 0.0 if request.attempt else request.source.tokenized_at - request.call.arrived
-        origin = Origin(pool.name, worker.name, queued, tokenizing)
-        # With workers enough to share out, each keeps to one, so that its frames are read once.
-        stays = bool(load.requests) and len(pool.workers) >= len(self._detokenizers.members)
-        self._detokenizers.open(request, origin, worker, stays, now)
-        pool.placer.assign(placement)
-        self._on_workers[request.rid] = request
 
     def _send(self, request: Request, worker: Worker) -> None:
         request.state = Prefilling(worker)
         payload = encode(write_request(request.rid, request.for_worker(worker)))
         self._effects.send_worker(worker.key, MessageType.ADD, payload)
 
-    def _advance(self, request: Request, has_finished: bool, now: float) -> None:
+    def _advance(self, request: Request, reason: str, now: float) -> None:
         state = request.state
         if not isinstance(state, OnWorker):  # a faulty engine's second row for it
             return
-        if has_finished:
+        if reason:
             self._withdraw(request, abort=False)
             request.state = Finishing()
+            if reason != "abort":
+                self.suspects.clear(request)
         else:
-            request.state = Decoding(state.worker, now)
+            request.state = Decoding(state.worker, now, len(request.output))
             self._pool_of(request).placer.mark_prefilled(request, state.worker)
 
     def _withdraw(self, request: Request, abort: bool = True) -> None:
@@ -195,4 +269,4 @@ class Dispatcher:
                     self._effects.send_worker(worker.key, MessageType.ABORT, encode([request.rid]))
 
     def _pool_of(self, request: Request) -> Pool:
-        return self._pools[request.source.model]
+        return self._pools[request.source.pool]

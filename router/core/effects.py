@@ -3,9 +3,9 @@
 from typing import Protocol
 
 from tokenloom.models.tokenizer import TokenizerSource
-from tokenloom.protocol.client_wire import ChatPrompt, TextPrompt
 from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.router.records.workers import WorkerKey
+from tokenloom.runtime.tenants import Tenant
 
 
 class Effects(Protocol):
@@ -17,16 +17,16 @@ class Effects(Protocol):
     def send_worker(self, worker: WorkerKey, kind: MessageType, payload: bytes) -> None:
         """Sends a message to a worker."""
 
-    def load_tokenizer(self, model: str, source: TokenizerSource) -> None:
-        """Starts a model's tokenizer. `vocabulary_loaded` follows."""
+    def load_tokenizer(self, key: str, source: TokenizerSource) -> None:
+        """Starts a tokenizer. `vocabulary_loaded` follows, with the same `key`."""
 
-    def unload_tokenizer(self, model: str) -> None:
-        """Stops a model's tokenizer, if it has one."""
+    def unload_tokenizer(self, key: str) -> None:
+        """Stops a tokenizer, if there is one with this key."""
 
     def tokenize(
-        self, model: str, job: int, prompt: TextPrompt | ChatPrompt, template: str | None
+        self, key: str, job: int, tenant: Tenant, prompt: bytes, template: str | None
     ) -> None:
-        """Starts tokenizing a prompt. `prompt_encoded` follows, with the same `job`."""
+        """Starts tokenizing an encoded prompt. `prompt_encoded` follows, with the same `job`."""
 
-    def cancel_tokenize(self, model: str, job: int) -> None:
-        """Drops a job that has not begun. The result of one that has may still come."""
+    def cancel_tokenize(self, key: str, job: int) -> None:
+        """Stops all work on a job."""

@@ -1,10 +1,13 @@
-"""The cluster's models by name, and which of them each worker and each call belongs to."""
+"""The cluster's models by name, and which model and revision each worker belongs to."""
 
+import itertools
 import logging
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection
 
 from msgspec import UnsetType
 
+from tokenloom.models.tokenizer import GgufVocabulary, short_hash, vocabulary_hash
 from tokenloom.protocol import limits
 from tokenloom.protocol.codec import encode
 from tokenloom.protocol.detokenizer_wire import Vocabulary
@@ -12,8 +15,10 @@ from tokenloom.protocol.engine.handshake import ReadyResponse, WorkerFacts
 from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import InvalidRequest, UnknownModel
 from tokenloom.router.core.effects import Effects
+from tokenloom.router.core.model import Model
 from tokenloom.router.core.pool import Pool
-from tokenloom.router.placement.placer import Policy
+from tokenloom.router.placement.placer import Placer
+from tokenloom.router.records.revisions import Revision
 from tokenloom.router.records.workers import Worker, WorkerKey
 
 log = logging.getLogger(__name__)
@@ -21,97 +26,179 @@ log = logging.getLogger(__name__)
 _NAMELESS = "default"
 
 
+class _Refused(Exception):
+    pass
+
+
 class ModelRegistry:
-    """The pool of each model, and every worker that is in one."""
+    """Each model with its pools, and every worker that is in one."""
 
     def __init__(
-        self, effects: Effects, policy: Policy, fixed: Vocabulary | None, expected: Collection[str]
+        self,
+        effects: Effects,
+        new_placer: Callable[[], Placer],
+        fixed: Vocabulary | None,
+        expected: Collection[str],
     ) -> None:
         """Starts with the expected models.
 
         `fixed` is the vocabulary of the router's own --model, which takes each worker that has no
         --name.
         """
-        self.pools = {name: Pool(effects, name, policy) for name in expected}
-        self._expected = expected
+        self.by_name: dict[str, Model] = {}
+        self.pools: dict[str, Pool] = {}  # by key
         self.workers: dict[WorkerKey, Worker] = {}
+        self.fixed_name = (fixed.model or _NAMELESS) if fixed else ""
         self._effects = effects
-        self._policy = policy
-        self._fixed_name = (fixed.model or _NAMELESS) if fixed else ""
-        if fixed:
-            self.pools[self._fixed_name] = Pool(effects, self._fixed_name, policy, fixed)
+        self._new_placer = new_placer
+        self._fixed, self._fixed_hash = fixed, vocabulary_hash(fixed.pieces) if fixed else ""
+        self._expected = expected
+        self._numbers = itertools.count(1)
+        self._sources: dict[Pool, tuple[str, bytes]] = {}  # each with its hash
+        for name in dict.fromkeys(filter(None, [self.fixed_name, *expected])):
+            self._add_pool(name)
 
     @property
     def vocabularies(self) -> list[Vocabulary]:
         """The vocabularies that have loaded."""
         return [pool.vocabulary for pool in self.pools.values() if pool.vocabulary]
 
-    @property
-    def abandoned(self) -> list[Pool]:
-        """The pools that have no worker, and that no flag of the router's keeps."""
-        empty = (pool for pool in self.pools.values() if not pool.workers)
-        return [pool for pool in empty if not (pool.is_fixed or pool.name in self._expected)]
+    def pool_of(self, worker: Worker) -> Pool:
+        """Returns the pool that a worker is in."""
+        return self.pools[worker.pool]
+
+    def lifetime(self, pool: Pool) -> float:
+        """Returns the seconds for which a pool is kept when it cannot serve."""
+        model = self.by_name[pool.name]
+        if pool.workers:
+            return math.inf
+        if pool is not model.current:
+            return limits.CLUSTER_WAIT_SECONDS
+        is_kept = pool.name == self.fixed_name or pool.name in self._expected
+        return math.inf if is_kept else limits.RETIRE_SECONDS
 
     def needs_vocabulary(self, facts: WorkerFacts | UnsetType) -> bool:
         """Says whether a worker that says this of itself should send its vocabulary."""
-        pool = self.pools.get(self._name_for(facts))
-        return pool is None or pool.needs_vocabulary
+        known = {header for pool, (header, _) in self._sources.items() if pool.workers}
+        is_known = bool(facts and facts.header_hash in known)
+        return not is_known and self._name_for(facts) != self.fixed_name
 
-    def choose(self, name: str, is_patient: bool) -> Pool | None:
-        """Returns the pool for a call, or None if it is to wait for more workers.
+    def choose(self, name: str, is_patient: bool) -> Model | None:
+        """Returns the model for a call, or None if it is to wait for more workers.
 
         Raises `InvalidRequest`.
         """
-        if pool := self.pools.get(name):
-            return pool
-        served = [
-            pool for pool in self.pools.values() if pool.is_served or pool.name in self._expected
-        ]
-        if not name and len(candidates := served or list(self.pools.values())) == 1:
+        if model := self.by_name.get(name):
+            return model
+        models = list(self.by_name.values())
+        served = [model for model in models if model.is_served or model.name in self._expected]
+        if not name and len(candidates := served or models) == 1:
             return candidates[0]
         if not served or (name and is_patient):
             return None
-        names = sorted(pool.name for pool in served)
+        names = sorted(model.name for model in served)
         if name:
             raise UnknownModel.among(name, names)
         listed = ", ".join(map(repr, names))
         raise InvalidRequest(f"this cluster serves several models; name one of {listed}")
 
-    def add_worker(self, key: WorkerKey, ready: ReadyResponse) -> Pool | None:
-        """Adds a worker to the pool of its model and returns that, or refuses the worker."""
-        name = self._name_for(ready.tokenloom)
-        pool = self.pools.get(name) or Pool(self._effects, name, self._policy)
-        worker = Worker(key, ready, name)
-        if name not in self.pools and len(self.pools) >= limits.MAX_MODELS:
-            reason: str | None = f"the cluster has its limit of {limits.MAX_MODELS} models"
-        else:
-            reason = pool.add_worker(worker)
-        if reason:
-            self._refuse(worker, reason)
+    def add_worker(self, key: WorkerKey, ready: ReadyResponse, now: float) -> Pool | None:
+        """Adds a worker to the pool of its revision and returns that, or refuses the worker."""
+        name, facts = self._name_for(ready.tokenloom), ready.tokenloom
+        try:
+            pool = self._pool_for(name, facts) if facts else self._current_pool(name)
+        except _Refused as reason:
+            self._refuse(Worker(key, ready, name, ""), str(reason))
             return None
-        self.pools[name], self.workers[key] = pool, worker
+        worker = self.workers[key] = Worker(key, ready, name, pool.key)
+        age = facts.age_seconds if facts and 0 < facts.age_seconds < math.inf else 0
+        pool.add_worker(worker, now - age)
+        self.by_name[name].put_in_order()
+        log.info("worker %r joined, for %r", worker.name[:80], name)
         return pool
 
     def remove_worker(self, worker: Worker) -> bool:
         """Removes a worker that has no requests. Returns whether it was the last of its kind."""
         del self.workers[worker.key]
-        return self.pools[worker.model].remove_worker(worker)
+        return self.pool_of(worker).remove_worker(worker)
 
-    def reject_vocabulary(self, pool: Pool, reason: str) -> None:
-        """Refuses the workers of a vocabulary that did not load. They have no requests yet."""
-        for worker in [worker for worker in pool.workers if worker.is_ours]:
-            self.remove_worker(worker)
+    def reject_vocabulary(self, pool: Pool, reason: str) -> list[Worker]:
+        """Forgets a vocabulary that did not load, and refuses and returns the workers with it."""
+        workers = [worker for worker in pool.workers if worker.is_ours]
+        for worker in workers:
             self._refuse(worker, f"the vocabulary does not load: {reason}")
-        pool.forget_vocabulary()
+        del self._sources[pool]
+        pool.revision, pool.vocabulary_hash = None, ""
+        return workers
 
     def retire(self, pool: Pool) -> None:
-        """Forgets a model that has had no worker for long, and stops its tokenizer."""
-        del self.pools[pool.name]
-        self._effects.unload_tokenizer(pool.name)
+        """Forgets a pool that has had no worker for long, and its model if that has no other."""
+        model = self.by_name[pool.name]
+        model.pools.remove(pool)
+        del self.pools[pool.key]
+        self._sources.pop(pool, None)
+        if not model.pools:
+            del self.by_name[pool.name]
+        if pool.name != self.fixed_name:
+            self._effects.unload_tokenizer(pool.tokenizer)
+
+    def _current_pool(self, name: str) -> Pool:
+        return self.by_name[name].current if name in self.by_name else self._add_pool(name)
+
+    def _pool_for(self, name: str, facts: WorkerFacts) -> Pool:
+        source, facts.vocabulary = facts.vocabulary, b""
+        header = facts.header_hash or (short_hash(source) if source else "")
+        if name == self.fixed_name:
+            header = ""
+            if facts.vocabulary_hash != self._fixed_hash:
+                raise _Refused(
+                    "its vocabulary is not that of the router's --model; use that model, or "
+                    "another --name"
+                )
+        revision = Revision.of(facts, header)
+        pools = self.by_name[name].pools if name in self.by_name else []
+        matching = [pool for pool in pools if pool.revision and pool.revision.may_be(revision)]
+        pool = next(iter(matching + [each for each in pools if not each.revision]), None)
+        if pool is None:
+            pool = self._add_pool(name)
+            if len(pools) > 1:
+                log.warning(
+                    "%r has a new revision, %s, which takes over from its other workers; if they "
+                    "are to share the work, give them all one --revision",
+                    *(name, revision),
+                )
+        if revision.weights or not pool.revision:
+            pool.revision, pool.workers_template = revision, facts.chat_template
+        if not pool.vocabulary_hash:
+            known = (each for its_header, each in self._sources.values() if its_header == header)
+            if source := source or next(known, b""):
+                self._sources[pool], pool.vocabulary_hash = (header, source), facts.vocabulary_hash
+                self._effects.load_tokenizer(pool.tokenizer, GgufVocabulary(source))
+        return pool
+
+    def _add_pool(self, name: str) -> Pool:
+        model, number = self.by_name.get(name) or Model(name), next(self._numbers)
+        if not model.pools and len(self.by_name) >= limits.MAX_MODELS:
+            raise _Refused(f"the cluster has its limit of {limits.MAX_MODELS} models")
+        if len(model.pools) >= limits.MAX_REVISIONS:
+            raise _Refused(
+                f"{name!r} has its limit of {limits.MAX_REVISIONS} revisions; stop the workers of "
+                f"the older ones, and wait {limits.CLUSTER_WAIT_SECONDS:g} seconds"
+            )
+        key = f"{name} {number}" if model.pools else name
+        while key in self.pools:
+            key += "+"
+        pool = self.pools[key] = Pool(name, key, number, self._new_placer(), model.counters)
+        if self._fixed and name == self.fixed_name:
+            pool.tokenizer, pool.vocabulary_hash = name, self._fixed_hash
+            pool.set_vocabulary(self._fixed)
+        self.by_name[name] = model
+        model.pools.append(pool)
+        return pool
 
     def _name_for(self, facts: WorkerFacts | UnsetType) -> str:
         given, own = (facts.name, facts.model) if facts else ("", "")
-        return (given or self._fixed_name or own or _NAMELESS)[: limits.MAX_NAME_LENGTH]
+        return (given or self.fixed_name or own or _NAMELESS)[: limits.MAX_NAME_LENGTH]
 
     def _refuse(self, worker: Worker, reason: str) -> None:
         log.warning("refused worker %r: %s", worker.name[:80], reason)

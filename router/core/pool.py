@@ -1,57 +1,58 @@
-"""One model: its workers, the vocabulary that they share, and the requests that wait for them."""
+"""One revision of a model: its workers, the vocabulary that they share, and their queue."""
 
-import logging
 from collections import Counter
+from dataclasses import dataclass, field
 from zlib import crc32
 
 from msgspec import structs
 
-from tokenloom.models.tokenizer import GgufVocabulary, vocabulary_hash
 from tokenloom.protocol.detokenizer_wire import Vocabulary
 from tokenloom.protocol.engine.adapter import PROMPT_LENGTH
-from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 from tokenloom.protocol.errors import ContextExceeded, InvalidRequest, RequestFailed, TokenloomError
 from tokenloom.protocol.model_info import ModelInfo
-from tokenloom.protocol.status import Latencies, ModelStatus
-from tokenloom.router.core.effects import Effects
-from tokenloom.router.placement.placer import Placer, Policy
+from tokenloom.protocol.status import Latencies
+from tokenloom.router.placement.placer import Placer
+from tokenloom.router.records.calls import Call
 from tokenloom.router.records.requests import Request
+from tokenloom.router.records.revisions import Revision
 from tokenloom.router.records.workers import Capabilities, Worker
 from tokenloom.router.tokenizer.tools import tool_format
 
-log = logging.getLogger(__name__)
+
+@dataclass(slots=True)
+class Counters:
+    """What is counted under a model's name, over all its revisions."""
+
+    latencies: Latencies = field(default_factory=Latencies)
+    generated_tokens: int = 0
 
 
 class Pool:
-    """The workers of one model. Without a `fixed` vocabulary, the first of them supplies it."""
+    """The workers that can carry on each other's answers. The first of ours sets the revision."""
 
     def __init__(
-        self, effects: Effects, name: str, policy: Policy, fixed: Vocabulary | None = None
+        self, name: str, key: str, number: int, placer: Placer, counters: Counters
     ) -> None:
         self.name = name
-        self.is_fixed = fixed is not None
-        self.vocabulary = fixed and structs.replace(fixed, model=name)
-        self.placer = Placer(policy)
-        self.workers = self.placer.loads.keys()
-        self.latencies = Latencies()
-        self._effects = effects
-        self._generated_tokens = 0
-        self._workers_template: str | None = None  # instead of the vocabulary's
+        self.key = key
+        self.number = number  # by which the detokenizers know its vocabulary
+        self.placer = placer
+        self.counters = counters
+        self.workers = placer.loads.keys()
+        self.leaving: dict[Worker, None] = {}
+        self.tokenizer = key  # the one that it uses
+        self.revision: Revision | None = None
+        self.started = 0.0  # when its oldest worker did
+        self.vocabulary: Vocabulary | None = None  # once it has loaded
+        self.vocabulary_hash = ""  # once it is on the way
+        self.workers_template: str | None = None  # instead of the vocabulary's
         self._capabilities = Counter[Capabilities]()  # how many workers have each
-        self._hash = vocabulary_hash(fixed.pieces) if fixed else None
-        self._source = b""
-        self._stalled: dict[Worker, None] = {}
         self._description: ModelInfo | None = None
 
     @property
-    def needs_vocabulary(self) -> bool:
-        """Whether the next worker to join should send its vocabulary."""
-        return not self.is_fixed and not (self.workers and self._source)
-
-    @property
-    def is_served(self) -> bool:
-        """Whether it has workers, and a vocabulary at least on the way."""
-        return bool(self.workers) and self._hash is not None
+    def is_ready(self) -> bool:
+        """Whether a new call can be answered."""
+        return self.vocabulary is not None and self.placer.has_working
 
     @property
     def longest_context(self) -> int:
@@ -61,20 +62,33 @@ class Pool:
     @property
     def fingerprint(self) -> str:
         """A short text that changes with its description. `vocabulary_of` reads its first part."""
-        return f"{self._hash}-{self.longest_context}-{crc32((self.template or '').encode()):x}"
+        vocabulary = self.vocabulary
+        ends = (vocabulary.bos_id, vocabulary.eos_id) if vocabulary else ()
+        rest = crc32(f"{ends}{self.template}".encode())
+        return f"{self.vocabulary_hash}-{self.longest_context}-{rest:x}"
 
     @property
     def template(self) -> str | None:
-        """The chat template: the newest worker's --chat-template, or else the model's own."""
-        return self._workers_template or (
-            self.vocabulary.chat_template if self.vocabulary else None
-        )
+        """The chat template: its workers' --chat-template, or else the model's own."""
+        return self.workers_template or (self.vocabulary.chat_template if self.vocabulary else None)
+
+    def takes(self, call: Call) -> bool:
+        """Says whether it can answer a call, if only on a worker that is about to leave."""
+        if self.is_ready:
+            return True
+        return self.vocabulary is not None and any(each.takes(call) for each in self.leaving)
+
+    def has(self, vocabulary: str, revision: str) -> bool:
+        """Says whether it may be of this vocabulary and this revision. Empty means any."""
+        if revision and self.revision and not self.revision.may_be(Revision.parse(revision)):
+            return False
+        return not (vocabulary and self.vocabulary_hash) or vocabulary == self.vocabulary_hash
 
     def missing(self) -> str | None:
-        """Says what keeps it from serving, with the fix, or returns None if nothing does."""
+        """Says why no request can even be tried, with the fix, or returns None."""
         if not self.workers:
             return f"the router has no worker for {self.name!r}; start one with `tokenloom worker`"
-        if len(self._stalled) == len(self.workers):
+        if self.placer.are_all_stalled:
             return "every worker is stuck; see their logs, and restart them"
         if self.vocabulary is None:
             return "no worker has supplied a vocabulary; start the router with --model"
@@ -99,54 +113,32 @@ class Pool:
             "tokenloom worker as new as the router"
         )
 
-    def add_worker(self, worker: Worker) -> str | None:
-        """Adds a worker, or returns the reason why it cannot serve this model."""
-        if facts := worker.ready.tokenloom:
-            source, facts.vocabulary = facts.vocabulary, b""
-            if source and self.needs_vocabulary and source != self._source:
-                self._source, self._hash, self.vocabulary = source, facts.vocabulary_hash, None
-                self._effects.load_tokenizer(self.name, GgufVocabulary(source))
-            elif self._hash not in (None, facts.vocabulary_hash):
-                owner = "the router's --model" if self.is_fixed else f"{self.name!r}"
-                return f"its vocabulary is not that of {owner}; use that model, or another --name"
-            self._workers_template = facts.chat_template  # the newest, so that an update rolls out
+    def add_worker(self, worker: Worker, started: float) -> None:
+        """Adds a worker, which started at that time by the router's clock."""
+        self.started = min(self.started, started) if self.workers else started
         self._capabilities[worker.capabilities] += 1
         self.placer.add_worker(worker)
         self._description = None
-        log.info("worker %r joined, for %r", worker.name[:80], self.name)
-        return None
 
     def remove_worker(self, worker: Worker) -> bool:
         """Removes a worker that has no requests. Returns whether it was the last of its kind."""
         self._capabilities -= Counter([worker.capabilities])
-        self._stalled.pop(worker, None)
+        self.leaving.pop(worker, None)
         self.placer.remove_worker(worker)
         self._description = None
         return worker.capabilities not in self._capabilities
 
-    def set_stalled(self, worker: Worker, is_stalled: bool) -> None:
-        """Sets a stuck worker aside, or takes it back."""
-        worker.is_stalled = is_stalled
-        if is_stalled:
-            self._stalled[worker] = None
-        else:
-            del self._stalled[worker]
-        self.placer.refresh(self.placer.loads[worker])
-
-    def count_frame(self, worker: Worker, frame: BatchTokenIDOutSlim) -> None:
-        """Counts the tokens of a frame, for the model and for the worker."""
-        tokens = sum(map(len, frame.output_ids))
-        self._generated_tokens += tokens
-        worker.record_frame(frame, tokens)
+    def begin_leaving(self, worker: Worker, now: float) -> None:
+        """Has a worker take only what came before now, and only if no other can."""
+        if worker not in self.leaving:
+            worker.leaving_since, self.leaving[worker] = now, None
+            self.placer.reclassify(worker)
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> Vocabulary:
         """Takes the vocabulary that its tokenizer has loaded, and returns it with its name."""
-        self.vocabulary, self._description = structs.replace(vocabulary, model=self.name), None
+        self.vocabulary = structs.replace(vocabulary, model=self.name, revision=self.number)
+        self._description = None
         return self.vocabulary
-
-    def forget_vocabulary(self) -> None:
-        """Drops a vocabulary that did not load, so that the next worker supplies another."""
-        self._source, self._hash = b"", None
 
     def describe(self) -> ModelInfo:
         """Returns what a client has to know of the model, which must have a vocabulary."""
@@ -165,15 +157,3 @@ class Pool:
             chat_template=self.template,
         )
         return self._description
-
-    def status(self) -> ModelStatus:
-        """Returns the model's part of the cluster's status."""
-        return ModelStatus(
-            name=self.name,
-            ready=self.missing() is None,
-            workers=len(self.workers),
-            max_model_len=self.longest_context,
-            queued_requests=len(self.placer.queue),
-            generated_tokens=self._generated_tokens,
-            latencies=self.latencies,
-        )

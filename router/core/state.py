@@ -7,6 +7,7 @@ and forgets it when the detokenizer has ended it.
 import logging
 import math
 from collections.abc import Collection
+from functools import partial
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import (
@@ -35,16 +36,18 @@ from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import InvalidRequest, MalformedFrame, RequestFailed
-from tokenloom.protocol.status import ClusterStatus
+from tokenloom.protocol.status import ClusterStatus, WorkerStatus
 from tokenloom.router.core.admission import Admission
-from tokenloom.router.core.calls import CallTable
+from tokenloom.router.core.calls import MODEL_CHANGED, CallTable
 from tokenloom.router.core.detokenizer_pool import DetokenizerPool
 from tokenloom.router.core.dispatcher import Dispatcher
 from tokenloom.router.core.effects import Effects
+from tokenloom.router.core.health import Health
 from tokenloom.router.core.models import ModelRegistry
 from tokenloom.router.core.pool import Pool
 from tokenloom.router.placement.load import Load
-from tokenloom.router.placement.placer import Policy
+from tokenloom.router.placement.placer import Placer, Policy
+from tokenloom.router.records.calls import Sender
 from tokenloom.router.records.workers import Worker, WorkerKey
 
 log = logging.getLogger(__name__)
@@ -64,35 +67,48 @@ class RouterState:
         policy: Policy = "cache-aware",
         max_requests: int = limits.MAX_OPEN_REQUESTS,
         expect: Collection[str] = (),
+        is_priority_global: bool = False,
     ) -> None:
         self.now = 0.0  # seconds since the start
         self.dropped = DroppedFrames()
-        self.models = ModelRegistry(effects, policy, vocabulary, expect)
+        new_placer = partial(Placer, policy, is_priority_global)
+        self.models = ModelRegistry(effects, new_placer, vocabulary, expect)
+        self._health = Health(effects, name, self.models)
         self.detokenizers = DetokenizerPool(effects)
-        self.dispatcher = Dispatcher(effects, self.models.pools, self.detokenizers)
+        self.dispatcher = Dispatcher(
+            effects,
+            self.models.pools,
+            self.detokenizers,
+            lambda w: self._health.strike(w, self.now),
+        )
         self._admission = Admission(max_requests)
         self._calls = CallTable(effects, name, self.models, self._admission, self.dispatcher)
         self._effects = effects
+        self._name = name
         self._down_since: dict[Pool, float] = {}  # of those that cannot serve
 
     @property
     def needs_ticks(self) -> bool:
         """Whether anything could time out, so that `tick` has to be called."""
-        return bool(self._calls.by_peer or self.models.abandoned)
+        if self._calls.by_peer or self._health.unwell:
+            return True
+        pools = self.models.pools.values()
+        return any(pool.leaving or self.models.lifetime(pool) < math.inf for pool in pools)
 
     def advance(self, seconds: float) -> None:
         """Moves the clock on."""
         self.now += seconds
 
     def peer_message(
-        self, peer: bytes, message: FromClient | FromDetokenizer, size: int, is_member: bool = True
+        self, peer: bytes, message: FromClient | FromDetokenizer, size: int, client_key: str = ""
     ) -> None:
         """Acts on a message from a client or a detokenizer.
 
-        Raises `MalformedFrame` if only the cluster's own processes may send it.
+        `client_key` names the key that it came with, unless that is the cluster's own. Raises
+        `MalformedFrame` if only the cluster's own processes may send it.
         """
         match message:
-            case Decoded() | DetokenizerHello() if not is_member:
+            case Decoded() | DetokenizerHello() if client_key:
                 raise MalformedFrame("a client's key cannot act as a detokenizer")
             case Decoded() if peer in self.detokenizers.members:
                 if self.detokenizers.accepts(peer, message, self.now):
@@ -100,7 +116,8 @@ class RouterState:
                 if not (message.finished or message.failed):
                     return
             case Generate() | Tokenize() | Describe():
-                self._calls.open(peer, message, size, self.now)
+                sender = Sender(peer, f"{self._name}-{peer.hex()}", client_key)
+                self._calls.open(sender, message, size, self.now)
             case Cancel():
                 if call := self._calls.by_peer.get(peer, {}).get(message.call_id):
                     self._calls.close(call, self.now)
@@ -111,10 +128,11 @@ class RouterState:
             case GetStatus():
                 self._effects.send_peer(peer, encode(Status(message.call_id, self.status())))
             case Drain():
-                self._effects.send_peer(peer, encode(self._answer_drain(message, is_member)))
+                self._effects.send_peer(peer, encode(self._answer_drain(message, client_key)))
             case DetokenizerHello() | Decoded():  # the latter from one that we had given up on
                 self.peer_lost(peer)
-                self.detokenizers.add(peer, self.models.vocabularies, self.now)
+                version = message.version if isinstance(message, DetokenizerHello) else 1
+                self.detokenizers.add(peer, version, self.models.vocabularies, self.now)
         self._dispatch()
 
     def peer_lost(self, peer: bytes) -> None:
@@ -125,11 +143,11 @@ class RouterState:
         self._dispatch()
 
     def worker_joined(self, key: WorkerKey, ready: ReadyResponse) -> None:
-        """Adds a worker to its model's pool, unless it has to be refused."""
+        """Adds a worker to the pool of its revision, unless it has to be refused."""
         self.worker_lost(key)
-        pool = self.models.add_worker(key, ready)
+        pool = self.models.add_worker(key, ready, self.now)
         if pool and len(pool.workers) == 1:
-            self._calls.models_changed(self.now)
+            self._calls.reroute(self.now)
             self._calls.fail(self.dispatcher.find_unservable(pool), self.now)
         self._dispatch()
 
@@ -137,14 +155,18 @@ class RouterState:
         """Moves the requests of a worker whose connection has closed."""
         if worker := self.models.workers.get(key):
             self._log(logging.WARNING, "was lost, with", worker)
-            self._remove(worker, was_planned=False)
+            self._remove(worker, was_planned=worker.leaving_since is not None)
+            self._dispatch()
 
     def worker_report(self, key: WorkerKey, report: WorkerReport) -> None:
         """Takes note of a worker's cache, speed and room, and of its wish to leave."""
         if worker := self.models.workers.get(key):
             worker.record_totals(report.totals)
-            self.models.pools[worker.model].placer.take_report(worker, report)
-            self._hear_from(worker, report.busy_seconds if report.busy_seconds < math.inf else 0)
+            self.models.pool_of(worker).placer.take_report(worker, report)
+            worker.allow_silence(
+                self.now, report.busy_seconds if report.busy_seconds < math.inf else 0
+            )
+            self._health.take_pace(worker, report.is_slow, self.now)
             if report.is_leaving:
                 self._drain(worker)
             for rid in report.liveness_checks:
@@ -153,23 +175,30 @@ class RouterState:
 
     def worker_frame(self, key: WorkerKey, frame: BatchTokenIDOutSlim, payload: bytes) -> None:
         """Journals a step's tokens and passes them on. `payload` is the frame as it came."""
-        worker = self.models.workers.get(key)
-        was_stalled = worker is not None and worker.is_stalled
-        if worker:
-            self.models.pools[worker.model].count_frame(worker, frame)
-            self._hear_from(worker)
+        has_endings = any(frame.finished_reasons)
+        if worker := self.models.workers.get(key):
+            tokens = sum(map(len, frame.output_ids))
+            self.models.pool_of(worker).counters.generated_tokens += tokens
+            worker.record_frame(frame, tokens)
+            worker.allow_silence(self.now)
+            if has_endings and not worker.is_sound:
+                self._health.take_frame(worker, frame, self.now)
+            if has_endings and "abort" in frame.finished_reasons:
+                self._retry_elsewhere(worker, frame)
         self.dispatcher.record_frame(frame, payload, self.now)
-        if was_stalled or any(frame.finished_reasons):
+        if has_endings or self.dispatcher.suspects.requests:
             self._dispatch()
 
-    def vocabulary_loaded(self, model: str, result: Vocabulary | str) -> None:
-        """Takes the vocabulary that a model's tokenizer has loaded, or the reason why it failed."""
-        pool = self.models.pools[model]
+    def vocabulary_loaded(self, key: str, result: Vocabulary | str) -> None:
+        """Takes the vocabulary that a pool's tokenizer has loaded, or the reason why it failed."""
+        pool = self.models.pools[key]
         if isinstance(result, str):
-            self.models.reject_vocabulary(pool, result)
+            for worker in self.models.reject_vocabulary(pool, result):
+                self._remove(worker, was_planned=True)
             return
         self.detokenizers.announce(pool.set_vocabulary(result))
-        self._calls.vocabulary_changed(pool, self.now)
+        self._calls.vocabulary_loaded(pool, self.now)
+        self._calls.reroute(self.now)
         self._dispatch()
 
     def prompt_encoded(self, job: int, result: bytes | str) -> None:
@@ -179,38 +208,52 @@ class RouterState:
 
     def tick(self) -> None:
         """Acts on whatever has not happened in time."""
-        now = self.now
+        now, dispatcher = self.now, self.dispatcher
         self._calls.tick(now)
         self.detokenizers.remove_frozen(now)
         for worker in self.models.workers.values():
             if worker.is_overdue(now) and self._load_of(worker).requests:
                 self._log(logging.WARNING, "is stuck, with", worker)
-                self.models.pools[worker.model].set_stalled(worker, True)
-                failures = self.dispatcher.migrate_from(
-                    worker, now, was_planned=False, is_gone=False
-                )
+                self._health.stalled(worker, now)
+                failures = dispatcher.migrate_from(worker, now, was_planned=False, is_gone=False)
                 self._calls.fail(failures, now)
+        self._health.tick(now)
+        for worker in [worker for worker in self._health.unwell if worker.ailment]:
+            self._calls.fail(dispatcher.move_misplaced(worker, now), now)
         for pool in list(self.models.pools.values()):
+            for worker in list(pool.leaving):
+                self._let_go_if_done(worker)
             self._check_on(pool)
         self._dispatch()
 
     def status(self) -> ClusterStatus:
         """Describes the cluster as it is now."""
-        pools, loads = self.models.pools.values(), map(self._load_of, self.models.workers.values())
+        unqueued, oldest = self._calls.count_unqueued(), self._calls.oldest
+        models = [
+            model.status(unqueued.pop(name, 0)) for name, model in self.models.by_name.items()
+        ]
         return ClusterStatus(
-            ready=any(self._missing(pool) is None for pool in pools),
-            workers=[load.worker.status(len(load.requests), load.slots) for load in loads],
+            ready=bool(self.detokenizers.members) and any(model.ready for model in models),
+            workers=list(map(self._status_of, self.models.workers.values())),
             detokenizers=len(self.detokenizers.members),
             open_requests=self._admission.open_requests,
-            queued_requests=sum(len(pool.placer.queue) for pool in pools),
+            queued_requests=unqueued.total() + sum(model.queued_requests for model in models),
             malformed_frames=self.dropped.count,
             migrations=self.dispatcher.migrations,
             refusals=self._admission.refusals,
-            models=[pool.status() for pool in pools],
+            models=models,
+            oldest_call_seconds=self.now - oldest.arrived if oldest else 0.0,
+            max_tenant_requests=self._admission.max_tenant_requests,
         )
 
+    def _status_of(self, worker: Worker) -> WorkerStatus:
+        load, pool = self._load_of(worker), self.models.pool_of(worker)
+        model = self.models.by_name[pool.name]
+        is_outdated = model.pools.index(pool) > model.pools.index(model.current)
+        return worker.status(len(load.requests), load.slots, str(pool.revision or ""), is_outdated)
+
     def _load_of(self, worker: Worker) -> Load:
-        return self.models.pools[worker.model].placer.loads[worker]
+        return self.models.pool_of(worker).placer.loads[worker]
 
     def _log(self, level: int, event: str, worker: Worker) -> None:
         requests = len(self._load_of(worker).requests)
@@ -227,55 +270,67 @@ class RouterState:
         if missing is None:
             self._calls.fail(self.dispatcher.find_stranded(pool, now), now)
             return
+        if not pool.workers and self.models.by_name[pool.name].has_workers:
+            missing = MODEL_CHANGED
         down_seconds = now - self._down_since.setdefault(pool, now)
-        if down_seconds >= limits.RETIRE_SECONDS and pool in self.models.abandoned:
+        if down_seconds >= self.models.lifetime(pool):
             self._calls.fail(dict.fromkeys(self._calls.calls_of(pool), RequestFailed(missing)), now)
             self.models.retire(pool)
             del self._down_since[pool]
-            self.detokenizers.announce(Vocabulary([], [], [], adds_space=False, model=pool.name))
+            self.detokenizers.announce(pool.set_vocabulary(Vocabulary([], [], [], False)))
         elif down_seconds >= limits.CLUSTER_WAIT_SECONDS:
             self._calls.fail_if_waited_long(self._calls.calls_of(pool), missing, now)
 
     def _dispatch(self) -> None:
+        if self.dispatcher.suspects.requests:
+            self.dispatcher.review_suspects(self.now)
         for pool in self.models.pools.values():
             if self._missing(pool) is None:
                 self._down_since.pop(pool, None)
                 self.dispatcher.dispatch(pool, self.now)
 
-    def _hear_from(self, worker: Worker, busy_seconds: float = 0.0) -> None:
-        worker.allow_silence(self.now, busy_seconds)
-        if worker.is_stalled:
-            log.info("worker %r is back", worker.name[:80])
-            self.models.pools[worker.model].set_stalled(worker, False)
+    def _retry_elsewhere(self, worker: Worker, frame: BatchTokenIDOutSlim) -> None:
+        """Moves what a worker has failed. What cannot be moved gets the frame's own error."""
+        failed = self.dispatcher.find_failed(worker, frame)
+        if not all(failed.values()):
+            self._health.doubt(worker, self.now)
+        for call in dict.fromkeys(e.call for e in self.dispatcher.retry(failed, worker, self.now)):
+            self._calls.try_other_revision(call, self.now)
 
-    def _answer_drain(self, message: Drain, is_member: bool) -> Status | Failure:
+    def _answer_drain(self, message: Drain, client_key: str) -> Status | Failure:
         workers = self.models.workers.values()
         worker = next((worker for worker in workers if worker.name == message.worker), None)
-        if not is_member:
+        if client_key:
             reason = "a client's key cannot drain a worker; use the cluster's"
         elif worker is None:
             reason = f"no worker is named {message.worker[:80]!r}; `tokenloom status` lists them"
         else:
             self._drain(worker)
+            self._dispatch()
             return Status(message.call_id, self.status())
         return Failure.of(message.call_id, InvalidRequest(reason))
 
     def _drain(self, worker: Worker) -> None:
         self._log(logging.INFO, "is handing over", worker)
-        if worker.is_ours:
-            self._effects.send_worker(worker.key, MessageType.DRAIN, b"")
-        else:  # it cannot be told to exit, only to stop working
-            rids = [request.rid for request in self._load_of(worker).requests]
-            self._effects.send_worker(worker.key, MessageType.ABORT, encode(rids))
-        self._remove(worker, was_planned=True)
+        self.models.pool_of(worker).begin_leaving(worker, self.now)
+        self._let_go_if_done(worker)
+
+    def _let_go_if_done(self, worker: Worker) -> None:
+        """Moves what it can from a leaving worker, and has it exit once the rest is done."""
+        self._calls.fail(self.dispatcher.move_misplaced(worker, self.now), self.now)
+        if not self.models.pool_of(worker).placer.is_needed(worker):
+            if worker.is_ours:  # any other cannot be told to exit
+                self._effects.send_worker(worker.key, MessageType.DRAIN, b"")
+            self._remove(worker, was_planned=True)
 
     def _remove(self, worker: Worker, was_planned: bool) -> None:
+        pool = self.models.pool_of(worker)
         failures = self.dispatcher.migrate_from(worker, self.now, was_planned, is_gone=True)
         self.detokenizers.forget_worker(worker)
+        self._health.forget(worker)
         if self.models.remove_worker(worker):
-            failures = self.dispatcher.find_unservable(self.models.pools[worker.model]) | failures
+            failures = self.dispatcher.find_unservable(pool) | failures
         self._calls.fail(failures, self.now)
-        self._dispatch()
 
     def _deliver(self, decoded: Decoded) -> None:
         for client, payload in decoded.deliveries:

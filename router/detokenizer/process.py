@@ -7,7 +7,7 @@ import zmq
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.codec import Decoder, encode
-from tokenloom.protocol.detokenizer_wire import DetokenizerHello, OpenStream, ToDetokenizer
+from tokenloom.protocol.detokenizer_wire import VERSION, DetokenizerHello, OpenStream, ToDetokenizer
 from tokenloom.protocol.dropped import DroppedFrames
 from tokenloom.protocol.errors import InvalidRequest, MalformedFrame
 from tokenloom.protocol.transport import sockets
@@ -37,7 +37,7 @@ def _serve(socket: sockets.Socket, address: str, key: Key | None, dropped: Dropp
     sockets.expect_heartbeats(socket, limits.SILENT_PEER_SECONDS)
     monitor = sockets.Monitor(socket, zmq.EVENT_DISCONNECTED | sockets.HANDSHAKE_FAILED)
     sockets.connect(socket, address, key)
-    sockets.try_send(socket, encode(DetokenizerHello()))
+    sockets.try_send(socket, encode(DetokenizerHello(VERSION)))
     waiter, state, last_said = sockets.Waiter(socket, monitor.socket), DetokenizerState(), 0.0
     while waiter.wait()[-1] is socket:
         try:

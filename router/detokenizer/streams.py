@@ -100,7 +100,7 @@ class Streams:
     """The open streams by request id, and the vocabularies that they are decoded with."""
 
     def __init__(self) -> None:
-        self._models: dict[str, _Model] = {}
+        self._models: dict[tuple[str, int], _Model] = {}  # by name and revision
         self._streams: dict[str, _Stream] = {}
 
     def __len__(self) -> int:
@@ -108,14 +108,16 @@ class Streams:
 
     def learn(self, vocabulary: Vocabulary) -> None:
         """Stores a model's vocabulary, or forgets the model if the vocabulary has no pieces."""
+        key = vocabulary.model, vocabulary.revision
         if vocabulary.pieces:
-            self._models[vocabulary.model] = _Model(vocabulary)
+            self._models[key] = _Model(vocabulary)
         else:
-            self._models.pop(vocabulary.model, None)
+            self._models.pop(key, None)
 
     def open(self, opening: OpenStream) -> None:
         """Starts a stream with its stops, and replays any tokens that its client already has."""
-        model = self._models.get(opening.origin.model if opening.origin else "", _UNKNOWN)
+        name = opening.origin.model if opening.origin else ""
+        model = self._models.get((name, opening.revision), _UNKNOWN)
         vocabulary = model.vocabulary
         ids = frozenset(opening.stop_token_ids)
         if not opening.ignore_eos:

@@ -1,68 +1,100 @@
 """The order in which waiting requests are offered a slot.
 
-First come those that have lost their worker, then higher priorities. Within a priority, the turn
-is that of the tenant with the fewest requests running.
+First come those that have lost their worker. Then the tenants take turns, from the one that has
+had the fewest tokens lately, each with its highest priority first. Requests that need different
+workers are in different lines, so none waits behind one that cannot run.
 """
 
 import heapq
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator
 
-from tokenloom.router.records.calls import Tenant
+from tokenloom.router.placement.load import Eligible, Kind
 from tokenloom.router.records.requests import Request
+from tokenloom.runtime.tenants import Tenant, Usage
 
 _TENANTS_COMPARED = 32  # the others' turn comes as these are served
 
-_Line = OrderedDict[Request, None]
+_Line = OrderedDict[Request, int]  # each with the number of its arrival
 
 
 class FairQueue:
-    """One model's waiting requests. `running` says how many each tenant has on its workers."""
+    """One pool's waiting requests, each with the workers that it may go to."""
 
-    def __init__(self, running: Mapping[Tenant, int]) -> None:
-        self.interrupted = _Line()
-        self._running = running
-        self._levels: dict[int, OrderedDict[Tenant, _Line]] = {}
-        self._size = 0
+    def __init__(
+        self, usage: Usage, find_eligible: Callable[[Request], Eligible], is_priority_global: bool
+    ) -> None:
+        self.interrupted: dict[Request, None] = {}
+        self.eligible: dict[Request, Eligible] = {}  # of every request, oldest first
+        self._usage = usage
+        self._find_eligible = find_eligible
+        self._is_priority_global = is_priority_global
+        self._lines: dict[Tenant, dict[tuple[int, Eligible], _Line]] = {}  # by priority
+        self._arrivals = itertools.count()
 
     def __len__(self) -> int:
-        return self._size
+        return len(self.eligible)
 
-    def __iter__(self) -> Iterator[Request]:
-        """Yields the requests in turn, though not all of them if very many tenants are waiting."""
-        yield from self.interrupted
-        for priority in sorted(self._levels, reverse=True):
-            lines = itertools.islice(self._levels[priority].items(), _TENANTS_COMPARED)
-            turns = [enumerate(line, self._running.get(tenant, 0)) for tenant, line in lines]
-            for _, request in heapq.merge(*turns, key=lambda turn: turn[0]):
-                yield request
+    def in_turn(self, kinds: Container[Kind]) -> Iterator[Request]:
+        """Yields the requests that these kinds of worker can run, of the first few tenants."""
 
-    def everything(self) -> list[Request]:
-        """Returns every waiting request, in no useful order."""
-        lines = [line for level in self._levels.values() for line in level.values()]
-        return list(itertools.chain(self.interrupted, *lines))
+        def is_open(eligible: Eligible) -> bool:
+            return any(kind in kinds for kind in eligible.kinds)
+
+        yield from (request for request in self.interrupted if is_open(self.eligible[request]))
+        open_lines = {
+            tenant: own
+            for tenant, lines in self._lines.items()
+            if (own := [(priority, line) for (priority, e), line in lines.items() if is_open(e)])
+        }
+        if len(open_lines) == 1:
+            yield from _in_order(*open_lines.values())
+            return
+        weight = -1 if self._is_priority_global else 0
+
+        def rank(tenant: Tenant) -> tuple[int, tuple[float, float]]:
+            highest = max(priority for priority, _ in open_lines[tenant])
+            return weight * highest, self._usage.rank(tenant)
+
+        first = heapq.nsmallest(_TENANTS_COMPARED, open_lines, key=rank)
+        turns = [enumerate(_in_order(open_lines[tenant])) for tenant in first]
+        merged = heapq.merge(*turns, key=lambda t: (weight * t[1].call.options.priority, t[0]))
+        yield from (request for _, request in merged)
 
     def add(self, request: Request) -> None:
         """Puts a request at the end of its line."""
-        self._size += 1
+        eligible = self.eligible[request] = self._find_eligible(request)
         if request.attempt:
             self.interrupted[request] = None
             return
-        level = self._levels.setdefault(request.call.options.priority, OrderedDict())
-        level.setdefault(request.call.tenant, _Line())[request] = None
+        lines = self._lines.setdefault(request.call.tenant, {})
+        line = lines.setdefault((request.call.options.priority, eligible), _Line())
+        line[request] = next(self._arrivals)
 
     def remove(self, request: Request) -> None:
-        """Takes a request out, and sends its tenant to the back among equals."""
-        self._size -= 1
+        """Takes a request out."""
+        key = request.call.options.priority, self.eligible.pop(request)
         if request.attempt:
             del self.interrupted[request]
             return
-        priority, tenant = request.call.options.priority, request.call.tenant
-        level = self._levels[priority]
-        del level[tenant][request]
-        level.move_to_end(tenant)
-        if not level[tenant]:
-            del level[tenant]
-        if not level:
-            del self._levels[priority]
+        lines = self._lines[request.call.tenant]
+        del lines[key][request]
+        if not lines[key]:
+            del lines[key]
+        if not lines:
+            del self._lines[request.call.tenant]
+
+    def regroup(self, have_kinds_changed: bool) -> None:
+        """Works out again where the requests may go, after a change among the workers."""
+        for request in list(self.eligible if have_kinds_changed else self.interrupted):
+            self.remove(request)
+            self.add(request)
+
+
+def _in_order(lines: list[tuple[int, _Line]]) -> Iterator[Request]:
+    """Yields one tenant's requests, by priority and then by arrival."""
+    if len(lines) == 1:
+        return iter(lines[0][1])
+    each = [zip(itertools.repeat(-priority), line.values(), line) for priority, line in lines]
+    return (request for _, _, request in heapq.merge(*each))

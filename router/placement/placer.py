@@ -7,14 +7,15 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from tokenloom.protocol.engine.adapter import TENANT
 from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.router.placement.cache_index import CacheIndex
 from tokenloom.router.placement.fair_queue import FairQueue
-from tokenloom.router.placement.load import Load
-from tokenloom.router.records.calls import Tenant
+from tokenloom.router.placement.load import Eligible, Kind, Load, Standing
 from tokenloom.router.records.requests import Request
 from tokenloom.router.records.workers import Worker
 from tokenloom.runtime.prefix_tree import TOKEN_BYTES
+from tokenloom.runtime.tenants import Tally, Usage
 
 Policy = Literal["cache-aware", "least-load", "round-robin"]
 
@@ -25,6 +26,9 @@ _USUAL_ANSWER = 256  # tokens
 # A worker that was slow when last measured gets no work, and so no new measurement.
 _NEGLECTED_TURNS, _BENEFIT_OF_DOUBT = 25, 4
 _PREFILL_WEIGHT = 1.5  # its own prefill also holds up the worker's other requests
+_INSTALMENT = 32  # tokens of an answer that count against its tenant at a time, in advance
+_MEMORY_PER_SLOT = 256  # tokens, after which what a tenant has had counts for half
+_MOST_PER_SLOT = 2  # requests on a worker, once lighter tenants' have displaced others
 
 
 class Placement(NamedTuple):
@@ -51,45 +55,81 @@ class _Deferral(NamedTuple):
 
 
 class Placer:
-    """One model's queue, the load of each of its workers, and the choice between them."""
+    """One pool's queue, the load of each of its workers, and the choice between them."""
 
-    def __init__(self, policy: Policy = "cache-aware") -> None:
-        self._running = Counter[Tenant]()
-        self.queue = FairQueue(self._running)
+    def __init__(self, policy: Policy = "cache-aware", is_priority_global: bool = False) -> None:
+        self._usage = Usage(_MEMORY_PER_SLOT)
+        self.queue = FairQueue(self._usage, self._find_eligible, is_priority_global)
         self.loads: dict[Worker, Load] = {}
         self.index = CacheIndex()
+        self.slots = 0
+        self._running = 0
         self._policy = policy
+        self._kinds, self._free_kinds = Counter[Kind](), Counter[Kind]()
+        self._best_standing = Standing.STALLED
         self._free: list[Load] = []
         self._places: dict[Load, int] = {}  # in `_free`
         self._deferrals: dict[Request, _Deferral] = {}
         self._placed = 0
         self._random = random.Random(0)
 
+    @property
+    def has_well(self) -> bool:
+        """Whether any worker is well, and staying."""
+        return self._best_standing == Standing.WELL
+
+    @property
+    def has_working(self) -> bool:
+        """Whether any worker that is staying answers requests, however slowly."""
+        return self._best_standing <= Standing.SLOW
+
+    @property
+    def are_all_stalled(self) -> bool:
+        """Whether no worker can be given anything."""
+        return self._best_standing == Standing.STALLED
+
+    @property
+    def crowding(self) -> float:
+        """How many requests, running or waiting, there are for each slot."""
+        return (self._running + len(self.queue)) / max(self.slots, 1)
+
     def add_worker(self, worker: Worker) -> None:
         """Offers a worker's slots from now on."""
         slots = worker.ready.max_num_seqs
-        load = self.loads[worker] = Load(worker, slots if slots > 0 else _ASSUMED_SLOTS)
+        load = self.loads[worker] = Load(worker, Kind.of(worker), 0)
+        self._resize(load, slots if slots > 0 else _ASSUMED_SLOTS)
+        self._count_kinds(added=load.kind)
         for each in [*itertools.islice(self.loads.values(), 1), load]:
-            self.refresh(each)
+            self._refresh(each)
 
     def remove_worker(self, worker: Worker) -> None:
         """Forgets a worker that has no requests, and all that it has cached."""
         load = self.loads.pop(worker)
         self.index.remove_worker(load)
+        self._resize(load, 0)
+        self._count_kinds(removed=load.kind)
         for each in [*itertools.islice(self.loads.values(), 1), load]:
-            self.refresh(each)
+            self._refresh(each)
+
+    def reclassify(self, worker: Worker) -> None:
+        """Takes note of a change in a worker's health, or of its leaving."""
+        load = self.loads[worker]
+        self._set_free(load, False)
+        was, load.kind = load.kind, Kind.of(worker)
+        self._count_kinds(load.kind, was)
+        self._refresh(load)
 
     def take_report(self, worker: Worker, report: WorkerReport) -> None:
         """Takes note of a worker's room, its speed and the changes in its cache."""
         load, speed = self.loads[worker], report.speed
         load.out_of_kv = report.out_of_kv
         if report.slots > 0:
-            load.slots = report.slots
+            self._resize(load, report.slots)
         if all(0 < seconds < math.inf for seconds in (speed.step, speed.row, speed.prefill_row)):
             load.speed = speed
         if self._policy == "cache-aware":
             self.index.update(load, report.stored, report.evicted)
-        self.refresh(load)
+        self._refresh(load)
 
     def enqueue(self, request: Request) -> None:
         """Has a request wait for a slot."""
@@ -100,29 +140,53 @@ class Placer:
         self.queue.remove(request)
         self._deferrals.pop(request, None)
 
+    def has_other_worker(self, request: Request) -> bool:
+        """Says whether a worker that has not just failed a request could run it."""
+        eligible = self._find_eligible(request)
+        return bool(eligible.shunned and eligible.kinds)
+
+    def find_misplaced(self, worker: Worker) -> list[Request]:
+        """Returns a worker's requests that a worker of a better standing could run."""
+        load = self.loads[worker]
+        return [each for each in load.requests if load.kind not in self._find_eligible(each).kinds]
+
+    def is_needed(self, worker: Worker) -> bool:
+        """Says whether a worker has requests, or some are waiting for it."""
+        load, waiting = self.loads[worker], self.queue.eligible
+        return bool(load.requests) or any(load.can_run(*each) for each in waiting.items())
+
     def choose(self, now: float) -> Placement | None:
         """Picks the next request and its worker, or returns None if all should go on waiting."""
-        if not (self.queue and self._free):
+        if not self.queue:
             return None
-        if self._policy == "cache-aware":
-            return self._soonest_finish(now)
-        for request in itertools.islice(self.queue, _WINDOW):
-            if able := [load for load in self._free if load.can_run(request)]:
-                turn = _by_load if self._policy == "least-load" else _by_turn
-                return Placement(request, min(able, key=turn), 0)
-        return None
+        placement = None
+        if self._free:
+            is_cache_aware = self._policy == "cache-aware"
+            placement = self._soonest_finish(now) if is_cache_aware else self._next_in_rotation()
+        return placement or self._displacing()
 
     def assign(self, placement: Placement) -> None:
         """Moves a request from the queue to a slot."""
         request, load, uncached = placement
         self.dequeue(request)
-        self._running[request.call.tenant] += 1
+        self._running += 1
         self._placed += 1
+        if not request.attempt:  # a move is no wish of the tenant's
+            self._usage.charge(request.call.tenant, uncached)
+            self.charge(request)
         load.requests[request], load.last_placed = uncached, self._placed
         load.unprefilled += uncached
+        if request.is_on_trial:
+            load.trial = request
         if self._policy == "cache-aware":
             self.index.add_request(request, load)
-        self.refresh(load)
+        self._refresh(load)
+
+    def charge(self, request: Request) -> None:
+        """Counts an answer's tokens against its tenant, up to some way beyond the latest."""
+        paid_for = len(request.output) + _INSTALMENT
+        self._usage.charge(request.call.tenant, paid_for - request.paid_for)
+        request.paid_for = paid_for
 
     def mark_prefilled(self, request: Request, worker: Worker) -> None:
         """Stops counting a request's prompt as work that is ahead of the worker."""
@@ -130,31 +194,94 @@ class Placer:
         load.unprefilled -= load.requests[request]
         load.requests[request] = 0
 
+    def end_trial(self, request: Request, worker: Worker) -> None:
+        """Offers a worker's slots again, if it was kept for this request's trial."""
+        load = self.loads[worker]
+        if load.trial is request:
+            load.trial = None
+        self._refresh(load)
+
     def release(self, request: Request, worker: Worker) -> None:
         """Frees a request's slot."""
-        load, tenant = self.loads[worker], request.call.tenant
+        load = self.loads[worker]
         load.unprefilled -= load.requests.pop(request)
-        self._running[tenant] -= 1
-        if not self._running[tenant]:
-            del self._running[tenant]
+        self._running -= 1
         self.index.remove_request(request)
-        self.refresh(load)
+        self.end_trial(request, worker)
 
-    def refresh(self, load: Load) -> None:
+    def _resize(self, load: Load, slots: int) -> None:
+        self.slots += slots - load.slots
+        load.slots, self._usage.memory = slots, _MEMORY_PER_SLOT * self.slots
+
+    def _count_kinds(self, added: Kind | None = None, removed: Kind | None = None) -> None:
+        before = set(self._kinds)
+        self._kinds += Counter(filter(None, [added]))
+        self._kinds -= Counter(filter(None, [removed]))
+        self._best_standing = min([k.standing for k in self._kinds], default=Standing.STALLED)
+        self.queue.regroup(have_kinds_changed=before != self._kinds.keys())
+
+    def _find_eligible(self, request: Request) -> Eligible:
+        """Returns where a request may go. It goes back where it failed only for want of another."""
+        if request.suspicion:
+            shunned = frozenset(each for each in request.suspicion.shunned if each in self.loads)
+            if (eligible := Eligible.among(self._kinds, request.needs, shunned)).kinds:
+                return eligible
+        return Eligible.among(self._kinds, request.needs)
+
+    def _refresh(self, load: Load) -> None:
         """Works out again whether a worker is free, after a change in its load or its health."""
         room = load.slots - len(load.requests)
         if len(self.loads) == 1:  # with no choice to keep open, spare it the round trip
             room += 1 + load.slots // 4
         elif load.out_of_kv and load.requests:
             room = 0
-        is_free = room > 0 and load.worker in self.loads and not load.worker.is_stalled
+        self._set_free(load, room > 0 and load.worker in self.loads and self._is_open(load))
+
+    def _is_open(self, load: Load) -> bool:
+        return not (load.trial or (load.worker.is_in_doubt and len(self.loads) > 1))
+
+    def _set_free(self, load: Load, is_free: bool) -> None:
         if is_free and load not in self._places:
             self._places[load] = len(self._free)
             self._free.append(load)
+            self._free_kinds[load.kind] += 1
         elif not is_free and load in self._places:
             place, last = self._places.pop(load), self._free.pop()
             if last is not load:
                 self._free[place], self._places[last] = last, place
+            self._free_kinds[load.kind] -= 1
+            if not self._free_kinds[load.kind]:
+                del self._free_kinds[load.kind]
+
+    def _next_in_rotation(self) -> Placement | None:
+        for request in itertools.islice(self.queue.in_turn(self._free_kinds), _WINDOW):
+            if able := self._able(request, self._free):
+                turn = _by_load if self._policy == "least-load" else _by_turn
+                return Placement(request, min(able, key=turn), len(request.key) // TOKEN_BYTES)
+        return None
+
+    def _displacing(self) -> Placement | None:
+        """Picks a light tenant's request for a full worker, which will pause a heavy tenant's."""
+        if len(self._usage) < 2:
+            return None
+        heaviest = self._usage.heaviest()
+        for request in itertools.islice(self.queue.in_turn(self._kinds), _SAMPLE):
+            tenant, kinds = request.call.tenant, self.queue.eligible[request].kinds
+            can_wait = request.suspicion or not kinds.isdisjoint(self._free_kinds)
+            if can_wait or not self._usage.is_lighter(tenant, heaviest):
+                continue
+            sampled = self._random.sample(list(self.loads.values()), min(_SAMPLE, len(self.loads)))
+            for load in sorted(self._able(request, sampled), key=_by_load):
+                has_room = len(load.requests) <= _MOST_PER_SLOT * load.slots and self._is_open(load)
+                if has_room and TENANT in load.kind.capabilities.features:
+                    held = Tally((each.call.tenant, 1) for each in load.requests)
+                    if self._usage.may_displace(tenant, held, 1):
+                        return Placement(request, load, len(request.key) // TOKEN_BYTES)
+        return None
+
+    def _able(self, request: Request, loads: Iterable[Load]) -> list[Load]:
+        eligible = self.queue.eligible[request]
+        return [load for load in loads if load.can_run(request, eligible)]
 
     def _soonest_finish(self, now: float) -> Placement | None:
         """Picks the first request that is best off on a free worker.
@@ -164,7 +291,7 @@ class Placer:
         """
         second_best, waiting = None, len(self.queue)
         ahead = Counter[Load]()
-        for request in itertools.islice(self.queue, _WINDOW):
+        for request in itertools.islice(self.queue.in_turn(self._free_kinds), _WINDOW):
             deferral = self._deferrals.get(request) if self._is_large else None
             if (
                 deferral
@@ -223,13 +350,12 @@ class Placer:
     def _candidates(self, request: Request, path: list[tuple[int, dict[Load, int]]]) -> list[Load]:
         """Returns the workers to compare. In a large cluster, the best of a few is good enough."""
         if not self._is_large:
-            return [load for load in self.loads.values() if load.can_run(request)]
+            return self._able(request, self.loads.values())
         free, draw = self._free, self._random.random
         sampled: Iterable[Load] = (free[int(draw() * len(free))] for _ in range(_SAMPLE))
-        able = [load for load in sampled if load.can_run(request)]
-        able = able or [load for load in free if load.can_run(request)][:_SAMPLE]
+        able = self._able(request, sampled) or self._able(request, free)[:_SAMPLE]
         deepest = itertools.chain.from_iterable(reversed(holders) for _, holders in reversed(path))
-        return able + [load for load in itertools.islice(deepest, _SAMPLE) if load.can_run(request)]
+        return able + self._able(request, itertools.islice(deepest, _SAMPLE))
 
 
 def _is_over(

@@ -1,32 +1,24 @@
 """A client's call, and the task that it asks for. Neither changes once it has arrived."""
 
-import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenloom.protocol import validation
-from tokenloom.protocol.client_wire import (
-    Chat,
-    ChatPrompt,
-    Describe,
-    Generate,
-    TextPrompt,
-    Tokenize,
-    TokenPrompt,
-)
-from tokenloom.protocol.errors import InvalidRequest
+from tokenloom.protocol.client_wire import Describe, Generate, Tokenize
 from tokenloom.protocol.options import CallOptions, GenerationOptions
-from tokenloom.runtime.prefix_tree import pack
+from tokenloom.router.records.prompts import EncodedPrompt, read_prompt
+from tokenloom.runtime.tenants import Tenant
 
 
 class GenerateTask(NamedTuple):
     """Answers to a prompt. Once the prompt is tokenized, each answer becomes a request."""
 
-    prompt: TextPrompt | ChatPrompt | Chat | bytes  # the last is packed token ids
+    prompt: EncodedPrompt | bytes  # the latter is packed token ids
     options: GenerationOptions
     stream: bool = True
     resume: dict[int, list[int]] | None = None
     vocabulary: str = ""  # the fingerprint of the one that its token ids are of, if known
+    revision: str = ""  # that began its answers, if known
     wants_acceptance: bool = False
 
     @property
@@ -35,10 +27,28 @@ class GenerateTask(NamedTuple):
         return self.resume or {index: [] for index in range(self.options.n)}
 
 
+class TokenizeTask(NamedTuple):
+    """A prompt's token ids."""
+
+    prompt: EncodedPrompt | bytes
+
+
 # The router answers the last two by itself, with one message.
-Task = GenerateTask | Tokenize | Describe
-# A call that names no tenant has its connection as one.
-Tenant = str | bytes
+Task = GenerateTask | TokenizeTask | Describe
+
+
+class Sender(NamedTuple):
+    """The connection that a call comes on, and who is known to be at its other end."""
+
+    peer: bytes
+    connection: str  # a name for it that no other router's connection has
+    client_key: str = ""  # a digest; empty with the cluster's own key, or with none
+
+    def tenant(self, name: str) -> Tenant:
+        """Returns whose share a call takes, given the tenant that it names."""
+        if self.client_key:
+            return Tenant(f"key {self.client_key}", name)
+        return Tenant(name or f"connection {self.connection}")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -50,7 +60,6 @@ class Call:
     options: CallOptions
     task: Task
     tenant: Tenant
-    size: int  # as it was sent, in bytes
     arrived: float
 
     @property
@@ -59,26 +68,27 @@ class Call:
         task = self.task
         return len(task.resume or ()) or task.options.n if isinstance(task, GenerateTask) else 1
 
+    @property
+    def is_resumed(self) -> bool:
+        """Whether its answers were begun on another router."""
+        return isinstance(self.task, GenerateTask) and bool(self.task.resume)
 
-def read_call(peer: bytes, message: Generate | Tokenize | Describe, size: int, now: float) -> Call:
+
+def read_call(
+    sender: Sender, message: Generate | Tokenize | Describe, size: int, now: float
+) -> Call:
     """Checks all that can be checked of a call without its model. Raises `InvalidRequest`."""
     task: Task
     if isinstance(message, Generate):
         message.check_size(size)
         options, generation = message.read_options()
-        given, rest = message.prompt, (message.stream, message.resume, message.vocabulary)
-        prompt = _packed(given.ids) if isinstance(given, TokenPrompt) else given
-        task = GenerateTask(prompt, generation, *rest, wants_acceptance=message.version >= 2)
+        rest = message.stream, message.resume, message.vocabulary, message.revision
+        task = GenerateTask(read_prompt(message.prompt), generation, *rest, message.version >= 2)
     else:
         validation.check_size(size)
         tenant = message.tenant if isinstance(message, Tokenize) else ""
-        options, task = CallOptions.read({"model": message.model, "tenant": tenant}), message
-    return Call(peer, message.call_id, options, task, options.tenant or peer, size, now)
-
-
-def _packed(ids: list[int]) -> bytes:
-    try:
-        return pack(ids)
-    except struct.error:
-        token = max(ids, key=abs)
-        raise InvalidRequest(f"the prompt has token id {token}, outside the vocabulary") from None
+        options = CallOptions.read({"model": message.model, "tenant": tenant})
+        task = (
+            message if isinstance(message, Describe) else TokenizeTask(read_prompt(message.prompt))
+        )
+    return Call(sender.peer, message.call_id, options, task, sender.tenant(options.tenant), now)

@@ -2,20 +2,20 @@
 
     Queued ──▶ Confirming ──▶ Prefilling ──▶ Decoding ──▶ Finishing
       ▲            └──────────────┴─────────────┘
-      └──────────── when its worker is lost
+      └──────────── when its worker is lost, sick or leaving
 
-`Confirming` is only for a request that has lost a worker. The dispatcher makes every transition.
+`Confirming` is only for a suspect (see core/suspects.py). The dispatcher makes every transition.
 """
 
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec import structs
 
-from tokenloom.protocol.engine.adapter import FEATURES, PROMPT_LENGTH, EngineRequest
+from tokenloom.protocol.engine.adapter import FEATURES, PROMPT_LENGTH, TENANT, EngineRequest
 from tokenloom.protocol.engine.reports import cache_namespace
 from tokenloom.protocol.engine.requests import seed_from
 from tokenloom.protocol.options import GenerationOptions
@@ -40,6 +40,7 @@ class Confirming:
     """It has a slot, and is sent once that worker has answered a liveness check."""
 
     worker: Worker
+    is_checking: bool = True  # and not still waiting for the worker to be fit for its trial
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,7 @@ class Decoding:
 
     worker: Worker
     since: float
+    tokens: int  # that its answer had then
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,11 +68,31 @@ OnWorker = Confirming | Prefilling | Decoding
 State = Queued | OnWorker | Finishing
 
 
+@dataclass(eq=False, slots=True)
+class Incident:
+    """A failed step, which is the worker's own fault if all its requests are cleared."""
+
+    worker: Worker
+    suspects: int
+
+
+@dataclass(slots=True)
+class Suspicion:
+    """What has gone wrong around a request since it was last known to be harmless."""
+
+    losses: int = 0  # of workers, or of steps with others in them
+    was_decoding: bool = False
+    is_on_trial: bool = False
+    failed_on: list[Worker] = field(default_factory=list)  # where no other request was to blame
+    shunned: frozenset[Worker] = frozenset()  # by its next attempt
+    incidents: list[Incident] = field(default_factory=list)
+
+
 class TokenizedCall(NamedTuple):
     """What the requests of one call share."""
 
     call: Call
-    model: str
+    pool: str  # its key
     prompt: bytes  # packed token ids
     options: GenerationOptions  # for a chat, with the grammar that suits its model
     stream: bool = True
@@ -94,15 +116,20 @@ class Request:
         self.output = output  # the journal: every token so far
         self.state: State = Queued(source.call.arrived)
         self.last_token_at: float | None = None
-        self.losses = 0  # of workers, in a row
-        self.silent_losses = 0  # those of them that gave it no token
+        self.suspicion: Suspicion | None = None
+        self.paid_for = len(output)  # tokens of its answer that count against its tenant
         self.attempt = -1
         self.begin_attempt()
 
     @property
     def has_begun(self) -> bool:
-        """Whether it has ever been placed on a worker."""
-        return self.attempt > 0 or not isinstance(self.state, Queued)
+        """Whether any of its answer has been made, so that it must keep to its revision."""
+        return bool(self.output) or isinstance(self.state, Decoding | Finishing)
+
+    @property
+    def is_on_trial(self) -> bool:
+        """Whether it may run only beside requests that are known to be harmless."""
+        return self.suspicion is not None and self.suspicion.is_on_trial
 
     @property
     def queued_since(self) -> float:
@@ -143,7 +170,8 @@ class Request:
             top_logprobs_num=options.top_logprobs or 0,
             logprob_start_len=-1 if done else options.logprob_start_len,  # sent with the first
         )
-        if done and PROMPT_LENGTH not in worker.capabilities.features:
+        features = worker.capabilities.features
+        if done and PROMPT_LENGTH not in features:
             prompt_length = len(tokens)  # to this one, the answer so far is part of the prompt
             asked = structs.replace(
                 asked,
@@ -151,4 +179,5 @@ class Request:
                 max_new_tokens=None if most is None else max(0, most - done),
             )
         # Stop strings are found in the text, so the sooner it comes the less is wasted.
-        return EngineRequest(tokens, prompt_length, asked, self.source.stream or bool(options.stop))
+        sent = EngineRequest(tokens, prompt_length, asked, self.source.stream or bool(options.stop))
+        return sent._replace(tenant=self.call.tenant) if TENANT in features else sent

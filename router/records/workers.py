@@ -1,12 +1,15 @@
 """A worker as the router knows it: what it can do, and what it has last said."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.engine.handshake import ReadyResponse
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 from tokenloom.protocol.engine.reports import Totals
 from tokenloom.protocol.status import WorkerStatus
+from tokenloom.router.records.calls import Call
+
+Ailment = Literal["", "stalled", "failing", "slow"]
 
 
 class WorkerKey(NamedTuple):
@@ -30,14 +33,18 @@ class Capabilities(NamedTuple):
 class Worker:
     """One connected worker. Its load is the placer's to keep."""
 
-    def __init__(self, key: WorkerKey, ready: ReadyResponse, model: str) -> None:
+    def __init__(self, key: WorkerKey, ready: ReadyResponse, model: str, pool: str) -> None:
         self.key = key
         self.ready = ready
         self.model = model
+        self.pool = pool  # its key
         self.is_ours = bool(ready.tokenloom)  # and not an engine that has only the plain wire
         features = ready.tokenloom.features if ready.tokenloom else ()
         self.capabilities = Capabilities(ready.max_model_len, frozenset(features))
-        self.is_stalled = False
+        self.ailment: Ailment = ""
+        self.is_in_doubt = False  # it has failed a request, and not yet answered a probe
+        self.is_set_aside = False
+        self.leaving_since: float | None = None
         self._quiet_until = 0.0
         self._generated_tokens = 0
         self._last_frame = BatchTokenIDOutSlim.empty()
@@ -47,6 +54,15 @@ class Worker:
     def name(self) -> str:
         """The name that the status, the logs and `drain` know it by."""
         return self.ready.instance_id or f"engine-{int.from_bytes(self.key.identity, 'little')}"
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether nothing is known or suspected to be wrong with it."""
+        return not (self.ailment or self.is_in_doubt)
+
+    def takes(self, call: Call) -> bool:
+        """Says whether it may work on a call. One that is leaving starts no later one."""
+        return self.leaving_since is None or call.arrived <= self.leaving_since or call.is_resumed
 
     def allow_silence(self, now: float, busy_seconds: float = 0.0) -> None:
         """Gives it the usual time from now to say something, and `busy_seconds` more."""
@@ -65,8 +81,8 @@ class Worker:
         """Keeps the counters of its latest report."""
         self._totals = totals
 
-    def status(self, requests: int, slots: int) -> WorkerStatus:
-        """Describes it, with the requests and the slots that the placer counts for it."""
+    def status(self, requests: int, slots: int, revision: str, is_outdated: bool) -> WorkerStatus:
+        """Describes it, with what its placer and its pool know of it."""
         ready, facts, totals, load = (
             self.ready,
             self.ready.tokenloom,
@@ -89,7 +105,12 @@ class Worker:
             generated_tokens=self._generated_tokens,
             prefilled_tokens=totals.prefilled_tokens,
             cached_tokens=totals.cached_tokens,
-            is_stalled=self.is_stalled,
+            is_stalled=self.ailment == "stalled",
+            ailment=self.ailment,
+            is_set_aside=self.is_set_aside,
+            is_leaving=self.leaving_since is not None,
+            revision=revision,
+            is_outdated=is_outdated,
             preemptions=totals.preemptions,
             spec_verify_ct=totals.spec_verify_ct,
             accept_draft_tokens=totals.accepted_tokens / max(totals.spec_verify_ct, 1),

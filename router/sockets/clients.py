@@ -9,22 +9,26 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import zmq
-from msgspec import Struct
+from msgspec import Raw, Struct
 
-from tokenloom.protocol import limits
-from tokenloom.protocol.client_wire import Failure, FromClient
+from tokenloom.models.tokenizer import short_hash
+from tokenloom.protocol import limits, validation
+from tokenloom.protocol.client_wire import Cancel, Describe, Drain, Failure, GetStatus, Ping
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.detokenizer_wire import FromDetokenizer
 from tokenloom.protocol.errors import InvalidRequest, MalformedFrame
 from tokenloom.protocol.transport import sockets
 from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.core.state import RouterState
+from tokenloom.router.records.prompts import LazyGenerate, LazyTokenize
 from tokenloom.router.sockets.workers import Watch
 
 
 class _CallHead(Struct, array_like=True):
     kind: str
     call_id: int
+    prompt: Raw = Raw()
+    sampling: Raw = Raw()
 
 
 class _Peer(NamedTuple):
@@ -32,9 +36,13 @@ class _Peer(NamedTuple):
     identity: bytes
     connection: int
     public_key: object
+    client_key: str  # a name for that, unless it is the cluster's own
 
 
-_decode_peer = Decoder[FromClient | FromDetokenizer](FromClient | FromDetokenizer)
+_Message = (
+    LazyGenerate | LazyTokenize | Describe | Cancel | GetStatus | Drain | Ping | FromDetokenizer
+)
+_decode_peer = Decoder[_Message](_Message)
 _decode_head = Decoder[_CallHead](_CallHead)
 
 
@@ -48,7 +56,9 @@ class ClientSocket:
         self._numbers = itertools.count()
         self._by_number: dict[bytes, _Peer] = {}
         self._by_identity: dict[bytes, _Peer] = {}
-        self._by_connection: dict[int, _Peer] = {}
+        self._by_connection: dict[
+            int, set[bytes]
+        ] = {}  # several if a closed one's last message came late
         self._socket = sockets.open_socket(zmq.ROUTER)
         sockets.expect_heartbeats(self._socket, limits.SILENT_PEER_SECONDS)
         self._monitor = sockets.Monitor(self._socket)
@@ -68,7 +78,8 @@ class ClientSocket:
         """
         if peer := self._by_number.pop(number, None):
             del self._by_identity[peer.identity]
-            if self._by_connection.get(peer.connection) is peer:
+            self._by_connection[peer.connection].remove(number)
+            if not self._by_connection[peer.connection]:
                 del self._by_connection[peer.connection]
         self._state.peer_lost(number)
 
@@ -79,16 +90,38 @@ class ClientSocket:
 
     def _on_message(self) -> None:
         identity, frame, *_ = sockets.receive(self._socket)
-        peer, payload = self._identify(identity.bytes, frame), frame.bytes
+        was_known = identity.bytes in self._by_identity
+        peer, payload, message = self._identify(identity.bytes, frame), frame.bytes, None
         try:
-            message = _decode_peer(payload)
+            message = self._read(peer, payload)
+            if message:
+                self._state.peer_message(peer.number, message, len(payload), peer.client_key)
+        finally:
+            # Its connection may have closed already, and only a reply would show that.
+            if not was_known and (message is None or isinstance(message, Cancel)):
+                self.drop(peer.number)
+
+    def _read(self, peer: _Peer, payload: bytes) -> _Message | None:
+        """Decodes a message, or refuses it. Raises `MalformedFrame`."""
+        try:
+            is_detokenizer = peer.number in self._state.detokenizers.members
+            if len(payload) > limits.MAX_REQUEST_BYTES and not is_detokenizer:
+                # Decoded, it could fill the memory. Only the tokens of resumed answers may be many.
+                head = _decode_head(payload)
+                is_generate = head.kind == "Generate"
+                size = len(head.prompt) + len(head.sampling) if is_generate else len(payload)
+                validation.check_size(size)
+            return _decode_peer(payload)
+        except InvalidRequest as error:
+            self._refuse(peer, payload, error)
+            return None
         except MalformedFrame as error:
-            with suppress(MalformedFrame):  # if it is a call at all, its sender is waiting
-                refusal = InvalidRequest(f"the request does not decode: {error}")
-                self.send(peer.number, encode(Failure.of(_decode_head(payload).call_id, refusal)))
+            self._refuse(peer, payload, InvalidRequest(f"the request does not decode: {error}"))
             raise
-        is_member = self._key is None or peer.public_key == self._key.public
-        self._state.peer_message(peer.number, message, len(payload), is_member)
+
+    def _refuse(self, peer: _Peer, payload: bytes, error: InvalidRequest) -> None:
+        with suppress(MalformedFrame):  # if it is a call at all, its sender is waiting
+            self.send(peer.number, encode(Failure.of(_decode_head(payload).call_id, error)))
 
     def _identify(self, identity: bytes, frame: zmq.Frame) -> _Peer:
         origin = sockets.connection_of(frame), self._key and frame.get("User-Id")
@@ -98,12 +131,14 @@ class ClientSocket:
         self._on_disconnect()  # first, because a closed connection's number is reused
         if peer:
             self.drop(peer.number)
-        peer = _Peer(b"%x" % next(self._numbers), identity, *origin)
+        is_member = self._key is None or origin[1] == self._key.public
+        client_key = "" if is_member else short_hash(str(origin[1]).encode())
+        peer = _Peer(b"%x" % next(self._numbers), identity, *origin, client_key)
         self._by_number[peer.number] = self._by_identity[identity] = peer
-        self._by_connection[peer.connection] = peer
+        self._by_connection.setdefault(peer.connection, set()).add(peer.number)
         return peer
 
     def _on_disconnect(self) -> None:
         for _, connection in self._monitor.events():
-            if peer := self._by_connection.get(connection):
-                self.drop(peer.number)
+            for number in list(self._by_connection.get(connection, ())):
+                self.drop(number)

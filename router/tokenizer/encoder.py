@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from functools import cache
 from typing import Any
 
 from tokenloom.models.tokenizer import Tokenizer
@@ -82,15 +83,16 @@ class PromptEncoder:
         if self._wedge not in text:
             return encode(text, True)
         ids = []
+        swallows = cache(lambda spaced: encode(spaced, True) == encode(spaced.strip(" "), True))
         parts = self._control.split(text)  # text, marker, text, ..., text
         for index in range(0, len(parts), 2):
             part = parts[index].replace(self._wedge, "")
             before = parts[index - 1] if index else ""
             after = parts[index + 1] if index + 1 < len(parts) else ""
             # Some markers swallow the white space beside them.
-            if before and encode(f"{before} ", True) == encode(before, True):
+            if before and swallows(f"{before} "):
                 part = part.lstrip()
-            if after and encode(f" {after}", True) == encode(after, True):
+            if after and swallows(f" {after}"):
                 part = part.rstrip()
             ids += encode(part, False)
             if after:

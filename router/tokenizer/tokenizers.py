@@ -1,21 +1,24 @@
 """The router's handle on one model's tokenizer processes. No method waits for one."""
 
-import threading
-from collections import OrderedDict, deque
-from collections.abc import Iterator
-from multiprocessing import Pipe
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenloom.models.tokenizer import TokenizerSource
 from tokenloom.protocol import limits
-from tokenloom.protocol.client_wire import ChatPrompt, TextPrompt
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.detokenizer_wire import Vocabulary
 from tokenloom.protocol.transport.sockets import Wake
-from tokenloom.runtime.children import Child
+from tokenloom.runtime.helpers import Helper, HelperCrashed, HelperTimedOut, JobCancelled
+from tokenloom.runtime.lanes import Lane
+from tokenloom.runtime.tenants import Tenant
 
 _LONG_PROMPT_BYTES = 16 << 10
+_LONG_PROCESSES = 2  # a tenant has only one at a time, so another's prompt finds one free
 _LOAD_SECONDS = 120.0
+_TRIES = 2  # a crash may be no fault of the prompt's
 
 _decode_vocabulary = Decoder[Vocabulary | str](Vocabulary | str)
 _decode_ids = Decoder[tuple[bytes] | str](tuple[bytes] | str)
@@ -34,144 +37,103 @@ class Encoded(NamedTuple):
     result: bytes | str
 
 
-class _ChildFailed(Exception):
-    pass
+@dataclass(frozen=True, eq=False, slots=True)
+class _Job:
+    number: int
+    prompt: bytes
+    template: str | None
 
 
-class _Process:
-    def __init__(self) -> None:
-        self._pipe, theirs = Pipe()
-        with theirs:
-            self._child = Child(
-                "the tokenizer",
-                "tokenloom.router.tokenizer.child",
-                [str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-            )
-
-    @property
-    def is_alive(self) -> bool:
-        return self._child.process.poll() is None
-
-    def ask(self, message: bytes, seconds: float) -> bytes:
-        try:
-            self._pipe.send_bytes(message)
-            if self._pipe.poll(seconds):
-                return self._pipe.recv_bytes()
-            reason = f"the tokenizer took over {seconds:g} seconds"
-        except (EOFError, OSError):
-            reason = "the tokenizer crashed"
-        self.kill()
-        raise _ChildFailed(reason)
-
-    def kill(self) -> None:
-        self._child.process.kill()
-        self._child.stop()
-
-
-class _Feeder(threading.Thread):
+class _Feeder:
     """Feeds one process, one job at a time, and replaces it when it dies."""
 
-    def __init__(self, source: bytes, owner: "Tokenizers", announce: bool) -> None:
-        super().__init__(name="tokenizer", daemon=True)
+    def __init__(
+        self, source: bytes, post: Callable[[Loaded | Encoded], None], is_for_long: bool
+    ) -> None:
         self._source = source
-        self._owner = owner
-        self._announce = announce
-        self._jobs: OrderedDict[int, bytes] = OrderedDict()
-        self._changed = threading.Condition()
-        self._process: _Process | None = None
-        self._closed = False
+        self._post = post
+        self._is_for_long = is_for_long
+        self._helper: Helper | None = None
 
-    def put(self, job: int, prompt: bytes) -> None:
-        with self._changed:
-            self._jobs[job] = prompt
-            self._changed.notify()
+    def open(self) -> None:
+        if not self._is_for_long:
+            try:
+                self._post(Loaded(_decode_vocabulary(self._start()[1])))
+            except (HelperCrashed, HelperTimedOut):
+                self._post(Loaded("the tokenizer crashed or hung"))
 
-    def cancel(self, job: int) -> None:
-        with self._changed:
-            self._jobs.pop(job, None)
+    def run(self, job: _Job, is_wanted: Callable[[], bool]) -> None:
+        with suppress(JobCancelled):
+            self._post(Encoded(job.number, self._encode(job, is_wanted)))
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
-            if self._process:
-                self._process.kill()
+        if self._helper:
+            self._helper.kill()
 
-    def run(self) -> None:
-        if self._announce:
+    def _encode(self, job: _Job, is_wanted: Callable[[], bool]) -> bytes | str:
+        problem, seconds = "crashed", limits.TOKENIZE_SECONDS
+        for _ in range(_TRIES):
             try:
-                self._owner.post(Loaded(self._start()[1]))
-            except _ChildFailed as error:
-                self._owner.post(Loaded(str(error)))
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._jobs or self._closed)
-                if self._closed:
-                    return
-                job, prompt = self._jobs.popitem(last=False)
-            self._owner.post(Encoded(job, self._encode(prompt)))
+                helper = self._helper
+                if helper is None or not helper.is_alive:
+                    helper, _ = self._start()
+                parts = job.prompt, (job.template or "").encode()
+                reply = _decode_ids(helper.ask(*parts, seconds=seconds, is_wanted=is_wanted))
+                return reply if isinstance(reply, str) else reply[0]
+            except HelperCrashed:
+                continue
+            except HelperTimedOut:
+                problem = f"took over {seconds:g} seconds"
+                break
+        return f"the tokenizer {problem} on this prompt; shorten any very long run of one character"
 
-    def _encode(self, prompt: bytes) -> bytes | str:
-        try:
-            process = self._process
-            if process is None or not process.is_alive:
-                process, _ = self._start()
-            reply = _decode_ids(process.ask(prompt, limits.TOKENIZE_SECONDS))
-            return reply if isinstance(reply, str) else reply[0]
-        except _ChildFailed as error:
-            return f"{error} on this prompt; shorten any very long run of one character"
-
-    def _start(self) -> tuple[_Process, Vocabulary]:
-        with self._changed:
-            if self._closed:
-                raise _ChildFailed("the tokenizer was stopped")
-            if self._process:
-                self._process.kill()
-            self._process = process = _Process()
-        reply = _decode_vocabulary(process.ask(self._source, _LOAD_SECONDS))
-        if isinstance(reply, str):
-            raise _ChildFailed(reply)
-        return process, reply
+    def _start(self) -> tuple[Helper, bytes]:
+        self.close()
+        module = "tokenloom.router.tokenizer.child"
+        helper = self._helper = Helper("the tokenizer", module, in_background=self._is_for_long)
+        return helper, helper.ask(self._source, seconds=_LOAD_SECONDS)
 
 
 class Tokenizers:
-    """Tokenizes one model's prompts in other processes.
+    """Tokenizes one model's prompts in other processes, in fair turns among the tenants.
 
-    Long prompts have a process of their own, started on first use, so short ones never wait.
+    Long prompts have processes of their own, started on first use, so short ones never wait.
     """
 
     def __init__(self, source: TokenizerSource, wake: Wake) -> None:
         self._wake = wake
         self._results: deque[Loaded | Encoded] = deque()
+        self._jobs: dict[int, _Job] = {}
         encoded = encode(source)
-        self._short = _Feeder(encoded, self, announce=True)
-        self._long = _Feeder(encoded, self, announce=False)
-        self._short.start()
-        self._long.start()
+        self._short = Lane[_Job]("tokenizer", [_Feeder(encoded, self._post, is_for_long=False)])
+        feeders = [_Feeder(encoded, self._post, is_for_long=True) for _ in range(_LONG_PROCESSES)]
+        self._long = Lane[_Job]("tokenizer", feeders)
 
-    def submit(self, job: int, prompt: TextPrompt | ChatPrompt, template: str | None) -> None:
-        """Queues a prompt. Its `Encoded` will be among the `results`."""
-        encoded = encode((prompt, template))
-        is_long = len(encoded) - len((template or "").encode()) > _LONG_PROMPT_BYTES
-        (self._long if is_long else self._short).put(job, encoded)
+    def submit(self, number: int, tenant: Tenant, prompt: bytes, template: str | None) -> None:
+        """Queues an encoded prompt. Its `Encoded` will be among the `results`."""
+        job = self._jobs[number] = _Job(number, prompt, template)
+        self._lane_of(job).put(job, tenant)
 
-    def cancel(self, job: int) -> None:
-        """Drops a job, unless it has begun."""
-        self._short.cancel(job)
-        self._long.cancel(job)
-
-    def post(self, result: Loaded | Encoded) -> None:
-        """Adds a result from another thread, and wakes the router."""
-        self._results.append(result)
-        self._wake.signal()
+    def cancel(self, number: int) -> None:
+        """Drops a job, and kills the process that is spending time on it."""
+        if job := self._jobs.pop(number, None):
+            self._lane_of(job).cancel(job)
 
     def results(self) -> Iterator[Loaded | Encoded]:
         """Yields the results that have come, each once."""
         while self._results:
-            yield self._results.popleft()
+            result = self._results.popleft()
+            if isinstance(result, Loaded) or self._jobs.pop(result.job, None) is not None:
+                yield result
 
     def close(self) -> None:
-        """Stops both processes."""
+        """Stops the processes."""
         self._short.close()
         self._long.close()
+
+    def _lane_of(self, job: _Job) -> Lane[_Job]:
+        return self._long if len(job.prompt) > _LONG_PROMPT_BYTES else self._short
+
+    def _post(self, result: Loaded | Encoded) -> None:
+        self._results.append(result)
+        self._wake.signal()

@@ -17,12 +17,15 @@ from ray.exceptions import GetTimeoutError, RayError
 
 from tokenloom.launch.commands import start_command
 from tokenloom.protocol.errors import StartupError
+from tokenloom.protocol.limits import DRAIN_SECONDS
 from tokenloom.protocol.transport.addresses import free_port, is_host_and_port
 from tokenloom.runtime.lifecycle import worker_name
 from tokenloom.runtime.probe import is_healthy
 
 NAMESPACE = "tokenloom"
 _POLL_SECONDS = 0.2
+_CHECK_SECONDS, _MOST_FAILED_CHECKS = 1.0, 10
+_STOP_SECONDS = DRAIN_SECONDS + 5
 _RESTART_PAUSE_SECONDS = 2.0  # Ray would restart a failing actor as fast as it can
 _NO_GPUS = {
     "CUDA_VISIBLE_DEVICES": "-1",
@@ -53,10 +56,16 @@ class WorkerActor:
 
     def stop(self) -> None:
         """Stops the worker process, and waits for it to exit."""
-        self._child.stop()  # it hands its requests over first
+        self._child.stop(_STOP_SECONDS)  # it hands its requests over first, or finishes them
 
     def _watch(self) -> None:
-        status = self._child.process.wait()
+        process, failed_checks = self._child.process, 0
+        self.wait_until_loaded()
+        while (status := process.poll()) is None:
+            failed_checks = 0 if is_healthy("127.0.0.1", self._port) else failed_checks + 1
+            if failed_checks >= _MOST_FAILED_CHECKS:
+                process.kill()
+            time.sleep(_CHECK_SECONDS)
         time.sleep(_RESTART_PAUSE_SECONDS)
         if status == 0:  # drained, so it is meant to stay away
             ray.kill(self._handle, no_restart=True)
@@ -129,5 +138,5 @@ def _members(group: str) -> dict[int, Any]:
 
 def _stop(actor: Any) -> None:
     with suppress(RayError):  # one that is waiting for a node has nothing to hand over
-        ray.get(actor.stop.remote(), timeout=10)
+        ray.get(actor.stop.remote(), timeout=_STOP_SECONDS + 5)
     ray.kill(actor, no_restart=True)

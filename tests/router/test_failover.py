@@ -195,9 +195,9 @@ def test_an_impossible_resumption_is_refused(resume):
 
 def test_a_clients_key_can_neither_drain_nor_detokenize():
     world = cluster(1)
-    world.state.peer_message(b"client", Drain(0, "engine-0"), 0, is_member=False)
+    world.state.peer_message(b"client", Drain(0, "engine-0"), 0, client_key="a")
     with pytest.raises(MalformedFrame):
-        world.state.peer_message(b"client", DetokenizerHello(), 0, is_member=False)
+        world.state.peer_message(b"client", DetokenizerHello(), 0, client_key="a")
     world.settle()
     assert isinstance(world.replies[b"client"][0], Failure) and "key" in world.failure
     assert (len(world.state.status().workers), world.state.status().detokenizers) == (1, 1)

@@ -1,4 +1,4 @@
 """The production router, engine, detokenizer and client logic, on a simulated network.
 
-python -m tests.simulation --seed N [--workers N] [--requests N]
+python -m tests.simulation --seed N [--scenario NAME] [--workers N] [--requests N]
 """

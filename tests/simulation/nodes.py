@@ -3,20 +3,26 @@
 import itertools
 from functools import partial
 
-from tests.simulation.model import KV_TOKENS, SLOTS, new_engine
+from tests.simulation.model import (
+    KV_TOKENS,
+    SLOTS,
+    Backend,
+    Crash,
+    new_engine,
+    tokenizer_of,
+    vocabulary_of,
+)
 from tests.simulation.network import End, Process, connect
-from tests.support.fake_engine import TOKENIZER
-from tokenloom.models.tokenizer import vocabulary_hash
 from tokenloom.protocol import limits
-from tokenloom.protocol.client_wire import FromClient, TextPrompt, ToClient
+from tokenloom.protocol.client_wire import Chat, FromClient, TextPrompt, ToClient
 from tokenloom.protocol.codec import Decoder, decode_output, encode
 from tokenloom.protocol.detokenizer_wire import (
+    VERSION,
     DetokenizerHello,
     FromDetokenizer,
     ToDetokenizer,
-    Vocabulary,
 )
-from tokenloom.protocol.engine.handshake import ReadyResponse, WorkerFacts
+from tokenloom.protocol.engine.handshake import ReadyResponse
 from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.router.client.calls import Calls
 from tokenloom.router.core.state import RouterState
@@ -25,11 +31,10 @@ from tokenloom.router.records.workers import WorkerKey
 from tokenloom.runtime.prefix_tree import pack
 from tokenloom.worker.connection.handler import MessageHandler
 
-_VOCABULARY = Vocabulary(TOKENIZER.pieces, TOKENIZER.control_ids, TOKENIZER.end_ids, False)
-_HASH = vocabulary_hash(TOKENIZER.pieces)
 _RETRY_SECONDS, _STEP_SECONDS = 0.2, 0.05
 
 _decode_peer = Decoder(FromClient | FromDetokenizer)
+_decode_prompt = Decoder(TextPrompt | Chat)
 _decode_order = Decoder(ToDetokenizer)
 _decode_reply = Decoder(ToClient)
 
@@ -37,7 +42,9 @@ _decode_reply = Decoder(ToClient)
 class Router(Process):
     def __init__(self, world, name):
         super().__init__(world.clock)
-        self.state = RouterState(self, name, _VOCABULARY, max_requests=1 << 20)
+        fixed = vocabulary_of(0) if world.is_vocabulary_fixed else None
+        self.state = RouterState(self, name, fixed, max_requests=world.max_requests)
+        self._tokenizers = {self.state.models.fixed_name: tokenizer_of(0)}
         self._peers, self._workers, self._jobs = {}, {}, set()
         self._numbers = itertools.count()
         self._last = self.clock.now
@@ -47,11 +54,11 @@ class Router(Process):
     def is_up(self):
         return self.is_alive and not self.is_frozen
 
-    def accept_peer(self):
+    def accept_peer(self, key=""):
         peer = b"%d" % next(self._numbers)
 
         def on_message(payload):
-            self._awake().peer_message(peer, _decode_peer(payload), len(payload))
+            self._awake().peer_message(peer, _decode_peer(payload), len(payload), key)
 
         def on_close():
             del self._peers[peer]
@@ -60,7 +67,7 @@ class Router(Process):
         end = self._peers[peer] = End(self, limits.SILENT_PEER_SECONDS, on_message, on_close)
         return end
 
-    def accept_worker(self):
+    def accept_worker(self, name, facts):
         """Its input and its output, which are separate connections."""
         key = WorkerKey(next(self._numbers), b"")
 
@@ -76,8 +83,7 @@ class Router(Process):
             self._awake().worker_lost(key)
 
         self._workers[key] = End(self, limits.FROZEN_SECONDS, None, on_close)
-        facts = WorkerFacts(vocabulary_hash=_HASH)
-        ready = ReadyResponse(KV_TOKENS, max_num_seqs=SLOTS, tokenloom=facts)
+        ready = ReadyResponse(KV_TOKENS, max_num_seqs=SLOTS, instance_id=name, tokenloom=facts)
         self.later(0, lambda: key in self._workers and self._awake().worker_joined(key, ready))
         return self._workers[key], End(self, limits.FROZEN_SECONDS, on_output, lambda: None)
 
@@ -89,17 +95,30 @@ class Router(Process):
         if key in self._workers:
             self._workers[key].send(kind, payload)
 
-    def tokenize(self, model, job, prompt, template):
+    def load_tokenizer(self, key, source):
+        number = int(source.contents)
+        self._tokenizers[key] = tokenizer_of(number)
+        self.later(0.3, lambda: self._awake().vocabulary_loaded(key, vocabulary_of(number)))
+
+    def unload_tokenizer(self, key):
+        del self._tokenizers[key]
+
+    def tokenize(self, key, job, tenant, payload, template):
         def done():
             if job in self._jobs:
                 self._jobs.remove(job)
-                self._awake().prompt_encoded(job, pack(TOKENIZER.encode(text)))
+                self._awake().prompt_encoded(job, pack(self._tokenizers[key].encode(text)))
 
-        text = prompt.text if isinstance(prompt, TextPrompt) else prompt.messages[0]["content"]
+        prompt = _decode_prompt(payload)
+        text = (
+            prompt.text
+            if isinstance(prompt, TextPrompt)
+            else (template or "") + prompt.prompt.messages[0]["content"]
+        )
         self._jobs.add(job)
         self.later(self.clock.rng.random() * 0.05, done)
 
-    def cancel_tokenize(self, model, job):
+    def cancel_tokenize(self, key, job):
         self._jobs.remove(job)
 
     def _awake(self):
@@ -116,7 +135,12 @@ class Router(Process):
 class Worker(Process):
     def __init__(self, world):
         super().__init__(world.clock)
-        self.engine, self.memory = new_engine()
+        world.tally["workers started"] += 1
+        self.name, self._started = str(world.tally["workers started"]), self.clock.now
+        self._release = world.releases[-1]
+        self.backend = Backend(self._release)
+        self.engine = new_engine(self.backend)
+        self._is_leaving = False
         self._world = world
         self._links = {}
         self._is_stepping = False
@@ -125,19 +149,27 @@ class Worker(Process):
 
     def leave(self):
         """As on SIGTERM."""
+        self._is_leaving = True
         for handler, *_ in self._links.values():
             handler.announce_leaving()
-        self._is_stepping, self._step = True, lambda: None
-        self.later(0.5, self.kill)
+        self.later(0.5, self._exit_if_idle)
+
+    def _exit_if_idle(self, was_idle=False):
+        is_idle = not any(handler.has_requests for handler, *_ in self._links.values())
+        self.kill() if is_idle and was_idle else self.later(0.5, self._exit_if_idle, is_idle)
 
     def _join(self, number):
         router = self._world.routers[number]
+        if self._is_leaving:
+            return
         if not router.is_up:
             self.later(_RETRY_SECONDS, self._join, number)
             return
 
         def on_message(*frames):
             handler.handle(list(frames))
+            if handler.is_drained:
+                on_close()
             self._start_stepping()
 
         def on_close():
@@ -148,7 +180,9 @@ class Worker(Process):
             self._start_stepping()
             self.later(_RETRY_SECONDS, self._join, number)
 
-        theirs = router.accept_worker()
+        theirs = router.accept_worker(
+            self.name, self._release.facts(self.clock.now - self._started)
+        )
         ours = (End(self, limits.SILENT_PEER_SECONDS, on_message, on_close) for _ in theirs)
         inward, outward = map(connect, ours, theirs)
         handler = MessageHandler(self.engine, 0, outward.send, is_our_router=True)
@@ -157,10 +191,15 @@ class Worker(Process):
     def _start_stepping(self):
         if not self._is_stepping:
             self._is_stepping = True
-            self.later(_STEP_SECONDS, lambda: self._step())
+            self.later(max(_STEP_SECONDS, self.backend.step_seconds), self._step)
 
     def _step(self):
-        self.engine.step()
+        try:
+            self.engine.step()
+        except Crash:
+            self.kill()
+            self._world.on_crash(self)
+            return
         for handler, *_ in self._links.values():
             handler.flush(self.clock.now)
         self._is_stepping = False
@@ -172,6 +211,7 @@ class Detokenizer(Process):
     def __init__(self, world, number):
         super().__init__(world.clock)
         self._world, self._number = world, number
+        self._version = world.rng.choice([1, VERSION])
         self._dial()
 
     def _dial(self):
@@ -182,18 +222,22 @@ class Detokenizer(Process):
             return
 
         def on_message(payload):
-            if reply := self.state.handle(_decode_order(payload)):
+            order = _decode_order(payload)
+            if self._version == 1 and hasattr(order, "revision"):
+                order.revision = 0  # the first release does not read it
+            if reply := self.state.handle(order):
                 end.send(encode(reply))
 
         end = connect(
             End(self, limits.SILENT_PEER_SECONDS, on_message, self._dial), router.accept_peer()
         )
-        end.send(encode(DetokenizerHello()))
+        end.send(encode(DetokenizerHello(self._version)))
 
 
 class Client(Process):
-    def __init__(self, world):
+    def __init__(self, world, key=""):
         super().__init__(world.clock)
+        self._key = key
         self.calls = Calls(lambda: self.clock.now)
         self._world = world
         self._end, self._silent_checks = None, 0
@@ -208,7 +252,7 @@ class Client(Process):
             ours = End(
                 self, float("inf"), self._on_message, partial(self.later, 0.01, self._redial)
             )
-            self._end = connect(ours, router.accept_peer())
+            self._end = connect(ours, router.accept_peer(self._key))
             self.calls.connected(self._end.send)
 
     def _redial(self):

@@ -2,11 +2,11 @@
 
 import random
 from collections import Counter
+from typing import NamedTuple
 
-from tests.simulation.model import expected_answer
+from tests.simulation.model import FIRST, expected_answer
 from tests.simulation.network import Clock
 from tests.simulation.nodes import Client, Detokenizer, Router, Worker
-from tests.support.fake_engine import TOKENIZER
 from tokenloom.protocol.client_wire import (
     Accepted,
     Chat,
@@ -20,19 +20,42 @@ from tokenloom.protocol.errors import DeadlineExceeded
 from tokenloom.protocol.options import CallOptions, GenerationOptions
 
 _OPENINGS = ["", "you are a helpful model ", "answer briefly "]
-_SETTLING_SECONDS, _HANG_SECONDS = 30, 300
+_SETTLING_SECONDS, _HANG_SECONDS = 70, 300
+
+
+class Asked(NamedTuple):
+    text: str
+    form: str  # ids, text or chat
+    call: CallOptions
+    options: GenerationOptions
+    at: float = 0.0
+
+    @property
+    def prompt(self):
+        if self.form == "chat":
+            return Chat(ChatPrompt([{"role": "user", "content": self.text}]))
+        return TextPrompt(self.text) if self.form == "text" else TokenPrompt(self.ids(FIRST))
+
+    def ids(self, release):
+        return release.tokenizer.encode(release.opening * (self.form == "chat") + self.text)
 
 
 class World:
-    def __init__(self, seed, workers=None, requests=24, longest_answer=24):
+    """Processes are killed, frozen, cut off and stopped. Subclasses cause other trouble."""
+
+    is_vocabulary_fixed = True
+    max_requests = 1 << 20
+
+    def __init__(self, seed, workers=None, requests=24, longest_answer=24, routers=None):
         self.rng = rng = random.Random(seed)
         self.clock = Clock(rng)
         self.tally = Counter()
-        self._unasked, self._longest_answer = requests, longest_answer
-        self._open = {}  # by inbox, its client
+        self.releases = [FIRST]
+        self.unasked, self._longest_answer = requests, longest_answer
+        self.open = {}  # by inbox, its client
         self._last_ending = 0.0
         count = workers or rng.randint(1, 4)
-        self.routers = [self._new_router() for _ in range(rng.randint(1, 2))]
+        self.routers = [self.new_router() for _ in range(routers or rng.randint(1, 2))]
         self.detokenizers = [
             [Detokenizer(self, number) for _ in range(rng.randint(1, 2))]
             for number in range(len(self.routers))
@@ -40,30 +63,34 @@ class World:
         self.workers = [Worker(self) for _ in range(count)]
         self.clients = [Client(self) for _ in range(2 + count // 50)]
         self._is_large = count > 50
-        self._arrival_seconds = 0.04 / count if self._is_large else 0.3
+        self.arrival_seconds = 0.04 / count if self._is_large else 0.3
         self._fault_seconds = 20 / count if self._is_large else rng.choice([0.5, 2])
 
     def run(self):
         self.clock.after(0, self._ask)
-        self.clock.after(0.5, self._cause_faults)
+        self.clock.after(0.5, self.cause_trouble)
         self.clock.after(_HANG_SECONDS, self._check_progress)
-        self.clock.run_until(lambda: not self._unasked and not self._open)
+        self.clock.run_until(lambda: not self.unasked and not self.open)
         self.clock.run_for(_SETTLING_SECONDS)
         self._check_nothing_leaked()
         return self
 
-    def _new_router(self):
+    def new_router(self):
         self.tally["routers started"] += 1
         return Router(self, f"r{self.tally['routers started']}")
 
     def _ask(self):
         rng = self.rng
-        self._unasked -= 1
-        if self._unasked:
-            self.clock.after(rng.expovariate(1 / self._arrival_seconds), self._ask)
+        self.unasked -= 1
+        if self.unasked:
+            self.clock.after(rng.expovariate(1 / self.arrival_seconds), self._ask)
+        inbox = self.start(rng.choice(self.clients), self.next_request())
+        if rng.random() < 0.05:
+            self.clock.after(rng.random(), self.cancel, inbox)
+
+    def next_request(self):
+        rng = self.rng
         text = rng.choice(_OPENINGS) + "".join(rng.choices("abc", k=rng.randint(1, 4)))
-        ids, chat = TOKENIZER.encode(text), Chat(ChatPrompt([{"role": "user", "content": text}]))
-        (prompt,) = rng.choices([TokenPrompt(ids), TextPrompt(text), chat], [4, 1, 1])
         # Each of these first letters is held back, until the next shows whether it is a stop.
         stops = [a + rng.choice("abcdef") for a in "abcdefghijkl"] if rng.random() < 0.3 else None
         options = GenerationOptions(
@@ -73,67 +100,62 @@ class World:
             seed=rng.randrange(1000),
             n=2 if rng.random() < 0.1 else 1,
         )
-        client = rng.choice(self.clients)
         call = CallOptions(
             tenant=rng.choice(["", "", "a", "b"]),
             priority=rng.choice([0, 0, 1]),
             deadline=1.0 if rng.random() < 0.05 else None,
         )
-        inbox = client.calls.start(Generate.of(0, prompt, call, options))
-        self._open[inbox] = client
-        self._await_ending(inbox, call, options, ids)
-        if rng.random() < 0.05:
-            self.clock.after(rng.random(), self._cancel, inbox)
+        return Asked(text, *rng.choices(["ids", "text", "chat"], [4, 1, 1]), call, options)
 
-    def _await_ending(self, inbox, call, options, prompt):
+    def start(self, client, asked):
         def on_reply():
             inbox.on_reply = on_reply
-            assert inbox in self._open, "a reply came after the end"
+            assert inbox in self.open, "a reply came after the end"
             if not inbox.answers:
-                del self._open[inbox]
+                del self.open[inbox]
                 self._last_ending = self.clock.now
                 replies = [each for each in inbox.replies if not isinstance(each, Accepted)]
-                self.tally[self._judge(call, options, prompt, replies)] += 1
+                self.tally[self.judge(asked, replies)] += 1
 
-        inbox.on_reply = on_reply
+        asked = asked._replace(at=self.clock.now)
+        inbox = client.calls.start(Generate.of(0, asked.prompt, asked.call, asked.options))
+        self.open[inbox], inbox.on_reply = client, on_reply
+        return inbox
 
-    def _judge(self, call, options, prompt, replies):
+    def judge(self, asked, replies):
         error = None if isinstance(replies[-1], Chunk) else replies.pop()
-        for index in range(options.n):
-            tokens, text = expected_answer(prompt, options, index)
-            chunks = [chunk for chunk in replies if chunk.index == index]
-            got = [token for chunk in chunks for token in chunk.token_ids]
-            said = "".join(chunk.text for chunk in chunks)
-            endings = [chunk for chunk in chunks if chunk.finish_reason]
-            if error and not endings:
-                assert got == tokens[: len(got)] and text.startswith(said), "a gap or a repeat"
-                continue
-            assert (got, said) == (tokens, text), "a gap or a repeat"
-            assert endings == chunks[-1:], "an answer must end exactly once"
-            counts = endings[0].prompt_tokens, endings[0].completion_tokens
-            assert counts == (len(prompt), len(tokens)), "wrong counts"
+        releases = self.releases_for(asked)
+        assert any(_is_answer(each, asked, replies, error) for each in releases), (
+            "a gap, a repeat, a wrong count or the wrong model"
+        )
         if error is None:
             return "answered"
-        if isinstance(error, DeadlineExceeded) and call.deadline:
+        if isinstance(error, DeadlineExceeded) and asked.call.deadline:
             return "past their deadline"
+        return self.excuse(asked, error)
+
+    def releases_for(self, asked):
+        return self.releases
+
+    def excuse(self, asked, error):
         assert "two workers in a row" in str(error), f"lost: {error}"
         return "failed after two lost workers"
 
-    def _cancel(self, inbox):
-        if client := self._open.pop(inbox, None):
+    def cancel(self, inbox):
+        if client := self.open.pop(inbox, None):
             client.calls.cancel(inbox)
             self.tally["cancelled"] += 1
 
-    def _cause_faults(self):
-        if not self._unasked:
+    def cause_trouble(self):
+        if not self.unasked:
             return
         rng = self.rng
-        self.clock.after(rng.expovariate(1 / self._fault_seconds), self._cause_faults)
+        self.clock.after(rng.expovariate(1 / self._fault_seconds), self.cause_trouble)
         number = rng.randrange(len(self.routers))
         rare = 0.01 if self._is_large else 1  # there are far more workers than anything else
         groups = {
             "worker": (self.workers, lambda: Worker(self)),
-            "router": (self.routers, self._new_router),
+            "router": (self.routers, self.new_router),
             "detokenizer": (self.detokenizers[number], lambda: Detokenizer(self, number)),
             "client": (self.clients, None),
         }
@@ -154,9 +176,12 @@ class World:
         else:
             victim.is_going = True
             victim.kill() if fault == "killed" else victim.leave()
-            self.clock.after(
-                0.6 + rng.random() * 2, lambda: group.__setitem__(place, replacement())
-            )
+            self.replace(group, place, replacement)
+
+    def replace(self, group, place, replacement):
+        self.clock.after(
+            0.6 + self.rng.random() * 2, lambda: group.__setitem__(place, replacement())
+        )
 
     def _check_progress(self):
         assert self.clock.now - self._last_ending < _HANG_SECONDS, "a request never ended"
@@ -173,7 +198,9 @@ class World:
             assert not (state.dispatcher.requests or state.detokenizers.backlogs), (
                 "a journal leaked"
             )
-            assert not any(w.requests or w.is_stalled for w in status.workers), "a slot leaked"
+            assert not any(w.requests or w.ailment for w in status.workers), "a slot leaked"
+            assert not state.dispatcher.suspects.requests, "a suspect leaked"
+            assert len(state.models.pools) == 1, "a revision leaked"
             for each in state.detokenizers.members.values():
                 assert not (each.streams or each.unanswered), "a frame leaked"
         for detokenizer in (each for group in self.detokenizers for each in group):
@@ -182,4 +209,26 @@ class World:
             counters = worker.engine.counters()
             assert not (counters["num_running"] or counters["num_waiting"]), "a request leaked"
             worker.engine.flush_caches()
-            assert not worker.memory.used, "KV cells leaked"
+            assert not worker.backend.memory.used, "KV cells leaked"
+
+
+def _is_answer(release, asked, replies, error):
+    """Whether all the chunks are this release's answers, or their beginnings after an error."""
+    prompt = asked.ids(release)
+    for index in range(asked.options.n):
+        chunks = [chunk for chunk in replies if chunk.index == index]
+        if error and not chunks:
+            continue
+        tokens, text = expected_answer(release, prompt, asked.options, index)
+        got = [token for chunk in chunks for token in chunk.token_ids]
+        said = "".join(chunk.text for chunk in chunks)
+        endings = [chunk for chunk in chunks if chunk.finish_reason]
+        if error and not endings:
+            is_right = got == tokens[: len(got)] and text.startswith(said)
+        else:
+            assert endings == chunks[-1:], "an answer must end exactly once"
+            counts = endings[0].prompt_tokens, endings[0].completion_tokens
+            is_right = (got, said, *counts) == (tokens, text, len(prompt), len(tokens))
+        if not is_right:
+            return False
+    return True

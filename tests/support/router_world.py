@@ -38,7 +38,8 @@ class World:
         self.is_detokenizing = True
         self.mail = deque()
         self.replies = defaultdict(list)
-        self.running = {}
+        self.running, self.probes = {}, {}
+        self.drained, self.ailments = [], {}
         self.liveness_checks, self.silent = deque(), set()
         self.calls = 0
         self.vocabulary_hash = vocabulary_hash(VOCABULARY.pieces)
@@ -53,10 +54,17 @@ class World:
     def send_worker(self, worker, kind, payload):
         if kind == MessageType.ADD:
             request = decode_request(payload)
-            self.running[request.rid] = (worker.pair, request)
+            (self.probes if "probe" in request.rid else self.running)[request.rid] = (
+                worker.pair,
+                request,
+            )
         elif kind == MessageType.ABORT:
             for rid in decode_abort(payload):
-                del self.running[rid]
+                self.running.pop(rid, None)
+        elif kind == MessageType.DRAIN:
+            self.drained.append(worker.pair)
+        elif kind == MessageType.SET_ASIDE:
+            self.ailments[worker.pair] = Decoder(str)(payload)
         elif kind == MessageType.REFUSE:
             self.refused.append(worker.pair)
         elif kind == MessageType.LIVENESS_CHECK and worker.pair not in self.silent:
@@ -68,7 +76,7 @@ class World:
     def unload_tokenizer(self, model):
         self.unloaded.append(model)
 
-    def tokenize(self, model, job, prompt, template):
+    def tokenize(self, model, job, tenant, prompt, template):
         self.jobs[job] = prompt
 
     def cancel_tokenize(self, model, job):
@@ -89,12 +97,24 @@ class World:
 
     def emit(self, tokens, finish=None, rid=None):
         rid = rid or next(iter(self.running))
+        self.emit_rows(self.running.get(rid, [0])[0], [rid], tokens, finish)
+
+    def emit_rows(self, index, rids, tokens, finish=None):
         frame = BatchTokenIDOutSlim.empty()
-        frame.add_row(rid, tokens, finish)
-        if finish:
-            del self.running[rid]
-        self.state.worker_frame(WorkerKey(0, b""), frame, encode(frame))
+        for rid in rids:
+            frame.add_row(rid, tokens, finish)
+            if finish:
+                del (self.probes if "probe" in rid else self.running)[rid]
+        self.state.worker_frame(WorkerKey(index, b""), frame, encode(frame))
         self.settle()
+
+    def on(self, index):
+        return [rid for rid, (number, _) in self.running.items() if number == index]
+
+    def answer_probes(self, finish=LENGTH):
+        assert self.probes
+        for rid, (index, _) in list(self.probes.items()):
+            self.emit_rows(index, [rid], [], finish)
 
     def report(self, index, **fields):
         report = WorkerReport(0, [], [], Speed(), Totals(), **fields)

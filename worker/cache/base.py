@@ -1,6 +1,6 @@
 """What the scheduler asks of the KV cache."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.sequence import Sequence
@@ -11,6 +11,9 @@ class KvCache:
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
+
+    def warn_of_long_reads(self, warn: Callable[[float], None]) -> None:
+        """Has `warn` told, before state is read from disk, how many seconds that might take."""
 
     def claimed(self, running: Collection[Sequence]) -> int:
         """Returns how many cells `running` need for all their tokens. The rest are available."""

@@ -72,10 +72,11 @@ class Disk:
     def write(self, label: Label, state: State, wait: bool = False) -> Path | None:
         """Starts writing `state` to a new file, and returns its path.
 
-        Returns None if the disk is too far behind. With `wait`, it blocks until the write ends.
+        Returns None if the disk is too far behind, unless it may `wait` until the write ends.
         """
         self._unwritten = {path: job for path, job in self._unwritten.items() if not job[1].done()}
-        if sum(len(state) for state, _ in self._unwritten.values()) > _MAX_UNWRITTEN_BYTES:
+        backlog = sum(len(state) for state, _ in self._unwritten.values())
+        if backlog > _MAX_UNWRITTEN_BYTES and not wait:
             return None
         path = self._folder / f"{os.urandom(12).hex()}.kv"
         job = self._writer.submit(self._write, path, label, state)

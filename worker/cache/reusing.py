@@ -1,9 +1,9 @@
 """What the caches that reuse tokens have in common."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
-from tokenloom.runtime.prefix_tree import common_length, pack
+from tokenloom.runtime.prefix_tree import TOKEN_BYTES, common_length
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.base import KvCache
 from tokenloom.worker.cache.events import CacheEvents
@@ -24,8 +24,17 @@ class ReusingCache(KvCache):
         self._store = store
         self._events = events
 
+    def warn_of_long_reads(self, warn: Callable[[float], None]) -> None:
+        """Has `warn` told, before state is read from disk, how many seconds that might take."""
+        self._store.before_long_read = warn
+
     def should_wait(self, sequence: Sequence, prefilling: Collection[Sequence]) -> bool:
         """Returns whether waiting for one of `prefilling` saves `least_gain` tokens or more."""
+        if sequence.follows:
+            leader, shared = sequence.follows
+            if leader in prefilling and self._will_offer(leader, shared):
+                return True
+            sequence.follows = None
         opening = sequence.tokens[: self.least_gain]
         leaders = [
             other
@@ -37,8 +46,9 @@ class ReusingCache(KvCache):
         key = reusable_key(sequence)
         enough = self._reusable(sequence.namespace, key) + self.least_gain
         for leader in leaders:
-            shared = common_length(key, pack(leader.tokens))
+            shared = common_length(key, leader.packed)
             if shared >= enough and self._will_offer(leader, shared):
+                sequence.follows = leader, shared
                 return True
         return False
 
@@ -63,4 +73,4 @@ class ReusingCache(KvCache):
 
 def reusable_key(sequence: Sequence) -> bytes:
     """Returns the packed tokens that a cache may supply: those before the first wanted logits."""
-    return pack(sequence.tokens[: sequence.first_output])
+    return sequence.packed[: sequence.first_output * TOKEN_BYTES]

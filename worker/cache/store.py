@@ -2,6 +2,7 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from tokenloom.runtime.prefix_tree import TOKEN_BYTES, Node, PrefixTree
 from tokenloom.worker.backend import State
 from tokenloom.worker.cache.disk import Disk, Label
 from tokenloom.worker.cache.events import CacheEvents
+
+_SLOWEST_DISK = 5e6  # bytes a second
 
 
 @dataclass(eq=False, slots=True)
@@ -66,6 +69,7 @@ class Store:
     def __init__(self, events: CacheEvents, host_bytes: int, disk: Disk | None = None) -> None:
         self.tree = PrefixTree[Snapshot]()
         self.disk = disk
+        self.before_long_read: Callable[[float], None] | None = None  # told how long it might take
         self._events = events
         self._in_host = _Tier(host_bytes)
         self._on_disk = _Tier(disk.capacity if disk else 0)
@@ -95,6 +99,8 @@ class Store:
         """Returns a snapshot's state and marks it as used. None means that it has been lost."""
         self.touch(snapshot)
         if snapshot.state is None and snapshot.path and self.disk:
+            if self.before_long_read:
+                self.before_long_read(snapshot.size / _SLOWEST_DISK)
             return self.disk.read(snapshot.path, snapshot.label)
         return snapshot.state
 

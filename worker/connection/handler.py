@@ -27,6 +27,7 @@ class MessageHandler:
         facts: Callable[[], dict[str, Any]] = dict,
     ) -> None:
         self.is_drained = False
+        self.ailment = ""  # for which its router has set this worker aside
         self.controller = Controller(engine, index, facts)
         self._engine = engine
         self._index = index
@@ -35,6 +36,11 @@ class MessageHandler:
         self._gateway = engine.attach(takes_reports=is_our_router)
         self._last_said = 0.0
         self._liveness_checks: list[str] = []
+
+    @property
+    def has_requests(self) -> bool:
+        """Whether any of the gateway's requests are here."""
+        return bool(self._gateway.requests)
 
     def handle(self, frames: list[bytes]) -> None:
         """Acts on one message from the gateway.
@@ -57,6 +63,8 @@ class MessageHandler:
                 self.is_drained = True
             case [MessageType.LIVENESS_CHECK, payload] if self._is_our_router:
                 self._liveness_checks.append(_decode_text(payload))
+            case [MessageType.SET_ASIDE, payload] if self._is_our_router:
+                self.ailment = _decode_text(payload)
             case _:
                 raise MalformedFrame("unknown message type")
 
@@ -85,12 +93,10 @@ class MessageHandler:
         """Tells our router that the next step may keep this worker silent for `seconds`."""
         self._report(force=True, busy_seconds=seconds)
 
-    def announce_leaving(self) -> bool:
-        """Tells our router that this worker is leaving, so that it takes the requests over.
-
-        Returns False for any other gateway, which cannot.
-        """
-        return self._report(force=True, is_leaving=True)
+    def announce_leaving(self) -> None:
+        """Tells our router to take over what it can, or refuses another gateway's next requests."""
+        self._gateway.is_closing = not self._is_our_router
+        self._report(force=True, is_leaving=True)
 
     def close(self) -> None:
         """Aborts the gateway's requests, detaches it from the engine, and undoes its pause."""

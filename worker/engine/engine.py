@@ -25,7 +25,8 @@ class Gateway:
         self.frame = BatchTokenIDOutSlim.empty()
         self.due: dict[Request, None] = {}  # running, with tokens for the next frame
         self.is_urgent = False
-        self.reported: object = None  # what its last report said of our room
+        self.is_closing = False  # so that it is to start nothing new here
+        self.reported: object = None  # what its last report said of our room and our pace
 
 
 class Engine:
@@ -77,6 +78,8 @@ class Engine:
                 raise InvalidRequest("duplicate id: a request with this rid is running")
             if len(self._owners) >= limits.MAX_WORKER_REQUESTS:
                 raise Overloaded(f"the worker is full, with {len(self._owners)} requests")
+            if gateway.is_closing:
+                raise Overloaded("the worker is stopping")
             request = gateway.requests[rid] = self._factory.accept(rid, message)
             self._owners[request] = gateway
             self._unstarted[request] = None
@@ -118,18 +121,18 @@ class Engine:
     def take_report(self, gateway: Gateway, force: bool = False) -> WorkerReport | None:
         """Returns a report, if one is due.
 
-        One follows every ending, and every change in the cache or in the room that we have.
+        One follows every ending, and every change in the cache, our room or our pace.
         """
         if gateway.subscription is None:
             return None
         slots, others = self._scheduler.slots, len(self._owners) - len(gateway.requests)
         room = self._scheduler.out_of_kv, max(slots - others, slots // len(self._gateways), 1)
-        if not (force or gateway.subscription or room != gateway.reported):
+        speed, is_slow = self.stepper.costs.speed, self.stepper.pace.is_slow
+        if not (force or gateway.subscription or (room, is_slow) != gateway.reported):
             return None
-        gateway.reported = room
-        return WorkerReport(
-            0, *gateway.subscription.take(), self.stepper.costs.speed, self._totals(), *room
-        )
+        gateway.reported = room, is_slow
+        changes = gateway.subscription.take()
+        return WorkerReport(0, *changes, speed, self._totals(), *room, is_slow=is_slow)
 
     def take_frame(
         self, gateway: Gateway, only_if_urgent: bool = False
@@ -192,9 +195,15 @@ class Engine:
             except TokenloomError as error:
                 request.finish = FinishDetails.of_error(error)
             if not request.finish:
-                del self._unstarted[request]
+                self._stop_holding(request)
                 self._scheduler.add(request)
             self._note_progress(request)
+
+    def _stop_holding(self, request: Request) -> None:
+        self._unstarted.pop(request, None)
+        if request.compilation:
+            self._factory.grammars.release(request.compilation)
+            request.compilation = None
 
     def _note_progress(self, request: Request) -> None:
         if request.finish:
@@ -202,7 +211,7 @@ class Engine:
             del gateway.requests[request.rid]
             gateway.due.pop(request, None)
             gateway.reported = None
-            self._unstarted.pop(request, None)
+            self._stop_holding(request)
             self._stepped.pop(request, None)
             request.report(gateway.frame)
             log_request(

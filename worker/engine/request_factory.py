@@ -34,7 +34,7 @@ class RequestFactory:
                 self._markers, options.thinking_budget, request.tokens
             )
         for kind, source in options.grammars.items():
-            request.compilation = self.grammars.compile(kind, source)
+            request.compilation = self.grammars.compile(kind, source, request.tenant)
         return request
 
     @cached_property

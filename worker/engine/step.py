@@ -10,6 +10,7 @@ from tokenloom.worker.engine.step_sampling import StepSampling
 from tokenloom.worker.errors import DecodeError, NoKvCacheSlot
 from tokenloom.worker.sampling.sampler import Sampler
 from tokenloom.worker.scheduling.cost_model import CostModel
+from tokenloom.worker.scheduling.pace import Pace
 from tokenloom.worker.scheduling.request import Request
 from tokenloom.worker.scheduling.scheduler import Scheduler, Span
 from tokenloom.worker.speculation.proposer import Drafts
@@ -36,6 +37,7 @@ class Stepper:
         self.scheduler = scheduler
         self.costs = costs
         self.speculator = speculator
+        self.pace = Pace()
         self.steps = 0
         self.prefilled_tokens = 0
         # Told how long a step might take, before one that could be mistaken for a hang.
@@ -60,25 +62,30 @@ class Stepper:
         started = self._clock()
         batch = _batch(spans, drafts)
         sampling = StepSampling(self._sampler, self._device_sampler, spans, drafts, batch)
-        at_worst = self.costs.longest_plausible(len(batch.tokens), max(batch.positions))
+        size = len(batch.tokens), max(batch.positions)
+        at_worst = self.costs.longest_plausible(*size)
         if at_worst > _LONG_STEP_SECONDS and self.before_long_step:
             self.before_long_step(at_worst)
-        prompt_rows = 0
+        prompt_rows, beside = 0, 0.0
 
         def meanwhile() -> None:
             """Does all that needs no logits, so that a GPU does not wait for it."""
-            nonlocal prompt_rows
+            nonlocal prompt_rows, beside
+            beside = self._clock()
             self.scheduler.release_finished()
             if self.while_computing:
                 self.while_computing()
             self.scheduler.record(spans)
             sampling.prepare()
             prompt_rows = _prompt_rows(spans)
+            beside = self._clock() - beside
 
         try:
             logits = self._backend.decode(batch, meanwhile)
         except DecodeError as error:
             return self._recover(spans, error)
+        # Only the model's own time counts, or a dear grammar would make the worker look sick.
+        self.pace.record(self._clock() - started - beside, self.costs.expected_when_well(*size))
         sampling.draw(logits)
         self.steps += 1
         self.prefilled_tokens += prompt_rows

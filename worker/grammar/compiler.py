@@ -1,113 +1,187 @@
-"""Compiling grammars beside the decode loop, and keeping the recent ones."""
+"""Compiling grammars beside the decode loop, in fair turns, and keeping the recent ones."""
 
-import json
 import threading
-import time
 from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 
 import llguidance
 
 from tokenloom.models.tokenizer import Tokenizer
 from tokenloom.protocol import limits
+from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.errors import InvalidRequest, Overloaded
-from tokenloom.worker.grammar.schema import with_fixed_spacing
-from tokenloom.worker.grammar.structural_tag import to_lark
+from tokenloom.runtime.helpers import (
+    Helper,
+    HelperCrashed,
+    HelperTimedOut,
+    JobCancelled,
+    lower_thread_priority,
+)
+from tokenloom.runtime.lanes import Lane
+from tokenloom.runtime.tenants import Tenant
 from tokenloom.worker.grammar.tokens import guidance_tokenizer
+from tokenloom.worker.grammar.translation import STACK_BYTES, explain, translate
 
-_COMPILING_AT_ONCE = 2
-_STACK_BYTES = 256 << 20  # llguidance recurses along chains of rules; only touched pages count
-_MAX_MESSAGE = 600
+_THREADS_PER_LANE = 2  # a tenant has only one at a time, so another's grammar finds one free
+_LARGE, _LARGE_GBNF = 16 << 10, 2 << 10  # Python reads the latter, and the decode loop waits
+
+_decode_reply = Decoder[tuple[str] | str](tuple[str] | str)
 
 
+@dataclass(eq=False, slots=True)
 class Compilation:
     """One grammar's compilation, whose result a background thread fills in."""
 
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
-        self.deadline = time.monotonic() + limits.GRAMMAR_COMPILE_SECONDS
-        self.result: llguidance.LLMatcher | str | None = None  # a string is the compiler's message
+    kind: str
+    source: str
+    tenant: Tenant
+    waiters: int = 0
+    result: llguidance.LLMatcher | str | None = None  # a string is the compiler's message
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it may take long enough to be worth a process."""
+        return len(self.source) > (_LARGE_GBNF if self.kind == "ebnf" else _LARGE)
 
     def take_matcher(self) -> llguidance.LLMatcher | None:
         """Returns a matcher of the caller's own, or None while the grammar is still compiling.
 
-        Raises `InvalidRequest` if it does not compile, or has run out of time.
+        Raises `InvalidRequest` if it does not compile.
         """
         result = self.result
         if isinstance(result, str):
             raise InvalidRequest(f"{self.kind} does not compile: {result}")
-        if result is None and time.monotonic() > self.deadline:
-            seconds = limits.GRAMMAR_COMPILE_SECONDS
-            raise InvalidRequest(f"{self.kind} did not compile in {seconds:g} seconds; simplify it")
         return result.deep_copy() if result else None
 
 
 class GrammarCompiler:
-    """Compiles grammars on background threads, and caches the most recently used."""
+    """Compiles grammars for as long as somebody waits for them, and caches the latest."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._cache: OrderedDict[tuple[str, str], Compilation] = OrderedDict()
-        self._turns = threading.Semaphore(_COMPILING_AT_ONCE)
-        self._places = threading.Semaphore(limits.MAX_COMPILING_GRAMMARS)
         self.compiled = 0
+        self._vocabulary = _Vocabulary(tokenizer)
+        self._cache: OrderedDict[tuple[str, str], Compilation] = OrderedDict()
+        # By tenant too, or one could put another's grammar at the end of its own long line.
+        self._pending: dict[tuple[str, str, Tenant], Compilation] = {}
+        self._lanes: dict[bool, Lane[Compilation]] = {}  # by `is_large`
 
-    def compile(self, kind: str, source: str) -> Compilation:
-        """Starts compiling a grammar, and returns its `Compilation` at once.
+    def compile(self, kind: str, source: str, tenant: Tenant) -> Compilation:
+        """Starts compiling a grammar, and returns its `Compilation` at once, to be released.
 
         Requests with the same grammar share one. Raises `Overloaded` if too many are waiting.
         """
-        key = kind, source
-        known = self._cache.get(key)
-        if known and (known.result is not None or time.monotonic() < known.deadline):
-            self._cache.move_to_end(key)
-            return known
-        if not self._places.acquire(blocking=False):
-            raise Overloaded("too many grammars are waiting to compile; retry later")
-        compilation = self._cache[key] = Compilation(kind)
-        if len(self._cache) > limits.MAX_CACHED_GRAMMARS:
-            self._cache.popitem(last=False)
-        self.compiled += 1
-        usual_stack = threading.stack_size(_STACK_BYTES)
-        threading.Thread(target=self._run, args=(compilation, source), daemon=True).start()
-        threading.stack_size(usual_stack)
+        compilation = self._cache.get((kind, source)) or self._pending.get((kind, source, tenant))
+        if compilation is None:
+            if len(self._pending) >= limits.MAX_COMPILING_GRAMMARS:
+                raise Overloaded(
+                    f"{limits.MAX_COMPILING_GRAMMARS} grammars are waiting to compile; retry later"
+                )
+            compilation = self._pending[kind, source, tenant] = Compilation(kind, source, tenant)
+            self.compiled += 1
+            self._lane_for(compilation).put(compilation, tenant)
+        compilation.waiters += 1
         return compilation
+
+    def release(self, compilation: Compilation) -> None:
+        """Says that a request no longer waits for a compilation, which stops if none does."""
+        compilation.waiters -= 1
+        key, is_done = (compilation.kind, compilation.source), compilation.result is not None
+        if is_done or not compilation.waiters:
+            if self._pending.get((*key, compilation.tenant)) is compilation:
+                del self._pending[*key, compilation.tenant]
+            self._lane_for(compilation).cancel(compilation)
+        if is_done:
+            self._cache[key] = compilation
+            self._cache.move_to_end(key)
+            if len(self._cache) > limits.MAX_CACHED_GRAMMARS:
+                self._cache.popitem(last=False)
 
     def clear(self) -> None:
         """Forgets the cached grammars. Compilations under way carry on."""
         self._cache.clear()
 
-    def _run(self, compilation: Compilation, source: str) -> None:
-        try:
-            with self._turns:
-                if time.monotonic() < compilation.deadline:
-                    compilation.result = self._build(compilation.kind, source)
-        except RecursionError:
-            compilation.result = "it is nested too deeply"
-        except Exception as error:  # the GBNF reader raises plain Exception
-            compilation.result = " ".join(str(error)[:_MAX_MESSAGE].split())
-        finally:
-            self._places.release()
+    def _lane_for(self, compilation: Compilation) -> Lane[Compilation]:
+        is_large = compilation.is_large
+        if is_large not in self._lanes:
+            builders = [_Builder(self._vocabulary, is_large) for _ in range(_THREADS_PER_LANE)]
+            usual_stack = threading.stack_size(STACK_BYTES)
+            self._lanes[is_large] = Lane[Compilation]("grammar", builders)
+            threading.stack_size(usual_stack)
+        return self._lanes[is_large]
 
-    def _build(self, kind: str, source: str) -> llguidance.LLMatcher:
+
+class _Vocabulary:
+    """What compiling needs of the model, worked out on first use."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    @cached_property
+    def guidance(self) -> llguidance.LLTokenizer:
+        return guidance_tokenizer(self._tokenizer)
+
+    @cached_property
+    def controls(self) -> dict[str, int]:
+        pieces, ids = self._tokenizer.pieces, self._tokenizer.control_ids
+        return {pieces[token].decode(errors="replace"): token for token in ids if pieces[token]}
+
+
+class _Builder:
+    """One thread of a lane. A large grammar has to get through a helper process first."""
+
+    def __init__(self, vocabulary: _Vocabulary, is_for_large: bool) -> None:
+        self._vocabulary = vocabulary
+        self._is_for_large = is_for_large
+        self._helper: Helper | None = None
+
+    def open(self) -> None:
+        if self._is_for_large:
+            lower_thread_priority()
+
+    def run(self, job: Compilation, is_wanted: Callable[[], bool]) -> None:
+        asked = job.kind, job.source, self._vocabulary.controls
+        try:
+            is_large = self._is_for_large
+            grammar = self._try_out(encode(asked), is_wanted) if is_large else translate(*asked)
+            if is_wanted():
+                job.result = self._build(grammar)
+        except JobCancelled:
+            pass
+        except HelperTimedOut:
+            job.result = f"it takes over {limits.GRAMMAR_COMPILE_SECONDS:g} seconds; simplify it"
+        except HelperCrashed:
+            job.result = "it crashes the compiler; simplify it"
+        except Exception as error:  # the GBNF reader raises plain Exception
+            job.result = explain(error)
+
+    def close(self) -> None:
+        if self._helper:
+            self._helper.kill()
+
+    def _try_out(self, asked: bytes, is_wanted: Callable[[], bool]) -> str:
+        with suppress(HelperCrashed):  # which may be no fault of the grammar's
+            return self._ask(asked, is_wanted)
+        return self._ask(asked, is_wanted)
+
+    def _ask(self, asked: bytes, is_wanted: Callable[[], bool]) -> str:
+        if self._helper is None or not self._helper.is_alive:
+            self.close()
+            module = "tokenloom.worker.grammar.child"
+            self._helper = Helper("the grammar compiler", module, in_background=True)
+        seconds = limits.GRAMMAR_COMPILE_SECONDS
+        reply = _decode_reply(self._helper.ask(asked, seconds=seconds, is_wanted=is_wanted))
+        if isinstance(reply, str):
+            raise ValueError(reply)
+        return reply[0]
+
+    def _build(self, grammar: str) -> llguidance.LLMatcher:
         quiet = llguidance.LLParserLimits(verbose_errors=False)
-        grammar = self._translate(kind, source)
-        matcher = llguidance.LLMatcher(self._guidance, grammar, log_level=0, limits=quiet)
+        guidance = self._vocabulary.guidance
+        matcher = llguidance.LLMatcher(guidance, grammar, log_level=0, limits=quiet)
         matcher.compute_logit_bias()  # the first mask is the dearest, and shows up bad grammars
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         return matcher
-
-    def _translate(self, kind: str, source: str) -> str:
-        if kind == "json_schema":
-            schema = with_fixed_spacing(json.loads(source))
-            return llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema))
-        if kind == "structural_tag":
-            pieces, controls = self._tokenizer.pieces, self._tokenizer.control_ids
-            spellings = {pieces[t].decode(errors="replace"): t for t in controls if pieces[t]}
-            return llguidance.LLMatcher.grammar_from_lark(to_lark(source, spellings))
-        return llguidance.grammar_from("regex" if kind == "regex" else "ebnf", source)
-
-    @cached_property
-    def _guidance(self) -> llguidance.LLTokenizer:
-        return guidance_tokenizer(self._tokenizer)

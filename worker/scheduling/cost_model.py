@@ -1,6 +1,7 @@
 """What steps cost on this worker, measured as it runs."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 from tokenloom.protocol.engine.reports import Speed
@@ -29,6 +30,7 @@ class CostModel:
         `own_attention` says that our kernel computes attention, and not llama.cpp's.
         """
         self.speed = speed
+        self._at_start = copy(speed)
         # What steps with drafts have cost beyond their rows, such as for a new CUDA graph.
         self.draft_seconds = 0.0
         self._pause_seconds = pause_seconds
@@ -57,9 +59,11 @@ class CostModel:
 
     def longest_plausible(self, rows: int, context: int) -> float:
         """Returns the seconds beyond which such a step should be taken for a hang."""
-        speed = self.speed
-        row = max(speed.row, speed.prefill_row) * (1 + context / self._cells_per_row)
-        return _PATIENCE * (speed.step + rows * row)
+        return _PATIENCE * self._at_most(self.speed, rows, context)
+
+    def expected_when_well(self, rows: int, context: int) -> float:
+        """Returns the most that such a step would have taken at start-up."""
+        return self._at_most(self._at_start, rows, context)
 
     def uneven_row_seconds(self, spans: Sequence[Span[Any]]) -> float:
         """Returns what each row costs more if a step's sequences have unequal numbers of rows.
@@ -79,6 +83,10 @@ class CostModel:
             return Chunking(max(rows, _LEAST_CHUNK_ROWS))
         # Taking turns costs a pass over the weights. Mixing has a tile read the streams' cells.
         return Chunking(max(1, rows // tile) * tile, tile, step / row * self._cells_per_row / tile)
+
+    def _at_most(self, speed: Speed, rows: int, context: int) -> float:
+        row = max(speed.row, speed.prefill_row) * (1 + context / self._cells_per_row)
+        return speed.step + rows * row
 
 
 class _Line:

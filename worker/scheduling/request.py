@@ -9,6 +9,7 @@ from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
 from tokenloom.protocol.engine.reports import cache_namespace
 from tokenloom.protocol.engine.requests import seed_from
 from tokenloom.protocol.errors import InvalidRequest
+from tokenloom.runtime.tenants import Tenant
 from tokenloom.worker.grammar.compiler import Compilation
 from tokenloom.worker.grammar.constraint import GrammarConstraint
 from tokenloom.worker.sampling.logprobs import LogprobRecord, score
@@ -37,7 +38,8 @@ class Request(Sequence):
     ) -> None:
         self.options = options = asked.options
         self.prompt_length = asked.prompt_length
-        super().__init__(asked.tokens[: self.prompt_length], cache_namespace(options))
+        prompt = asked.tokens[: self.prompt_length]
+        super().__init__(prompt, cache_namespace(options), Tenant(*asked.tenant))
         self.rid = rid
         self.finish: FinishDetails | None = None
         self._sent = self._received = len(asked.tokens)
@@ -105,7 +107,6 @@ class Request(Sequence):
             if matcher is None:
                 return False
             self._grammar = GrammarConstraint(matcher, self._stop_ids, self._end_ids)
-            self.compilation = None
         self._replay()
         if self.wanted_from is None and not self.finish:
             self._check_finished()

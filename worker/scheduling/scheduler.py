@@ -3,16 +3,24 @@
 There are no prefill and decode phases. A sequence has tokens that are not in the KV cache yet:
 one while it generates, many when it is new or was preempted. Each step spends a token budget on
 them. A running sequence holds a slot, and a claim on one KV cell for each of its tokens.
+
+The tenant that has had the fewest tokens lately goes first, and may take slots and cells from one
+that has had many more.
 """
 
 import math
 from collections import deque
 from typing import Generic, NamedTuple, TypeVar
 
+from tokenloom.runtime.tenants import Tally, Tenant, Usage
 from tokenloom.worker.cache.base import KvCache
 from tokenloom.worker.sequence import Sequence
 
 S = TypeVar("S", bound=Sequence)
+
+_MEMORY_STEPS = 8  # full ones, after which a tenant's tokens count for half
+_MOST_PASSED = 32  # sequences that cannot start, in one step's search for one that can
+_LEAST_SHARED_ROWS = 64
 
 
 class Span(NamedTuple, Generic[S]):
@@ -55,6 +63,8 @@ class Scheduler(Generic[S]):
         self._scored_rows = scored_rows
         self._free_slots = list(range(slots))
         self._finished: list[S] = []  # they still hold their slots
+        self._usage = Usage(_MEMORY_STEPS * batch_tokens)
+        self._present = Tally()  # sequences, running or waiting
         self._admitting = True
         self._prompts_went_last = False
 
@@ -71,9 +81,11 @@ class Scheduler(Generic[S]):
     def add(self, sequence: S) -> None:
         """Queues a sequence, which the caller must end before it outgrows the whole cache."""
         self.waiting.append(sequence)
+        self._present.add(sequence.tenant, 1)
 
     def remove(self, sequence: S, intact: bool = True) -> None:
         """Drops a sequence, running or waiting. `intact` is False after a step that failed."""
+        self._present.add(sequence.tenant, -1)
         if sequence in self.running:
             self.running.remove(sequence)
             self._release(sequence, intact)
@@ -84,6 +96,7 @@ class Scheduler(Generic[S]):
 
     def finish(self, sequence: S) -> None:
         """Drops a running sequence, but leaves the cache's part of that to `release_finished`."""
+        self._present.add(sequence.tenant, -1)
         self.running.remove(sequence)
         self._finished.append(sequence)
         if not self.running:
@@ -103,8 +116,8 @@ class Scheduler(Generic[S]):
             if self._finished:
                 self.release_finished()
             else:
-                self.preempt(self.running[-1])
-        if self.waiting and self._admitting:
+                self._preempt_for_cells()
+        if self.waiting and (self._admitting or not self.running):
             self._admit()
         spans = self._spend_budget(chunking)
         self.cache.reserve(_rows(spans))
@@ -124,6 +137,7 @@ class Scheduler(Generic[S]):
 
     def record(self, spans: list[Span[S]]) -> None:
         """Marks the spans as computed, and saves the state at any checkpoint that they reach."""
+        self._charge(spans)
         for sequence, _, end, _ in spans:
             sequence.computed = end
             if sequence.checkpoints and sequence.checkpoints[0] == end:
@@ -136,7 +150,7 @@ class Scheduler(Generic[S]):
         if self.cache.evict_idle():
             return True
         if len(self.running) > 1:
-            self.preempt(self.running[-1])
+            self._preempt_for_cells()
             self._admitting = False  # or the same batch would come straight back
             return True
         return False
@@ -144,6 +158,7 @@ class Scheduler(Generic[S]):
     def preempt(self, sequence: S, intact: bool = True) -> None:
         """Takes a running sequence's slot and cells, and puts it first in the queue."""
         self.running.remove(sequence)
+        sequence.charged = max(sequence.charged, sequence.computed)
         self._release(sequence, intact)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
@@ -151,28 +166,88 @@ class Scheduler(Generic[S]):
     def _claimed(self) -> int:
         return self.cache.claimed(self.running + self._finished)
 
+    def _charge(self, spans: list[Span[S]]) -> None:
+        """Counts a step's rows against their tenants, except those that a preemption wasted."""
+        rows: dict[Tenant, int] = {}
+        for sequence, start, end, _ in spans:
+            if end > sequence.charged:
+                rows[sequence.tenant] = rows.get(sequence.tenant, 0) + end - start
+        for tenant, count in rows.items():
+            self._usage.charge(tenant, count)
+
     def _admit(self) -> None:
-        self.out_of_kv = False
+        self.out_of_kv, self._admitting = False, True
+        is_contended = len(self._present) > 1
+        if not (self._free_slots or is_contended):
+            return
+        queue = list(self.waiting)
+        if is_contended:
+            queue.sort(key=lambda sequence: self._usage.rank(sequence.tenant))
         prefilling = [sequence for sequence in self.running if sequence.pending > 1]
         following = 0  # each keeps its place, and a slot
-        while following < min(len(self.waiting), len(self._free_slots)):
-            sequence = self.waiting[following]
+        passed: list[S] = []  # for want of cells
+        for sequence in queue:
+            if following >= len(self._free_slots) and not self._take_slot_for(sequence):
+                return
+            if not all(self._may_overtake(sequence, each) for each in passed):
+                continue
             if self.cache.should_wait(sequence, prefilling):
                 following += 1
-                continue
-            # Leave the others room to grow, or the newcomer's prefill is soon thrown away.
-            headroom = len(self.running) * min(16, self.kv_tokens // 256)
-            needed = self.cache.cells_needed(sequence) + headroom
-            if self._claimed() + needed > self.kv_tokens:
+            elif self._find_cells_for(sequence):
+                self._start(sequence, passed)
+                prefilling.append(sequence)
+            else:
                 self.out_of_kv = True
-                return  # and nobody overtakes it, so a long prompt cannot starve
-            del self.waiting[following]
-            self.cache.attach(sequence, self._free_slots)
-            self._free_slots.remove(sequence.slot)
-            if sequence.cached is None:
-                sequence.cached = sequence.computed
-            self.running.append(sequence)
-            prefilling.append(sequence)
+                passed.append(sequence)
+                if len(passed) >= _MOST_PASSED:
+                    return
+
+    def _start(self, sequence: S, passed: list[S]) -> None:
+        self.waiting.remove(sequence)
+        self.cache.attach(sequence, self._free_slots)
+        self._free_slots.remove(sequence.slot)
+        if sequence.cached is None:
+            sequence.cached = sequence.computed
+        self.running.append(sequence)
+        for each in passed:
+            each.overtaken += len(sequence.tokens)
+
+    def _may_overtake(self, sequence: S, passed: S) -> bool:
+        """Says whether a sequence may start before one that does not fit, and not starve that."""
+        is_patient = passed.cached is None and passed.overtaken < self.kv_tokens
+        return is_patient or self._usage.is_lighter(sequence.tenant, passed.tenant)
+
+    def _take_slot_for(self, sequence: S) -> bool:
+        held = Tally((each.tenant, 1) for each in self.running)
+        heavy = self._usage.may_displace(sequence.tenant, held, 1)
+        return heavy is not None and self._preempt_newest(heavy)
+
+    def _find_cells_for(self, sequence: S) -> bool:
+        if self._fits(sequence):
+            return True
+        heavy = self._usage.may_displace(sequence.tenant, self._cells_held(), len(sequence.tokens))
+        while heavy is not None and self._preempt_newest(heavy):
+            if self._fits(sequence):
+                return True
+        return False
+
+    def _fits(self, sequence: S) -> bool:
+        # Leave the others room to grow, or the newcomer's prefill is soon thrown away.
+        headroom = len(self.running) * min(16, self.kv_tokens // 256)
+        needed = self.cache.cells_needed(sequence) + headroom
+        return self._claimed() + needed <= self.kv_tokens
+
+    def _cells_held(self) -> Tally:
+        return Tally((each.tenant, len(each.tokens)) for each in self.running)
+
+    def _preempt_for_cells(self) -> None:
+        self._preempt_newest(self._cells_held().heaviest())
+
+    def _preempt_newest(self, tenant: Tenant) -> bool:
+        newest = next((each for each in reversed(self.running) if each.tenant == tenant), None)
+        if newest:
+            self.preempt(newest)
+        return newest is not None
 
     def _spend_budget(self, chunking: Chunking | None) -> list[Span[S]]:
         spans = []
@@ -193,6 +268,8 @@ class Scheduler(Generic[S]):
                 spans = []
             room_for_prompts = (len(spans) * 3 // 2 // tile_rows + 1) * tile_rows
             rows = min(rows, max(chunking.rows, room_for_prompts))
+        elif chunking and len(self._usage) > 1:  # another tenant may come, and wait for this step
+            rows = min(rows, max(chunking.rows, _LEAST_SHARED_ROWS))
         budget, tile = rows - len(spans), tile_rows - len(spans)
         if len(prefilling) == 1 and prefilling[0].pending > budget >= tile > tile_rows // 2:
             # Less than a tile takes a slower kernel. Have that now, while the context is short.
@@ -208,7 +285,7 @@ class Scheduler(Generic[S]):
     def _chunks(self, prefilling: list[S], budget: int) -> list[Span[S]]:
         spans = []
         spare_rows = self._scored_rows
-        for sequence, share in _share_budget(prefilling, budget):
+        for sequence, share in self._share_among_tenants(prefilling, budget):
             start = sequence.computed
             first_output = max(start, sequence.first_output)
             end = min(start + share, first_output + 1 + spare_rows, *sequence.checkpoints[:1])
@@ -217,6 +294,21 @@ class Scheduler(Generic[S]):
             if end > start:
                 spans.append(Span(sequence, start, end, outputs))
         return spans
+
+    def _share_among_tenants(self, prefilling: list[S], budget: int) -> list[tuple[S, int]]:
+        """Gives the rows to the lightest tenants' prompts. A much heavier one's wait for those."""
+        by_tenant: dict[Tenant, list[S]] = {}
+        for sequence in prefilling:
+            by_tenant.setdefault(sequence.tenant, []).append(sequence)
+        tenants, shares = sorted(by_tenant, key=self._usage.rank), []
+        for tenant in tenants:
+            is_heavy = self._usage.compare(tenant, tenants[0])[0] > self._batch_tokens
+            if is_heavy and self._usage.is_lighter(tenants[0], tenant):
+                break
+            own = _share_budget(by_tenant[tenant], budget)
+            budget -= sum([share for _, share in own])
+            shares += own
+        return shares
 
     def _release(self, sequence: S, intact: bool) -> None:
         self.cache.release(sequence, intact)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from msgspec import structs
 
 from tokenloom.models.llama.header import without_tensors
 from tokenloom.models.llama.library import return_freed_memory
+from tokenloom.models.parts import sample_of
 from tokenloom.models.template_file import read_template
-from tokenloom.models.tokenizer import vocabulary_hash
+from tokenloom.models.tokenizer import short_hash, vocabulary_hash
 from tokenloom.protocol.engine.adapter import FEATURES
 from tokenloom.protocol.engine.handshake import HandshakeInit, ReadyResponse, WorkerFacts
 from tokenloom.protocol.errors import StartupError
@@ -30,6 +32,7 @@ from tokenloom.worker.llama.sampler import open_sampler
 from tokenloom.worker.plugins.host import PluginHost, TensorTap
 from tokenloom.worker.plugins.loading import load_plugin
 from tokenloom.worker.scheduling.cost_model import CostModel
+from tokenloom.worker.scheduling.pace import Pace
 from tokenloom.worker.scheduling.request import Request
 from tokenloom.worker.scheduling.scheduler import Scheduler
 from tokenloom.worker.speculation.speculator import Speculator
@@ -47,7 +50,7 @@ class LoadedModel:
     """A model that is loaded and measured, with the engine that runs it."""
 
     def __init__(self, path: Path, config: WorkerConfig, index: int) -> None:
-        self._path = path
+        self._started = time.monotonic()
         self._index = index
         self._template = read_template(config.chat_template) if config.chat_template else None
         plugins = [load_plugin(spec) for spec in config.plugin]
@@ -55,7 +58,16 @@ class LoadedModel:
         fitted = fit(path, config)
         return_freed_memory()
         self._model = model = Model(path, config, fitted.placement)
-        self.names = WorkerFacts(model=model.name, name=config.name or "")
+        # Read now, because an upgrade may put another file at the same path.
+        self._header = without_tensors(path, model.overrides)
+        settings = repr(sorted((model.rope | model.overrides).items()))
+        label = config.revision and short_hash(config.revision.encode())
+        self.names = WorkerFacts(
+            model=model.name,
+            name=config.name or "",
+            header_hash=label or short_hash(self._header),
+            weights_hash=label or short_hash(sample_of(path) + settings.encode()),
+        )
         self.context = context = _open_context(model, fitted.shape, config, tap)
         self._shape = shape = context.shape
         self._max_model_len = _longest_request(model, shape, config)
@@ -91,6 +103,7 @@ class LoadedModel:
             Speculator(proposer, speed, config.draft_tokens) if proposer else None,
             TopTokensOnDevice(context) if config.device_sampling else None,
         )
+        stepper.pace = Pace(is_calibrated=not plugins)
         self.engine = Engine(
             stepper, RequestFactory(model.tokenizer, self._max_model_len, index), events
         )
@@ -112,7 +125,6 @@ class LoadedModel:
             kv_cache_max_concurrency=shape.kv_tokens / self._max_model_len,
         )
         if init and init.tokenloom:
-            wants_vocabulary, overrides = init.tokenloom.needs_vocabulary, self._model.overrides
             ready.tokenloom = structs.replace(
                 self.names,
                 chat_template=self._template,
@@ -120,7 +132,8 @@ class LoadedModel:
                 device=self._model.describe_placement(),
                 kernels=self._model.kernels.name,
                 vocabulary_hash=vocabulary_hash(self._model.tokenizer.pieces),
-                vocabulary=without_tensors(self._path, overrides) if wants_vocabulary else b"",
+                vocabulary=self._header if init.tokenloom.needs_vocabulary else b"",
+                age_seconds=time.monotonic() - self._started,
             )
         return ready
 

@@ -12,7 +12,7 @@ from cyclopts import Parameter
 from tokenloom.cli.flags import KeyFlag, ModelName, RouterFlag, Switch
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.limits import ROUTER_ADDRESS
-from tokenloom.protocol.status import ClusterStatus
+from tokenloom.protocol.status import ClusterStatus, WorkerStatus
 from tokenloom.router.client.blocking import BlockingRouterClient
 from tokenloom.router.client.options import PromptInput
 
@@ -130,7 +130,9 @@ def drain(worker: str, *, router: RouterFlag = ROUTER_ADDRESS, key: KeyFlag = No
         Its name in `tokenloom status`.
     """
     with BlockingRouterClient(router, key=key) as client:
-        print(f"drained; {len(client.drain(worker).workers)} other workers remain")
+        names = [each.name for each in client.drain(worker).workers]
+    outcome = "it first finishes what no other can take over" if worker in names else "drained"
+    print(f"{outcome}; {len(set(names) - {worker})} other workers remain")
 
 
 def printable(text: str) -> str:
@@ -170,7 +172,7 @@ def _print_table(cluster: ClusterStatus) -> None:
     for worker in cluster.workers:
         cached = sum(worker.cached_tokens.values())
         table.add_row(
-            printable(worker.name) + (" (stuck)" if worker.is_stalled else ""),
+            printable(worker.name) + _remarks(worker),
             *map(printable, (worker.model, worker.device, worker.kernels)),
             f"{worker.requests}/{worker.max_seqs}",
             f"{worker.kv_tokens_used}/{worker.kv_tokens}",
@@ -180,3 +182,9 @@ def _print_table(cluster: ClusterStatus) -> None:
         )
     if cluster.workers:
         console.print(table)
+
+
+def _remarks(worker: WorkerStatus) -> str:
+    ailment = "stuck" if worker.is_stalled else printable(worker.ailment)
+    remarks = [ailment, "leaving" * worker.is_leaving, "outdated" * worker.is_outdated]
+    return f" ({', '.join(filter(None, remarks))})" if any(remarks) else ""

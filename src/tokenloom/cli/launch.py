@@ -26,7 +26,7 @@ from tokenloom.frontend.http.config import FrontendConfig
 from tokenloom.launch import supervisor
 from tokenloom.launch.commands import pull
 from tokenloom.protocol.errors import StartupError
-from tokenloom.protocol.limits import HANDSHAKE_ADDRESS, ROUTER_ADDRESS
+from tokenloom.protocol.limits import DRAIN_SECONDS, HANDSHAKE_ADDRESS, ROUTER_ADDRESS
 from tokenloom.protocol.transport.addresses import check_address, dialable, listen_on
 from tokenloom.protocol.transport.keys import load_cluster_key
 from tokenloom.router.config import RouterConfig
@@ -58,10 +58,10 @@ def serve(
     routing, frontend = routing or RouterConfig(), frontend or FrontendConfig()
     routing.check(load_cluster_key(key))
     supervisor.check_free(routing.listen, routing.handshake)
+    frontend.check(routing.insecure or not http)
     if http:
-        frontend.check(routing.insecure)
         listen_on(frontend.host, frontend.port, "--port").close()
-    supervisor.Supervisor(routing, frontend if http else None, key).run(
+    supervisor.Supervisor(routing, frontend if http else None, key, frontend.drain_seconds).run(
         pull(model), workers, config or WorkerConfig()
     )
 
@@ -151,6 +151,7 @@ def worker(
     engine_index: Annotated[
         int | None, Parameter(validator=validators.Number(gte=0, lte=65_535))
     ] = None,
+    drain_seconds: Annotated[float, Parameter(validator=validators.Number(gte=0))] = DRAIN_SECONDS,
     probe: ProbeFlag = None,
     key: ClusterKey = None,
     config: WorkerFlags = None,
@@ -165,6 +166,8 @@ def worker(
         repeated, or list several with commas.
     engine_index
         This worker's number on the wire. Default: a random one.
+    drain_seconds
+        How long it has, once told to stop, to finish requests that no other worker can take over.
     """
     set_up_logging("worker", logs)
     addresses, loaded_key = router_addresses(connect), load_cluster_key(key)
@@ -177,11 +180,11 @@ def worker(
         from tokenloom.runtime.probe import serve_probe, verdict
 
         routes = {
-            "/health": lambda: verdict(loaded.is_alive, "it is stuck in a step"),
-            "/ready": lambda: verdict(loaded.is_serving, "it serves no router"),
+            "/health": lambda: verdict(not (fault := loaded.fault), fault or ""),
+            "/ready": lambda: verdict(loaded.is_serving, "it takes no requests"),
         }
         serve_probe(probe, routes)
-    loaded.run(addresses)
+    loaded.run(addresses, drain_seconds)
 
 
 def detokenizer(

@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 
+from tokenloom.protocol.limits import RESTART_SECONDS
 from tokenloom.runtime.children import Child
 
 log = logging.getLogger(__name__)
@@ -13,7 +14,6 @@ MOST_FAILED_STARTS = 5
 _FIRST_DELAY_SECONDS = 0.25
 _STEADY_SECONDS = 10.0  # of running, after which a death is a new matter
 _LONGEST_DELAY_SECONDS = 10.0
-_ABSENT_SECONDS = 30.0
 _PROBE_SECONDS, _PROBE_GAP_SECONDS = 0.5, 2.0
 
 
@@ -32,6 +32,7 @@ class Restarter:
         self._restart_at: float | None = None
         self._failed_starts = self._quick_deaths = 0
         self._absent_seconds = 0.0
+        self._was_put_down = False
 
     def note(self, is_working: bool, seconds: float) -> None:
         """Records a health check's result, `seconds` after the previous one.
@@ -43,9 +44,10 @@ class Restarter:
         self._absent_seconds = 0 if is_working else self._absent_seconds + seconds
         if is_working:
             self.has_worked, self._failed_starts = True, 0
-        elif self.has_worked and self._absent_seconds > _ABSENT_SECONDS:
-            log.warning("%s has not answered for %g seconds", self.child.name, _ABSENT_SECONDS)
+        elif self.has_worked and self._absent_seconds > RESTART_SECONDS:
+            log.warning("%s has not worked for %g seconds", self.child.name, RESTART_SECONDS)
             self.child.process.kill()
+            self._was_put_down = True
 
     def check(self) -> None:
         """Restarts a dead child once its back-off has passed, or sets `has_given_up`."""
@@ -61,7 +63,8 @@ class Restarter:
             delay = _FIRST_DELAY_SECONDS * (2 ** min(self._quick_deaths, 8) - 1)
             self._restart_at = now + min(delay, _LONGEST_DELAY_SECONDS)
             outcome = "giving up on it" if self.has_given_up else "starting it again"
-            log.warning("%s; %s", self.child.describe_exit(), outcome)
+            ending = f"{self.child.name} was stopped" if self._was_put_down else None
+            log.warning("%s; %s", ending or self.child.describe_exit(), outcome)
         if now >= self._restart_at and not self.has_given_up:
             if self._must_wait():
                 self._restart_at = time.monotonic() + _PROBE_GAP_SECONDS
@@ -69,7 +72,7 @@ class Restarter:
             self.child.stop()
             self.child = self._start()
             self.has_worked, self._started, self._restart_at = False, now, None
-            self._absent_seconds = 0
+            self._absent_seconds, self._was_put_down = 0, False
 
     def _must_wait(self) -> bool:
         missing = next((address for address in self._needs if not _is_listening(address)), None)

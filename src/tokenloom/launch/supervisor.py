@@ -1,10 +1,11 @@
 """`tokenloom serve`: start the cluster's processes, keep them running, and stop them together."""
 
 import logging
+import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,7 @@ from tokenloom.protocol.transport import addresses, sockets
 from tokenloom.router.client.blocking import BlockingRouterClient
 from tokenloom.router.config import RouterConfig
 from tokenloom.router.sockets.workers import pair_addresses
-from tokenloom.runtime.lifecycle import worker_name
+from tokenloom.runtime.lifecycle import Stop, stop_on_signals, worker_name
 from tokenloom.runtime.probe import is_healthy
 from tokenloom.worker.config import WorkerConfig
 
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _POLLS_PER_HEALTH_CHECK = 30
+_LAST_WORDS_SECONDS = 3.0  # for the frontend to send its errors
 _NOT_FOR_THE_ROUTER = dict.fromkeys(["TOKENLOOM_MODEL", "TOKENLOOM_CHAT_TEMPLATE"])
 
 
@@ -73,11 +75,16 @@ class Supervisor:
     """Runs a router, a detokenizer, workers and any frontend as children, each with a restarter."""
 
     def __init__(
-        self, config: RouterConfig, frontend: FrontendConfig | None, key: Path | None
+        self,
+        config: RouterConfig,
+        frontend: FrontendConfig | None,
+        key: Path | None,
+        drain_seconds: float,
     ) -> None:
         self._config = config
         self._frontend_config = frontend
         self._key = key
+        self._drain_seconds = drain_seconds
         self._restarters: list[Restarter] = []  # in the order in which they started
         self._workers: list[Restarter] = []
         self._frontend: Restarter | None = None
@@ -104,7 +111,12 @@ class Supervisor:
                 self._start_worker(model, index, plan)
             http = f" and {self._frontend_config.url}" if self._frontend_config else ""
             log.info("ready at %s%s", self._config.listen, http)
-            self._watch()
+            try:
+                self._watch()
+            except Stop:
+                stop_on_signals(is_server=True)  # so that a second one cuts the wait short
+                self._let_requests_finish()
+                raise
 
     def _keep(self, name: str, *arguments: str, **variables: str | None) -> Restarter:
         self._restarters.append(_restarter(name, self._key, *arguments, **variables))
@@ -119,6 +131,7 @@ class Supervisor:
     def _start_worker(self, model: Path, index: int, config: WorkerConfig) -> None:
         connect = f"--connect={addresses.dialable(self._config.handshake)}"
         arguments = ["worker", str(model), f"--engine-index={index}", connect, *as_flags(config)]
+        arguments += [f"--drain-seconds={self._drain_seconds}"]
         arguments += [f"--key={self._key}"] if self._key else []
         start = partial(start_command, f"worker {index}", *arguments, TOKENLOOM_PROBE=None)
         endpoints = [e for e in config.rpc_endpoints if e in (config.device_names or [e])]
@@ -159,15 +172,35 @@ class Supervisor:
             return False
         router.note(True, seconds)
         detokenizer.note(status.detokenizers > 0, seconds)
-        working = {each.name for each in status.workers if not each.is_stalled}
+        working = {each.name for each in status.workers if not each.is_set_aside}
         for restarter in workers:
             restarter.note(worker_name(restarter.child.process.pid) in working, seconds)
         return status.ready
 
+    def _let_requests_finish(self) -> None:
+        """Stops the frontend, and keeps the rest running until the calls that were open end."""
+        since, frontend = time.monotonic(), self._frontend and self._frontend.child.process
+        if frontend:
+            frontend.terminate()
+        while (waited := time.monotonic() - since) < self._drain_seconds + _LAST_WORDS_SECONDS:
+            has_calls = False
+            with suppress(RouterUnavailable):
+                has_calls = self._client.status().oldest_call_seconds > waited
+            has_time = waited < self._drain_seconds
+            if not ((has_calls and has_time) or (frontend and frontend.poll() is None)):
+                return
+            for restarter in self._restarters:
+                if restarter is not self._frontend:
+                    restarter.check()
+            time.sleep(_POLL_SECONDS)
+
     def _stop_all(self) -> None:
         # The router after its workers, or they would rejoin, and before the detokenizer, or it
         # would report a loss.
-        for restarter in filter(None, (self._frontend, *self._workers)):
+        if self._frontend:
+            for number in (signal.SIGTERM, signal.SIGINT):  # two, so that it waits no longer
+                self._frontend.child.process.send_signal(number)
+        for restarter in self._workers:
             restarter.child.process.terminate()
         for restarter in self._restarters:
             restarter.child.stop()

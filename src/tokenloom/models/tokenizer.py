@@ -63,4 +63,9 @@ def vocabulary_hash(pieces: list[bytes]) -> str:
     size = len(pieces)
     while size and not pieces[size - 1]:
         size -= 1
-    return hashlib.sha256(encode(pieces[:size])).hexdigest()[:16]
+    return short_hash(encode(pieces[:size]))
+
+
+def short_hash(data: bytes) -> str:
+    """Returns a digest that is short enough for a message or a log."""
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -9,8 +9,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+GRACE_SECONDS = 3.0
 _LIFELINE_VARIABLE = "_TOKENLOOM_LIFELINE"
-_GRACE_SECONDS = 3.0
 
 
 class Child:
@@ -26,6 +26,7 @@ class Child:
     ) -> None:
         """Starts the process. A variable that is None is removed from its environment."""
         self.name = name
+        self._closing = threading.Lock()
         lifeline, self._held_end = os.pipe()
         # BLAS threads would only compete with ggml's for the cores.
         environment = {
@@ -53,17 +54,18 @@ class Child:
             return f"{self.name} died of {signal.Signals(-code).name}"
         return f"{self.name} exited with status {code}"
 
-    def stop(self) -> None:
+    def stop(self, grace_seconds: float = GRACE_SECONDS) -> None:
         """Terminates the process and waits for it, killing it if it outlasts the grace period."""
         self.process.terminate()
         try:
-            self.process.wait(_GRACE_SECONDS)
+            self.process.wait(grace_seconds)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
-        if self._held_end >= 0:
-            os.close(self._held_end)
-            self._held_end = -1
+        with self._closing:  # a second close could hit a descriptor that has been reused
+            if self._held_end >= 0:
+                os.close(self._held_end)
+                self._held_end = -1
 
 
 def exit_with_parent() -> None:
@@ -77,7 +79,7 @@ def exit_with_parent() -> None:
         os.read(int(lifeline), 1)
         signal.pthread_kill(main_thread, signal.SIGTERM)
         # Python runs no signal handler while the main thread is inside llama.cpp.
-        time.sleep(_GRACE_SECONDS)
+        time.sleep(GRACE_SECONDS)
         os._exit(1)
 
     threading.Thread(target=watch, name="lifeline", daemon=True).start()

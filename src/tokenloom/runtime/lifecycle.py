@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
 
 _RETRY_SECONDS = 0.02
@@ -43,6 +44,26 @@ def stop_on_signals(is_server: bool) -> None:
         under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not under_nohup:
             signal.signal(number, stop)
+
+
+def put_off_stop(seconds: float, on_signal: Callable[[], None]) -> None:
+    """Has the next stop signal only call `on_signal`, so that a server can finish its work.
+
+    `Stop` is raised `seconds` later, or at a second signal.
+    """
+
+    def begin_stopping(*_: object) -> None:
+        stop_on_signals(is_server=True)
+        timer = threading.Timer(
+            min(seconds, threading.TIMEOUT_MAX), os.kill, [os.getpid(), signal.SIGTERM]
+        )
+        timer.daemon = True
+        timer.start()
+        on_signal()
+
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, begin_stopping)
 
 
 def collect_garbage_rarely() -> None:

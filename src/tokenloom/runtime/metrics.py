@@ -34,6 +34,8 @@ _OF_WORKER: _Table = (
     (Gauge, "worker_requests", "requests", "This router's requests on the worker."),
     (Gauge, "worker_slots", "max_seqs", "How many of those it decodes at once."),
     (Gauge, "worker_stalled", "is_stalled", "Whether it is stuck in a step."),
+    (Gauge, "worker_set_aside", "is_set_aside", "Whether it is stalled, failing or slow."),
+    (Gauge, "worker_outdated", "is_outdated", "Whether a newer revision takes the new calls."),
     (Gauge, "kv_used_tokens", "kv_tokens_used", "KV cells that running requests hold."),
     (Gauge, "kv_capacity_tokens", "kv_tokens", "KV cells in all."),
     (Counter, "prefilled_tokens", "prefilled_tokens", "Prompt tokens that were computed."),

@@ -1,7 +1,10 @@
 """llama.cpp's vocabulary and tokenizer."""
 
 import ctypes
+import re
 import tempfile
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,9 @@ from tokenloom.models.tokenizer import Tokenizer
 from tokenloom.protocol.errors import StartupError
 
 _HIDDEN = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+_SPECIAL = _HIDDEN | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+_SPECIALS_PER_PART = 256
+_WHOLE_LENGTH = 4096  # characters, which cannot hold enough special tokens to matter
 
 
 class LlamaTokenizer(Tokenizer):
@@ -52,7 +58,40 @@ class LlamaTokenizer(Tokenizer):
         return cls(model)
 
     def encode(self, text: str, parse_control: bool) -> list[int]:
-        """Tokenizes with `llama_tokenize`, growing the buffer if the ids do not fit."""
+        """Tokenizes with `llama_tokenize`, in parts if the text has many special tokens.
+
+        llama.cpp's time grows with the square of their number. Each part begins with the special
+        token that the one before ends in, because that may swallow white space on either side.
+        """
+        ids: list[int] = []
+        start, known = 0, 0  # of the part, and how many of its tokens `ids` has already
+        if len(text) > _WHOLE_LENGTH:
+            found = self._special.finditer(text)
+            if not parse_control:
+                controls = set(self.control_ids)
+                found = (each for each in found if self._special_ids[each[0]] not in controls)
+            for cut in islice(found, _SPECIALS_PER_PART, None, _SPECIALS_PER_PART):
+                part = self._encode(text[start : cut.end()], parse_control)
+                if part[-1:] != [self._special_ids[cut[0]]]:  # llama.cpp reads it otherwise
+                    break
+                ids += part[known:]
+                start, known = cut.start(), 1
+        return ids + self._encode(text[start:], parse_control)[known:]
+
+    @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        return {
+            piece.decode(errors="replace"): token
+            for token, piece in enumerate(self.pieces)
+            if piece and llama_cpp.llama_vocab_get_attr(self._vocab, token) & _SPECIAL
+        }
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        longest_first = sorted(self._special_ids, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def _encode(self, text: str, parse_control: bool) -> list[int]:
         data = text.encode()
         capacity = len(data) + 1
         while True:

@@ -1,0 +1,79 @@
+"""A call's prompt as the router holds it, which is never as Python's objects.
+
+Those can take sixty times the memory of their message, and making them stops the router's loop.
+"""
+
+import struct
+from typing import Any, NamedTuple
+
+from msgspec import Raw, Struct
+
+from tokenloom.protocol.client_wire import (
+    Chat,
+    ChatPrompt,
+    Generate,
+    Prompt,
+    Tokenize,
+    TokenPrompt,
+)
+from tokenloom.protocol.codec import Decoder, encode
+from tokenloom.protocol.errors import InvalidRequest, MalformedFrame
+from tokenloom.runtime.prefix_tree import pack
+
+
+class LazyGenerate(Generate, tag="Generate"):
+    """A `Generate` whose prompt is left encoded."""
+
+    prompt: Raw  # type: ignore[assignment]
+
+
+class LazyTokenize(Tokenize, tag="Tokenize"):
+    """A `Tokenize` whose prompt is left encoded."""
+
+    prompt: Raw  # type: ignore[assignment]
+
+
+class _Head(Struct, array_like=True):
+    kind: str
+
+
+class _ToolsOnly(ChatPrompt, tag="ChatPrompt"):
+    messages: Raw  # type: ignore[assignment]
+    tools: list[dict[str, Any]] | None = None
+    template_args: Raw = Raw()  # type: ignore[assignment]
+
+
+class _ChatWithToolsOnly(Chat, tag="Chat"):
+    prompt: _ToolsOnly
+
+
+_decode_head = Decoder[_Head](_Head)
+_decode_ids = Decoder[TokenPrompt](TokenPrompt)
+_decode_chat = Decoder[Chat](_ChatWithToolsOnly)
+
+
+class EncodedPrompt(NamedTuple):
+    """Text or messages, for a tokenizer process to decode and check."""
+
+    payload: bytes
+    is_chat: bool
+
+    def chat(self) -> Chat:
+        """Returns the `Chat`, which must have been tokenized, with only its tools decoded."""
+        return _decode_chat(self.payload)
+
+
+def read_prompt(prompt: Prompt | Chat | Raw) -> EncodedPrompt | bytes:
+    """Returns a prompt as it is kept: token ids packed, and anything else encoded."""
+    payload = bytes(prompt) if isinstance(prompt, Raw) else encode(prompt)
+    try:
+        kind = _decode_head(payload).kind
+        if kind != TokenPrompt.__name__:
+            return EncodedPrompt(payload, is_chat=kind == Chat.__name__)
+        ids = _decode_ids(payload).ids
+        return pack(ids)
+    except MalformedFrame as error:
+        raise InvalidRequest(f"the request does not decode: {error}") from None
+    except struct.error:
+        token = max(ids, key=abs)
+        raise InvalidRequest(f"the prompt has token id {token}, outside the vocabulary") from None

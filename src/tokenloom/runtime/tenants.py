@@ -1,0 +1,127 @@
+"""Tenants, and the counts by which each process shares itself out among them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_HEAVIER = 2  # times as much, so that two busy tenants do not keep displacing each other
+OPEN_TO_ALL = 0.75  # the rest of a quota is for tenants that have less than an equal share
+
+
+class Tenant(NamedTuple):
+    """Whose share a piece of work takes.
+
+    A client's key is one group, whatever names its calls give, so more names get it no more. Any
+    other tenant is a group by itself.
+    """
+
+    group: str = ""
+    name: str = ""
+
+
+class Tally:
+    """An amount for each tenant that has any, and the sum for each group."""
+
+    def __init__(self, amounts: Iterable[tuple[Tenant, float]] = ()) -> None:
+        self.groups: dict[str, dict[str, float]] = {}
+        self._sums: dict[str, float] = {}
+        self._size = 0
+        for tenant, amount in amounts:
+            self.add(tenant, amount)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, tenant: Tenant) -> float:
+        names = self.groups.get(tenant.group)
+        return names.get(tenant.name, 0) if names else 0
+
+    def add(self, tenant: Tenant, amount: float) -> None:
+        """Adds to a tenant's amount, and forgets the tenant if that leaves nothing."""
+        group, name = tenant
+        names = self.groups.setdefault(group, {})
+        self._size += name not in names
+        self._sums[group] = self._sums.get(group, 0) + amount
+        names[name] = names.get(name, 0) + amount
+        if names[name] <= 0:
+            del names[name]
+            self._size -= 1
+            if not names:
+                del self.groups[group], self._sums[group]
+
+    def rank(self, tenant: Tenant) -> tuple[float, float]:
+        """Returns a key that sorts the lightest group first, and in it the lightest tenant."""
+        return self._sums.get(tenant.group, 0), self[tenant]
+
+    def heaviest(self) -> Tenant:
+        """Returns the tenant that has most in the group that has most. There must be one."""
+        group = max(self._sums, key=self._sums.__getitem__)
+        names = self.groups[group]
+        return Tenant(group, max(names, key=names.__getitem__))
+
+    def compare(self, one: Tenant, other: Tenant) -> tuple[float, float]:
+        """Returns the amounts of two tenants' groups, or their own if they are in one group."""
+        level = one.group == other.group
+        return self.rank(one)[level], self.rank(other)[level]
+
+
+class Usage(Tally):
+    """What each tenant has had lately. All of it is halved whenever `memory` more has been had."""
+
+    def __init__(self, memory: float) -> None:
+        super().__init__()
+        self.memory = memory
+        self._since_halving = 0.0
+
+    def charge(self, tenant: Tenant, amount: float) -> None:
+        """Counts what a tenant has been given. One that is left with less than 1 is forgotten."""
+        self._since_halving += amount
+        if self._since_halving > self.memory:
+            self._since_halving = 0
+            for group, names in list(self.groups.items()):
+                for name, had in list(names.items()):
+                    self.add(Tenant(group, name), -had if had < 2 else -had / 2)
+        self.add(tenant, amount)
+
+    def is_lighter(self, one: Tenant, other: Tenant) -> bool:
+        """Says whether `one` has had much less than `other`."""
+        own, theirs = self.compare(one, other)
+        return own * _HEAVIER < theirs
+
+    def may_displace(self, tenant: Tenant, held: Tally, needed: float) -> Tenant | None:
+        """Returns the tenant that must give up some of what is `held`, so that `tenant` can run.
+
+        That is the one that holds most, if it has had much more and would still not hold less.
+        """
+        heaviest = held.heaviest() if held else tenant
+        own, theirs = held.compare(tenant, heaviest)
+        return heaviest if own + needed < theirs and self.is_lighter(tenant, heaviest) else None
+
+
+class Quota:
+    """Something that a process has only so much of, and how much of it each tenant holds."""
+
+    def __init__(self, limit: int, unit: str) -> None:
+        self.limit = limit
+        self.unit = unit
+        self.used = 0
+        self.held = Tally()
+
+    def __str__(self) -> str:
+        return f"{self.used:,} of {self.limit:,} {self.unit}"
+
+    def add(self, tenant: Tenant, amount: int) -> None:
+        """Counts more for a tenant, or less."""
+        self.used += amount
+        self.held.add(tenant, amount)
+
+    def is_full(self, more: int) -> bool:
+        """Says whether this much more would pass the limit."""
+        return self.used + more > self.limit
+
+    def is_over_share(self, tenant: Tenant, more: int) -> bool:
+        """Says whether this much more would take a tenant into what is kept for lighter ones."""
+        own, groups = self.held[tenant], self.held.groups
+        if not own or self.used + more <= self.limit * OPEN_TO_ALL:
+            return False
+        sharers = (len(groups) + 1) * len(groups[tenant.group])  # one is yet to come
+        return own + more > self.limit / sharers
