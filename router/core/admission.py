@@ -13,7 +13,7 @@ from tokenloom.runtime.tenants import OPEN_TO_ALL, Quota, Tenant
 _RATE_SECONDS = 10.0
 _RETRY_SECONDS = (0.5, 30.0)
 # What Python's objects take, as measured.
-_CALL_BYTES, _REQUEST_BYTES, _ITEM_BYTES, _RESUMED_TOKEN_BYTES = 2048, 1024, 160, 56
+_CALL_BYTES, _REQUEST_BYTES, _ITEM_BYTES, _RESUMED_TOKEN_BYTES = 5120, 1536, 160, 56
 
 
 class Admission:
@@ -35,7 +35,7 @@ class Admission:
     def find_room(self, call: Call, size: int, now: float) -> Iterator[Call] | None:
         """Returns None if a call may take `size` bytes, or else calls that may give way to it.
 
-        Those are a heavier tenant's, newest first. Raises `Overloaded` or `InvalidRequest`.
+        Those are heavier tenants', newest first. Raises `Overloaded` or `InvalidRequest`.
         """
         tenant = call.tenant
         for quota, whole, more in self._demands(call, size):
@@ -46,12 +46,12 @@ class Admission:
                     + ", or raise --max-requests"
                     * (quota is self._requests)
                 )
-            if more and quota.held[tenant] > whole - more and quota.is_over_share(tenant, more):
+            has_others = quota.held.rank(tenant)[0] > whole - more
+            if more > 0 and has_others and quota.is_over_share(tenant, more):
                 raise self.refusal("this tenant has its share of the router", now)
             if quota.is_full(more):
-                heaviest = quota.held.heaviest()
-                own, theirs = quota.held.compare(tenant, heaviest)
-                return reversed(self._sizes[heaviest]) if own + more < theirs else iter(())
+                heavier = quota.held.heavier_than(tenant, more)
+                return (other for each in heavier for other in reversed(self._sizes[each]))
         return None
 
     def admit(self, call: Call, size: int) -> None:

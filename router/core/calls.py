@@ -199,7 +199,7 @@ class CallTable:
             waiting = next(filter(self._is_waiting, others), None)
             if waiting is None:
                 raise self._admission.refusal("the router is full", now)
-            reason = "the router is full, and this tenant has most of it"
+            reason = "the router is full, and this tenant has more of it than others"
             self.fail({waiting: self._admission.refusal(reason, now)}, now)
         self._admission.admit(call, size)
 

@@ -31,6 +31,7 @@ class FairQueue:
         self._find_eligible = find_eligible
         self._is_priority_global = is_priority_global
         self._lines: dict[Tenant, dict[tuple[int, Eligible], _Line]] = {}  # by priority
+        self.tenants = self._lines.keys()  # that have new requests waiting
         self._arrivals = itertools.count()
 
     def __len__(self) -> int:

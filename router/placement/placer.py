@@ -15,7 +15,7 @@ from tokenloom.router.placement.load import Eligible, Kind, Load, Standing
 from tokenloom.router.records.requests import Request
 from tokenloom.router.records.workers import Worker
 from tokenloom.runtime.prefix_tree import TOKEN_BYTES
-from tokenloom.runtime.tenants import Tally, Usage
+from tokenloom.runtime.tenants import Tally, Tenant, Usage
 
 Policy = Literal["cache-aware", "least-load", "round-robin"]
 
@@ -28,7 +28,9 @@ _NEGLECTED_TURNS, _BENEFIT_OF_DOUBT = 25, 4
 _PREFILL_WEIGHT = 1.5  # its own prefill also holds up the worker's other requests
 _INSTALMENT = 32  # tokens of an answer that count against its tenant at a time, in advance
 _MEMORY_PER_SLOT = 256  # tokens, after which what a tenant has had counts for half
-_MOST_PER_SLOT = 2  # requests on a worker, once lighter tenants' have displaced others
+# Requests for each of a worker's slots, up to which a tenant may displace one of its own group,
+# and one of another. A key's many names must not use up the room of other keys.
+_MOST_WITHIN_GROUP, _MOST_ACROSS_GROUPS = 2, 4
 
 
 class Placement(NamedTuple):
@@ -262,9 +264,8 @@ class Placer:
 
     def _displacing(self) -> Placement | None:
         """Picks a light tenant's request for a full worker, which will pause a heavy tenant's."""
-        if len(self._usage) < 2:
+        if not self._usage or self.queue.tenants <= {heaviest := self._usage.heaviest()}:
             return None
-        heaviest = self._usage.heaviest()
         for request in itertools.islice(self.queue.in_turn(self._kinds), _SAMPLE):
             tenant, kinds = request.call.tenant, self.queue.eligible[request].kinds
             can_wait = request.suspicion or not kinds.isdisjoint(self._free_kinds)
@@ -272,12 +273,17 @@ class Placer:
                 continue
             sampled = self._random.sample(list(self.loads.values()), min(_SAMPLE, len(self.loads)))
             for load in sorted(self._able(request, sampled), key=_by_load):
-                has_room = len(load.requests) <= _MOST_PER_SLOT * load.slots and self._is_open(load)
-                if has_room and TENANT in load.kind.capabilities.features:
-                    held = Tally((each.call.tenant, 1) for each in load.requests)
-                    if self._usage.may_displace(tenant, held, 1):
-                        return Placement(request, load, len(request.key) // TOKEN_BYTES)
+                if self._can_displace(tenant, load):
+                    return Placement(request, load, len(request.key) // TOKEN_BYTES)
         return None
+
+    def _can_displace(self, tenant: Tenant, load: Load) -> bool:
+        if TENANT not in load.kind.capabilities.features or not self._is_open(load):
+            return False
+        held = Tally((each.call.tenant, 1) for each in load.requests)
+        heavy = self._usage.may_displace(tenant, held, 1)
+        most = _MOST_WITHIN_GROUP if heavy and heavy.group == tenant.group else _MOST_ACROSS_GROUPS
+        return heavy is not None and len(load.requests) <= most * load.slots
 
     def _able(self, request: Request, loads: Iterable[Load]) -> list[Load]:
         eligible = self.queue.eligible[request]

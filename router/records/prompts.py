@@ -9,14 +9,20 @@ from typing import Any, NamedTuple
 from msgspec import Raw, Struct
 
 from tokenloom.protocol.client_wire import (
+    Cancel,
     Chat,
     ChatPrompt,
+    Describe,
+    Drain,
     Generate,
+    GetStatus,
+    Ping,
     Prompt,
     Tokenize,
     TokenPrompt,
 )
 from tokenloom.protocol.codec import Decoder, encode
+from tokenloom.protocol.detokenizer_wire import FromDetokenizer
 from tokenloom.protocol.errors import InvalidRequest, MalformedFrame
 from tokenloom.runtime.prefix_tree import pack
 
@@ -31,6 +37,12 @@ class LazyTokenize(Tokenize, tag="Tokenize"):
     """A `Tokenize` whose prompt is left encoded."""
 
     prompt: Raw  # type: ignore[assignment]
+
+
+FromPeer = (
+    LazyGenerate | LazyTokenize | Describe | Cancel | GetStatus | Drain | Ping | FromDetokenizer
+)
+decode_peer = Decoder[FromPeer](FromPeer)
 
 
 class _Head(Struct, array_like=True):

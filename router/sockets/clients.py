@@ -13,14 +13,13 @@ from msgspec import Raw, Struct
 
 from tokenloom.models.tokenizer import short_hash
 from tokenloom.protocol import limits, validation
-from tokenloom.protocol.client_wire import Cancel, Describe, Drain, Failure, GetStatus, Ping
+from tokenloom.protocol.client_wire import Cancel, Failure
 from tokenloom.protocol.codec import Decoder, encode
-from tokenloom.protocol.detokenizer_wire import FromDetokenizer
 from tokenloom.protocol.errors import InvalidRequest, MalformedFrame
 from tokenloom.protocol.transport import sockets
 from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.core.state import RouterState
-from tokenloom.router.records.prompts import LazyGenerate, LazyTokenize
+from tokenloom.router.records.prompts import FromPeer, decode_peer
 from tokenloom.router.sockets.workers import Watch
 
 
@@ -39,10 +38,6 @@ class _Peer(NamedTuple):
     client_key: str  # a name for that, unless it is the cluster's own
 
 
-_Message = (
-    LazyGenerate | LazyTokenize | Describe | Cancel | GetStatus | Drain | Ping | FromDetokenizer
-)
-_decode_peer = Decoder[_Message](_Message)
 _decode_head = Decoder[_CallHead](_CallHead)
 
 
@@ -101,7 +96,7 @@ class ClientSocket:
             if not was_known and (message is None or isinstance(message, Cancel)):
                 self.drop(peer.number)
 
-    def _read(self, peer: _Peer, payload: bytes) -> _Message | None:
+    def _read(self, peer: _Peer, payload: bytes) -> FromPeer | None:
         """Decodes a message, or refuses it. Raises `MalformedFrame`."""
         try:
             is_detokenizer = peer.number in self._state.detokenizers.members
@@ -111,7 +106,7 @@ class ClientSocket:
                 is_generate = head.kind == "Generate"
                 size = len(head.prompt) + len(head.sampling) if is_generate else len(payload)
                 validation.check_size(size)
-            return _decode_peer(payload)
+            return decode_peer(payload)
         except InvalidRequest as error:
             self._refuse(peer, payload, error)
             return None

@@ -5,11 +5,11 @@ import signal
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from tests.support import plugins
-from tests.support.processes import Cluster, free_address, run_cli, wait_until
+from tests.support.load import under_load
+from tests.support.processes import Cluster, child_of, free_address, run_cli, wait_until
 from tokenloom import DeadlineExceeded, Overloaded, RequestFailed, RouterClient
 from tokenloom.router.client.completion import join_chunks
 
@@ -69,11 +69,6 @@ def assert_same(ours, expected):
     np.testing.assert_allclose(scored.output_token_logprobs, other.output_token_logprobs, atol=1e-3)
     assert scored.input_token_logprobs[1] == other.input_token_logprobs[1]
     assert scored.output_top_logprobs[1] == other.output_top_logprobs[1]
-
-
-def child_of(supervisor, command):
-    children = psutil.Process(supervisor.pid).children()
-    return next(child for child in children if command in child.cmdline())
 
 
 async def test_serve_replaces_each_process_and_no_answer_changes(cluster, f32_model, undisturbed):
@@ -150,7 +145,7 @@ def test_a_routers_own_detokenizer_is_replaced(cluster, tiny_model):
     assert cluster.client.generate("Hi", **LONG).completion_tokens == 40
 
 
-def test_a_hanging_request_moves_and_a_deadly_one_is_failed(cluster, tiny_model, monkeypatch):
+def test_a_hanging_request_moves_and_a_deadly_one_fails_alone(cluster, tiny_model, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])
     cluster.router("--policy=round-robin")
     release = cluster.folder / "release"
@@ -161,8 +156,10 @@ def test_a_hanging_request_moves_and_a_deadly_one_is_failed(cluster, tiny_model,
     assert done.completion_tokens == 40 and cluster.client.status().workers[0].is_stalled
     release.touch()
     cluster.wait_for(lambda status: not status.workers[0].is_stalled)
-    with pytest.raises(RequestFailed, match="two workers"):
-        cluster.client.generate(plugins.springing(plugins.BREAK), **LONG)
+    with under_load(lambda: cluster.client.generate("Hi", **LONG), at_once=6):
+        for _ in range(2):  # as a client that retries would
+            with pytest.raises(RequestFailed, match="two workers"):
+                cluster.client.generate(plugins.springing(plugins.BREAK), **LONG)
     cluster.ready(workers=1)
     assert cluster.client.generate("Hi", **LONG).completion_tokens == 40
 

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 
 import httpx
@@ -178,9 +179,16 @@ def test_overload_and_absence(cluster, tiny_model):
         assert "no router answers" in error_of(http.post(TEXT, json=ENDLESS), 503)
         cluster.router("--max-requests=4")
         assert error_of(http.get("/ready"), 503)
-        cluster.worker(tiny_model)
+        worker = cluster.worker(tiny_model)
         wait_until(lambda: http.get("/ready").status_code == 200)
-        refused = http.post(TEXT, json=ENDLESS | {"n": 5, "stream": True})
+        for too_many in ({"n": 5}, {"prompt": ["Hi"] * 5}):
+            assert "--max-requests" in error_of(http.post(TEXT, json=ENDLESS | too_many), 400)
+        cluster.idle()
+        worker.send_signal(signal.SIGSTOP)  # so that the first call stays open
+        with ThreadPoolExecutor() as threads:
+            calls = [threads.submit(http.post, TEXT, json=ENDLESS | {"n": 3}) for _ in range(2)]
+            refused = next(as_completed(calls)).result()
+            worker.send_signal(signal.SIGCONT)
     assert "retry later" in error_of(refused, 429) and int(refused.headers["retry-after"]) >= 1
 
 

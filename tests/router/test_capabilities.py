@@ -39,6 +39,7 @@ def test_a_waiting_request_is_refused_when_the_last_worker_that_could_run_it_lea
     world.join_ours(1)
     for call_id in range(4):
         world.ask(call_id, prompt=[2] * 200)  # too long for the other, so these fill it
+    world.emit_rows(1, world.on(1), [2])
     world.ask(4, **SALTED)
     world.lose(1)
     assert "supports cache_salt" in world.failure

@@ -77,15 +77,59 @@ def test_a_request_that_takes_down_two_workers_gets_no_third(tokens):
     world.assert_nothing_is_left()
 
 
-def test_its_neighbours_are_spared():
+def inputs(world):
+    return sorted(request.input_ids[0] for _, request in world.running.values())
+
+
+def test_one_that_was_in_its_prompt_waits_until_only_it_could_be_to_blame():
     world = cluster(1)
-    world.ask(0)
+    world.ask(0, [2])
     world.emit([2])
     world.ask(1, [3])
+    world.lose(0)
+    world.join_ours(1)
+    world.ask(2, [4])
+    world.emit([2])
+    assert inputs(world) == [2]
+    world.emit([2] * 32)
+    assert inputs(world) == [2, 3]
+    world.lose(1)
+    world.join_ours(2)
+    assert "two workers" in world.failure and inputs(world) == [2, 4]
+
+
+def test_of_several_that_were_answering_on_both_workers_only_the_culprit_fails():
+    world = cluster(1)
+    for call_id in range(3):
+        world.ask(call_id, [2 + call_id])
     for index in range(2):
+        world.emit_rows(index, world.on(index), [2])
         world.lose(index)
         world.join_ours(index + 1)
-    assert "two workers" in world.failure and only_attempt(world)[1].input_ids == [2, 2]
+    assert inputs(world) == [2]
+    world.emit([2])
+    world.emit([2] * 32)
+    assert inputs(world) == [2, 3]
+    world.lose(2)
+    world.join_ours(3)
+    while world.running:
+        world.emit([2], LENGTH)
+    assert [each.call_id for each in world.replies[b"client"] if isinstance(each, Failure)] == [1]
+    assert sum(bool(chunk.finish_reason) for chunk in world.chunks) == 2
+    world.assert_nothing_is_left()
+
+
+def test_a_culprit_that_is_sent_again_is_refused_at_once_for_a_while():
+    world = cluster(3)
+    world.ask(0)
+    for _ in range(2):
+        world.lose(only_attempt(world)[0])
+    world.replies.clear()
+    world.ask(1)
+    assert "two workers" in world.failure and not world.running
+    world.wait(limits.CULPRIT_SECONDS)
+    world.ask(2)
+    assert world.running
 
 
 @pytest.mark.parametrize("how", ["lost", "stuck"])
@@ -138,17 +182,20 @@ def test_planned_departures_count_against_nobody():
     assert only_attempt(world) and world.state.status().migrations == 4
 
 
-def test_a_stuck_worker_is_left_until_it_speaks_but_a_long_step_is_waited_for():
+def test_a_stuck_worker_is_left_until_it_answers_a_probe_but_a_long_step_is_waited_for():
     world = cluster(2)
     world.ask(0)
     world.report(0, busy_seconds=60)
     world.wait(60 + limits.STUCK_SECONDS - 1)
     assert only_attempt(world)[0] == 0
     world.wait(2)
+    world.emit([2])
     world.ask(1)
     assert [number for number, _ in world.running.values()] == [1, 1]
     assert [worker.is_stalled for worker in world.state.status().workers] == [True, False]
     world.report(0)
+    assert world.state.status().workers[0].is_stalled
+    world.answer_probes()
     world.ask(2)
     assert [number for number, _ in world.running.values()] == [1, 1, 0]
 

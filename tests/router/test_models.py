@@ -5,7 +5,7 @@ import pytest
 from tests.support.router_world import LENGTH, World
 from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import Describe, TextPrompt, Tokenize
-from tokenloom.protocol.detokenizer_wire import DetokenizerHello, Vocabulary
+from tokenloom.protocol.detokenizer_wire import DetokenizerHello
 from tokenloom.protocol.engine.handshake import WorkerFacts
 from tokenloom.runtime.prefix_tree import pack
 
@@ -14,9 +14,7 @@ def join(world, index, name, **facts):
     """Each model spells token 2 as its own name."""
     facts = WorkerFacts(name=name, vocabulary_hash=name, vocabulary=name.encode(), **facts)
     world.join(index, tokenloom=facts, instance_id=f"w{index}")
-    if not world.state.models.pools[name].vocabulary:
-        world.state.vocabulary_loaded(name, Vocabulary([b"", b"", name.encode()], [], [], False))
-        world.settle()
+    world.load_vocabularies()
 
 
 @pytest.fixture

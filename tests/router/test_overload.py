@@ -1,7 +1,12 @@
+import itertools
+import tracemalloc
 from collections import Counter
+
+import pytest
 
 from tests.support.router_world import LENGTH, World
 from tokenloom.protocol import limits
+from tokenloom.protocol.engine.adapter import FEATURES
 
 
 def first_tokens(world):
@@ -23,15 +28,39 @@ def test_a_full_router_refuses_with_a_hint_that_follows_its_pace():
     assert hints == [20, 0.5] and world.state.status().refusals == 1
 
 
-def test_open_bytes_are_bounded(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_OPEN_REQUEST_BYTES", 200)
-    world = World()
-    world.ask(0)
-    world.ask(1)
-    assert world.failure.startswith("Overloaded") and len(world.running) == 1
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"prompt": [3] * 4000},
+        {"n": 32},
+        {"logit_bias": {"0" * n + "1": 1.0 for n in range(9)}, "ebnf": "é" * 9000},
+        {"stop": [f"{n}" * 100 for n in range(32)], "stop_token_ids": [3] * 1000},
+        {"prompt": "x" * 10_000},
+        {"prompt": [3] * 900, "n": 4, "fields": {"resume": {n: [2] * 300 for n in range(4)}}},
+    ],
+    ids=["ids", "answers", "grammar", "stops", "text", "resumed"],
+)
+def test_the_bound_on_open_bytes_is_on_real_memory(monkeypatch, call):
+    monkeypatch.setattr(limits, "MAX_OPEN_REQUEST_BYTES", 4_000_000)
+    world = World(workers=0)
+    tracemalloc.start()
+    for peer in itertools.count():
+        world.ask(0, peer=b"%d" % peer, **call)
+        if world.replies[b"%d" % peer]:
+            break
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert "of 4,000,000 bytes" in world.replies[b"%d" % peer][0].message
+    assert 300_000 < held <= 4_000_000
 
 
-def test_a_greedy_client_leaves_room_and_slots_for_another():
+def test_a_call_that_can_never_fit_is_not_told_to_retry():
+    world = World(max_requests=4)
+    world.ask(0, n=5)
+    assert world.failure.startswith("InvalidRequest") and "--max-requests" in world.failure
+
+
+def test_a_greedy_client_leaves_room_for_another_which_goes_first():
     world = World(max_requests=100)
     for call_id in range(76):
         world.ask(call_id, [2])
@@ -41,7 +70,44 @@ def test_a_greedy_client_leaves_room_and_slots_for_another():
     assert not world.replies[b"modest"]
     for _ in range(6):
         world.emit([2], LENGTH)
-    assert Counter(first_tokens(world)) == {2: 3, 3: 3}
+    assert first_tokens(world) == [3] * 6
+
+
+def test_a_full_router_turns_away_the_heaviest_tenants_newest_waiting_call():
+    world = World(max_requests=20)
+    for call_id in range(15):
+        world.ask(call_id)
+    for peer in range(7):
+        world.ask(0, peer=b"%d" % peer)
+    assert [(each.kind, each.call_id) for each in world.replies.pop(b"client")] == [
+        ("Overloaded", 14),
+        ("Overloaded", 13),
+    ]
+    assert not any(world.replies.values()) and world.state.status().open_requests == 20
+
+
+def test_tenants_get_equal_tokens_and_not_equal_requests():
+    world, served = World(workers=0), Counter()
+    world.join(0, max_model_len=1000)
+    for call_id in range(200):
+        for token, length in ((2, 30), (3, 300)):
+            salt = [call_id % 5, call_id // 5 % 5, call_id // 25 % 5]
+            world.ask(call_id, salt + [token] * length, peer=b"%d" % token)
+    for _ in range(150):
+        served[next(iter(world.running.values()))[1].input_ids[-1]] += 1
+        world.emit([2], LENGTH)
+    assert served[2] / served[3] == pytest.approx((303 + 32) / (33 + 32), rel=0.3)
+
+
+def test_a_clients_key_gets_one_share_whatever_names_it_gives():
+    world = World(max_requests=100)
+    world.keys[b"client"] = "one"
+    for call_id in range(100):
+        world.ask(call_id, [2], fields={"tenant": f"name-{call_id}"})
+    assert world.state.status().open_requests == 87
+    world.ask(0, [3], peer=b"modest")
+    world.emit([2], LENGTH)
+    assert first_tokens(world)[-1] == 3
 
 
 def test_higher_priorities_go_first_and_an_interrupted_request_before_all():
@@ -50,10 +116,52 @@ def test_higher_priorities_go_first_and_an_interrupted_request_before_all():
         world.ask(call_id, [call_id], fields={"priority": priority})
     world.join(0)
     assert first_tokens(world) == [2, 0, 3, 1]
+    world.emit_rows(0, world.on(0), [2])
     world.lose(0)
     world.ask(4, [4], fields={"priority": 100})
     world.join(1)
     assert first_tokens(world) == [2, 0, 3, 1, 4]
+
+
+@pytest.mark.parametrize(("is_global", "next_served"), [(False, 3), (True, 2)])
+def test_a_priority_passes_other_tenants_only_if_the_operator_allows(is_global, next_served):
+    world = World(is_priority_global=is_global)
+    for call_id in range(9):
+        world.ask(call_id, [2], fields={"priority": 100})
+    world.ask(0, [3], peer=b"modest")
+    world.emit([2], LENGTH)
+    assert first_tokens(world)[-1] == next_served
+
+
+def test_a_light_tenant_is_sent_to_a_full_worker_that_can_make_room_for_it():
+    world = World(workers=0)
+    for index in range(2):
+        world.join_ours(index, features=tuple(FEATURES))
+    for call_id in range(20):
+        world.ask(call_id, [2], fields={"tenant": "busy"})
+    world.ask(20, [3], fields={"tenant": "modest"})
+    _, request = list(world.running.values())[-1]
+    assert len(world.running) == 9
+    assert request.sampling_params.custom_params == {"tenant": ["modest", ""]}
+
+
+@pytest.mark.parametrize("policy", ["cache-aware", "least-load"])
+def test_a_request_that_can_run_does_not_wait_behind_those_that_cannot(policy):
+    world = World(policy=policy)
+    world.join(1, max_model_len=1000)
+    for call_id in range(200):
+        world.ask(call_id, [2] * 500)
+    world.ask(200, [3])
+    assert first_tokens(world) == [2, 2, 2, 2, 3]
+
+
+def test_a_call_counts_as_queued_while_it_waits_for_a_model_or_the_tokenizer():
+    loading, tokenizing = World(workers=0, vocabulary=None), World()
+    for world in (loading, tokenizing):
+        world.ask(0, "text", n=2, fields={"deadline": 1})
+        assert world.state.status().queued_requests == 2
+        world.wait(1)
+        assert world.failure.startswith("DeadlineExceeded")
 
 
 def test_a_deadline_ends_a_request_wherever_it_is():

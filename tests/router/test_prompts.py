@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from tests.support.tiny_models import (
@@ -7,6 +9,7 @@ from tests.support.tiny_models import (
 )
 from tokenloom import InvalidRequest
 from tokenloom.cli.flags import DEFAULT_MODEL
+from tokenloom.models.llama.vocabulary import LlamaTokenizer
 from tokenloom.models.load_tokenizer import load_tokenizer
 from tokenloom.models.resolve import resolve_model, resolve_tokenizer
 from tokenloom.protocol.client_wire import ChatPrompt, TextPrompt
@@ -145,3 +148,17 @@ def test_a_tool_call_without_content_renders():
 def test_what_cannot_be_rendered_is_an_invalid_request(source, message, cause):
     with pytest.raises(InvalidRequest, match=cause):
         render(source, {"role": "user", "content": "Hi", **message})
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "phi-3", "qwen2", "gemma-4"])
+@pytest.mark.parametrize("parse_control", [True, False])
+def test_a_text_with_many_special_tokens_is_the_same_in_parts_as_whole(
+    llama_source, name, parse_control
+):
+    contents = (llama_source / f"models/ggml-vocab-{name}.gguf").read_bytes()
+    tokenizer, rng = LlamaTokenizer.from_gguf(contents), random.Random(0)
+    specials = list(tokenizer._special_ids)
+    pieces = [*rng.choices(specials, k=8), " ", "  ", "\n", "\n\n\n", "a", " word", "<", "|>", "é"]
+    for _ in range(5):
+        text = "".join(rng.choices(pieces, k=4000))
+        assert tokenizer.encode(text, parse_control) == tokenizer._encode(text, parse_control)

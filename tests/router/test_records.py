@@ -30,7 +30,7 @@ def written(tree):
 
 
 @pytest.mark.parametrize(
-    ("record", "shared"), [(Request, "state"), (Worker, "is_stalled"), (Load, "slots")]
+    ("record", "shared"), [(Request, "state"), (Worker, "ailment"), (Load, "slots")]
 )
 def test_each_field_has_one_writer(record, shared):
     (definition,) = ast.parse(inspect.getsource(record)).body

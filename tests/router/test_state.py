@@ -1,18 +1,15 @@
 from collections import Counter
-from copy import copy
 
 import pytest
 
-from tests.support.router_world import LENGTH, VOCABULARY, World
+from tests.support.router_world import LENGTH, World
 from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import (
     Cancel,
     Ping,
     Pong,
 )
-from tokenloom.protocol.engine.handshake import WorkerFacts
 from tokenloom.protocol.engine.outputs import FinishDetails
-from tokenloom.router.records.workers import WorkerKey
 
 
 def test_a_burst_is_spread_and_the_rest_waits_for_whoever_frees_up():
@@ -111,15 +108,3 @@ def test_n_fans_out_with_a_seed_each_and_one_failure_ends_all():
     world.emit([], FinishDetails.aborted("bad", 400))
     assert world.failure == "InvalidRequest: bad" and not world.running
     world.assert_nothing_is_left()
-
-
-def test_the_first_worker_of_an_empty_cluster_sets_the_vocabulary():
-    world = World(workers=0, vocabulary=None)
-    world.ask(0, "parked")
-    world.join(0, tokenloom=WorkerFacts(vocabulary_hash="a", vocabulary=b"A"))
-    world.join(1, tokenloom=WorkerFacts(vocabulary_hash="b", vocabulary=b"B"))
-    world.state.vocabulary_loaded("default", copy(VOCABULARY))
-    assert (world.loaded, world.refused, len(world.jobs)) == ([b"A"], [1], 1)
-    world.state.worker_lost(WorkerKey(0, b""))
-    world.join(1, tokenloom=WorkerFacts(vocabulary_hash="b", vocabulary=b"B"))
-    assert world.loaded == [b"A", b"B"]

@@ -14,12 +14,11 @@ from tests.simulation.model import (
 )
 from tests.simulation.network import End, Process, connect
 from tokenloom.protocol import limits
-from tokenloom.protocol.client_wire import Chat, FromClient, TextPrompt, ToClient
+from tokenloom.protocol.client_wire import Chat, TextPrompt, ToClient
 from tokenloom.protocol.codec import Decoder, decode_output, encode
 from tokenloom.protocol.detokenizer_wire import (
     VERSION,
     DetokenizerHello,
-    FromDetokenizer,
     ToDetokenizer,
 )
 from tokenloom.protocol.engine.handshake import ReadyResponse
@@ -27,13 +26,13 @@ from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.router.client.calls import Calls
 from tokenloom.router.core.state import RouterState
 from tokenloom.router.detokenizer.state import DetokenizerState
+from tokenloom.router.records.prompts import decode_peer
 from tokenloom.router.records.workers import WorkerKey
 from tokenloom.runtime.prefix_tree import pack
 from tokenloom.worker.connection.handler import MessageHandler
 
 _RETRY_SECONDS, _STEP_SECONDS = 0.2, 0.05
 
-_decode_peer = Decoder(FromClient | FromDetokenizer)
 _decode_prompt = Decoder(TextPrompt | Chat)
 _decode_order = Decoder(ToDetokenizer)
 _decode_reply = Decoder(ToClient)
@@ -58,7 +57,7 @@ class Router(Process):
         peer = b"%d" % next(self._numbers)
 
         def on_message(payload):
-            self._awake().peer_message(peer, _decode_peer(payload), len(payload), key)
+            self._awake().peer_message(peer, decode_peer(payload), len(payload), key)
 
         def on_close():
             del self._peers[peer]

@@ -94,7 +94,7 @@ class DeadlyRequests(World):
 class HostileTenants(World):
     """One key floods a small router under many names. Another's requests are quick and whole."""
 
-    max_requests, max_bytes = 60, 400_000
+    max_requests, max_bytes = 60, 300_000
 
     def __init__(self, seed):
         with mock.patch.object(limits, "MAX_OPEN_REQUEST_BYTES", self.max_bytes):

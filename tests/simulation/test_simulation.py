@@ -1,16 +1,23 @@
-"""A seed that fails here is replayed by `python -m tests.simulation --seed N`."""
+"""A seed that fails here is replayed by `python -m tests.simulation --scenario NAME --seed N`."""
 
 import logging
 from collections import Counter
 
 import pytest
 
+from tests.simulation.scenarios import SCENARIOS
 from tests.simulation.world import World
 from tokenloom.router.client.calls import Calls
-from tokenloom.router.core import detokenizer_pool
+from tokenloom.router.core import admission, detokenizer_pool
 from tokenloom.router.core.detokenizer_pool import DetokenizerPool
+from tokenloom.router.core.dispatcher import Dispatcher
+from tokenloom.router.core.pool import Pool
+from tokenloom.router.placement.placer import Placer
 from tokenloom.router.records.requests import Request
+from tokenloom.router.records.revisions import Revision
+from tokenloom.runtime.tenants import Usage
 from tokenloom.worker.engine.engine import Engine
+from tokenloom.worker.scheduling.pace import Pace
 from tokenloom.worker.scheduling.scheduler import Scheduler
 
 
@@ -21,16 +28,35 @@ def quiet():
     logging.disable(logging.NOTSET)
 
 
-def test_300_seeds_keep_every_invariant():
+def run(scenario, seeds):
     tally = Counter()
-    for seed in range(300):
+    for seed in range(seeds):
         try:
-            tally += World(seed).run().tally
+            tally += SCENARIOS[scenario](seed).run().tally
         except Exception as error:
             error.add_note(f"with seed {seed}")
             raise
+    return tally
+
+
+def test_300_seeds_keep_every_invariant():
+    tally = run("crashes", 300)
     assert len([name for name in tally if name.endswith(("killed", "frozen", "cut off"))]) == 11
     assert tally["migrations"] > 200 and tally["answered"] > 0.85 * 300 * 24
+
+
+@pytest.mark.parametrize(
+    ("scenario", "events"),
+    [
+        ("sick-workers", ["workers failing", "workers flaky", "workers slow", "found set aside"]),
+        ("deadly-requests", ["deadly requests refused", "migrations"]),
+        ("hostile-tenants", ["floods refused"]),
+        ("rollouts", ["rollouts of weights", "rollouts of vocabulary", "rollouts of template"]),
+    ],
+)
+def test_each_guarantee_holds(scenario, events):
+    tally = run(scenario, 20)
+    assert all(tally[event] for event in events) and tally["answered"] > 200
 
 
 def test_a_seed_replays_exactly():
@@ -103,20 +129,60 @@ def aborted_requests_keep_their_cells(patch):
     patch.setattr(Engine, "_abort", planted)
 
 
+def failed_requests_not_tried_again(patch):
+    patch.setattr(Dispatcher, "retry", lambda _, failed, *__: list(failed))
+
+
+def slowness_not_noticed(patch):
+    patch.setattr(Pace, "record", lambda *_: None)
+
+
+def trials_beside_other_suspects(patch):
+    patch.setattr(Dispatcher, "_check_and_send", Dispatcher._send)
+
+
+def usage_not_counted(patch):
+    patch.setattr(Usage, "charge", lambda *_: None)
+
+
+def options_not_counted_as_memory(patch):
+    patch.setattr(admission, "_memory_of_options", lambda _: 0)
+
+
+def other_weights_taken_for_the_same(patch):
+    patch.setattr(Revision, "may_be", lambda one, other: one.tokenizer == other.tokenizer)
+
+
+def last_old_worker_not_waited_for(patch):
+    patch.setattr(Placer, "is_needed", lambda *_: False)
+
+
+def answers_resumed_on_any_revision(patch):
+    has = Pool.has
+    patch.setattr(Pool, "has", lambda pool, vocabulary, _: has(pool, vocabulary, ""))
+
+
 @pytest.mark.parametrize(
-    "plant",
+    ("scenario", "plant", "symptom"),
     [
-        same_id_for_each_attempt,
-        continuation_without_the_prompts_length,
-        decoders_not_rebuilt,
-        frames_in_flight_forgotten,
-        text_from_before_a_start_over_accepted,
-        client_resumes_from_the_start,
-        aborted_requests_keep_their_cells,
+        ("crashes", same_id_for_each_attempt, ""),
+        ("crashes", continuation_without_the_prompts_length, ""),
+        ("crashes", decoders_not_rebuilt, ""),
+        ("crashes", frames_in_flight_forgotten, ""),
+        ("crashes", text_from_before_a_start_over_accepted, ""),
+        ("crashes", client_resumes_from_the_start, ""),
+        ("crashes", aborted_requests_keep_their_cells, ""),
+        ("sick-workers", failed_requests_not_tried_again, "cost a request"),
+        ("sick-workers", slowness_not_noticed, "kept its work"),
+        ("deadly-requests", trials_beside_other_suspects, "a neighbour"),
+        ("hostile-tenants", usage_not_counted, "had to wait"),
+        ("hostile-tenants", options_not_counted_as_memory, "too much memory"),
+        ("rollouts", other_weights_taken_for_the_same, "wrong model"),
+        ("rollouts", last_old_worker_not_waited_for, "cost a request"),
+        ("rollouts", answers_resumed_on_any_revision, "wrong model"),
     ],
 )
-def test_a_planted_bug_is_caught(monkeypatch, plant):
+def test_a_planted_bug_is_caught(monkeypatch, scenario, plant, symptom):
     plant(monkeypatch)
-    with pytest.raises(AssertionError):
-        for seed in range(300):
-            World(seed).run()
+    with pytest.raises(AssertionError, match=symptom or None):
+        run(scenario, 300)

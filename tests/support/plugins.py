@@ -76,3 +76,23 @@ class HangsWhileThere(Plugin):
     def before_decode(self, rows):
         while self._path.exists():
             time.sleep(0.05)
+
+
+class Sickness(Plugin):
+    """Fails each step, or slows it, while a file says `failing` or `slow`."""
+
+    def __init__(self, path):
+        self._path = Path(path)
+
+    def before_decode(self, rows):
+        sickness = self._path.read_text() if self._path.exists() else ""
+        if sickness == "failing":
+            raise Veto("the device is broken")
+        time.sleep(0.5 * (sickness == "slow"))
+
+
+class Steady(Plugin):
+    """Makes each step take long enough for a test to act in the middle of an answer."""
+
+    def before_decode(self, rows):
+        time.sleep(0.01)

@@ -31,6 +31,11 @@ def is_gone(process):
     return True
 
 
+def child_of(parent, command):
+    children = psutil.Process(parent.pid).children()
+    return next(child for child in children if command in child.cmdline())
+
+
 def run_cli(*arguments, **options):
     command = [sys.executable, "-m", "tokenloom", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
@@ -95,6 +100,11 @@ class Cluster:
 
     def worker(self, model, *flags):
         return self.start("worker", model, "--connect", self.handshake, "--threads=1", *flags)
+
+    def named(self, process, status=None):
+        """A worker's status, or None if it has not joined."""
+        workers = (status or self.client.status()).workers
+        return next((each for each in workers if each.name.endswith(f"-{process.pid}")), None)
 
     def wait_for(self, condition):
         def check():

@@ -13,6 +13,7 @@ from tokenloom.protocol.client_wire import (
 )
 from tokenloom.protocol.codec import Decoder, decode_abort, decode_request, encode
 from tokenloom.protocol.detokenizer_wire import (
+    VERSION,
     DetokenizerHello,
     ToDetokenizer,
     Vocabulary,
@@ -23,6 +24,7 @@ from tokenloom.protocol.engine.reports import Speed, Totals, WorkerReport
 from tokenloom.protocol.engine.requests import MessageType, SamplingParams
 from tokenloom.router.core.state import RouterState
 from tokenloom.router.detokenizer.state import DetokenizerState
+from tokenloom.router.records.prompts import decode_peer
 from tokenloom.router.records.workers import WorkerKey
 
 VOCABULARY = Vocabulary(
@@ -39,12 +41,13 @@ class World:
         self.mail = deque()
         self.replies = defaultdict(list)
         self.running, self.probes = {}, {}
-        self.drained, self.ailments = [], {}
+        self.drained, self.ailments, self.loading = [], {}, {}
         self.liveness_checks, self.silent = deque(), set()
         self.calls = 0
+        self.keys = {}  # by peer, of those that have a client's
         self.vocabulary_hash = vocabulary_hash(VOCABULARY.pieces)
         self.refused, self.loaded, self.unloaded, self.jobs = [], [], [], {}
-        self.tell(DetokenizerHello(), b"detokenizer")
+        self.tell(DetokenizerHello(VERSION), b"detokenizer")
         for index in range(workers):
             self.join(index)
 
@@ -72,6 +75,7 @@ class World:
 
     def load_tokenizer(self, model, source):
         self.loaded.append(source.contents)
+        self.loading[model] = source.contents
 
     def unload_tokenizer(self, model):
         self.unloaded.append(model)
@@ -88,7 +92,8 @@ class World:
         self.settle()
 
     def tell(self, message, peer=b"client"):
-        self.state.peer_message(peer, message, len(encode(message)))
+        payload = encode(message)  # so that the router has objects of its own
+        self.state.peer_message(peer, decode_peer(payload), len(payload), self.keys.get(peer, ""))
         self.settle()
 
     def ask(self, call_id, prompt=(2,), peer=b"client", fields=None, **sampling):
@@ -133,6 +138,13 @@ class World:
             reply = self.detokenizer.handle(Decoder(ToDetokenizer)(payload))
             if reply and self.is_detokenizing:
                 self.state.peer_message(peer, reply, 0)
+
+    def load_vocabularies(self):
+        """Each spells token 2 as its own source."""
+        while self.loading:
+            key, source = self.loading.popitem()
+            self.state.vocabulary_loaded(key, Vocabulary([b"", b"", source], [], [], False))
+        self.settle()
 
     def lose(self, index):
         self.running = {rid: held for rid, held in self.running.items() if held[0] != index}

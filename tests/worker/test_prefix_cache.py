@@ -1,10 +1,13 @@
 """The real engine and caches, over a memory that fails on any misused cell."""
 
 import random
+import threading
 
 import pytest
 
 from tests.support.fake_engine import Rig
+from tokenloom.worker import sequence
+from tokenloom.worker.cache import disk, reusing
 from tokenloom.worker.cache.disk import Disk
 from tokenloom.worker.errors import Unknown
 from tokenloom.worker.speculation.ngram import NgramProposer
@@ -150,6 +153,38 @@ def test_a_damaged_file_is_a_miss(tmp_path, saved, offset):
     assert ask(rig, text(0, 100)) == 0
     rig.engine.close()
     assert not saved.exists()
+
+
+def test_a_read_from_disk_is_announced_so_that_it_is_not_taken_for_a_hang(tmp_path, saved):
+    rig, warnings = restarted(tmp_path), []
+    rig.cache.warn_of_long_reads(warnings.append)
+    for _ in range(2):
+        ask(rig, text(0, 100))
+    assert len(warnings) == 1 and warnings[0] > 0
+
+
+def test_a_stop_waits_for_a_disk_that_is_behind(tmp_path, monkeypatch):
+    write, is_free = Disk._write, threading.Event()
+    monkeypatch.setattr(disk, "_MAX_UNWRITTEN_BYTES", 0)
+    monkeypatch.setattr(Disk, "_write", lambda *given: is_free.wait() and write(*given))
+    tier, label = Disk(tmp_path, FINGERPRINT, 10**6), disk.Label(bytes(16), bytes(4), 0)
+    assert tier.write(label, b"first") and not tier.write(label, b"dropped")
+    threading.Timer(0.1, is_free.set).start()
+    assert tier.read(tier.write(label, b"last", wait=True), label) == b"last"
+    tier.close()
+
+
+@pytest.mark.parametrize("cache", ["cells", "checkpoints"])
+def test_those_that_wait_for_a_prefix_cost_nothing_at_each_step(cache, monkeypatch):
+    rig = Rig(cache=cache)
+    for number in range(6):
+        rig.add(str(number), text(0, 900))
+    rig.step()
+    with monkeypatch.context() as patch:
+        patch.delattr(sequence, "pack"), patch.delattr(reusing, "common_length")
+        for _ in range(10):
+            rig.step()
+    assert rig.run().cached("5") > 890
 
 
 def test_the_disk_tier_is_bounded(tmp_path):

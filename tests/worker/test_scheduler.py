@@ -4,8 +4,10 @@ from hypothesis import strategies as st
 
 from tests.support.fake_memory import FakeMemory
 from tokenloom.protocol.engine.reports import Speed
+from tokenloom.runtime.tenants import Tenant
 from tokenloom.worker.cache.base import KvCache
 from tokenloom.worker.scheduling.cost_model import CostModel
+from tokenloom.worker.scheduling.pace import Pace
 from tokenloom.worker.scheduling.scheduler import Chunking, Scheduler
 from tokenloom.worker.sequence import Sequence
 
@@ -14,8 +16,8 @@ def scheduler_for(slots, kv_tokens, batch_tokens, memory=None):
     return Scheduler(KvCache(memory or FakeMemory(kv_tokens)), slots, kv_tokens, batch_tokens)
 
 
-def add(scheduler, *lengths):
-    sequences = [Sequence([0] * length) for length in lengths]
+def add(scheduler, *lengths, tenant=""):
+    sequences = [Sequence([0] * length, tenant=Tenant(tenant)) for length in lengths]
     for sequence in sequences:
         scheduler.add(sequence)
     return sequences
@@ -55,13 +57,73 @@ def test_short_prompts_do_not_starve_a_long_one():
     assert sizes(step(scheduler))[long] == 32
 
 
-def test_admission_waits_for_free_cells_and_keeps_order():
+def test_what_fits_passes_what_does_not_but_not_for_ever():
     scheduler = scheduler_for(slots=4, kv_tokens=100, batch_tokens=100)
-    first, big, small = add(scheduler, 60, 50, 5)
-    assert sizes(step(scheduler)) == {first: 60}
+    first, big, *small = add(scheduler, 60, 50, *[10] * 20)
+    for _ in range(12):
+        for passer in sizes(step(scheduler)).keys() & small:
+            scheduler.remove(passer)
+    assert scheduler.running == [first] and len(scheduler.waiting) == 11
     scheduler.remove(first)
-    plan = step(scheduler)
-    assert sizes(plan) == {big: 50, small: 5}
+    assert big in sizes(step(scheduler))
+
+
+@pytest.mark.parametrize("heavy", [[20] * 6, [950]], ids=["slots", "cells"])
+def test_a_light_tenant_takes_the_place_of_a_heavy_ones_newest(heavy):
+    scheduler = scheduler_for(slots=4, kv_tokens=1000, batch_tokens=512)
+    add(scheduler, *heavy, tenant="heavy")
+    for _ in range(3):
+        step(scheduler)
+    newest, (light,) = scheduler.running[-1], add(scheduler, 60, tenant="light")
+    assert sizes(step(scheduler))[light] == 60 and scheduler.waiting[0] is newest
+    scheduler.remove(light)
+    assert newest in sizes(step(scheduler)) and scheduler.preemptions == 1
+
+
+def test_a_light_tenants_prompt_has_the_step_to_itself_and_later_steps_stay_short():
+    scheduler, chunking = scheduler_for(4, 9000, 512), Chunking(rows=100)
+    (heavy,) = add(scheduler, 5000, tenant="heavy")
+    assert [sizes(step(scheduler, chunking)) for _ in range(2)] == [{heavy: 512}] * 2
+    (light,) = add(scheduler, 30, tenant="light")
+    assert sizes(step(scheduler, chunking)) == {light: 30}
+    scheduler.remove(light)
+    assert sizes(step(scheduler, chunking)) == {heavy: 100}
+
+
+def test_two_heavy_tenants_get_the_same_rows_however_many_prompts_each_has():
+    scheduler = scheduler_for(slots=16, kv_tokens=100_000, batch_tokens=64)
+    many, one = add(scheduler, *[5000] * 8, tenant="many"), add(scheduler, 5000, tenant="one")
+    for _ in range(100):
+        step(scheduler)
+    assert sum(each.computed for each in many) == pytest.approx(one[0].computed, rel=0.1)
+
+
+def test_admission_goes_on_when_the_last_running_sequence_is_preempted_after_making_room():
+    scheduler = scheduler_for(slots=4, kv_tokens=100, batch_tokens=100)
+    first, _ = add(scheduler, 5, 5)
+    step(scheduler)
+    scheduler.make_room()
+    scheduler.preempt(first)
+    assert len(step(scheduler)) == 2
+
+
+@pytest.mark.parametrize(
+    ("is_calibrated", "steps", "is_slow"),
+    [
+        (True, [0.2] * 12, True),
+        (True, ([0.01] * 4 + [0.9]) * 5, True),  # throttled in bursts
+        (True, [0.04] * 200, False),
+        (True, [0.01] * 50 + [30] + [0.01] * 300, False),  # frozen once
+        (True, [0.2] * 12 + [0.01] * 16, False),
+        (False, [0.2] * 50, False),  # a plugin that has always been that slow
+        (False, [0.01] + [0.2] * 12, True),
+    ],
+)
+def test_a_worker_is_slow_if_it_keeps_far_below_its_own_pace(is_calibrated, steps, is_slow):
+    pace = Pace(is_calibrated)
+    for seconds in steps:
+        pace.record(seconds, expected=0.01)
+    assert pace.is_slow == is_slow
 
 
 def test_the_newest_is_preempted_and_resumes_with_all_its_tokens():
@@ -130,7 +192,7 @@ def test_every_sequence_ends_and_the_cache_is_never_misused(slots, budget, reque
     for now in range(3000):
         for prompt, new, arrival in requests:
             if arrival == now:
-                targets[add(scheduler, prompt)[0]] = prompt + new
+                targets[add(scheduler, prompt, tenant=rng.choice("aab"))[0]] = prompt + new
         if targets and rng.random() < 0.02:
             scheduler.remove(aborted := rng.choice(list(targets)))
             del targets[aborted]

@@ -12,7 +12,7 @@ from cyclopts import Parameter
 from tokenloom.cli.flags import KeyFlag, ModelName, RouterFlag, Switch
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.limits import ROUTER_ADDRESS
-from tokenloom.protocol.status import ClusterStatus, WorkerStatus
+from tokenloom.protocol.status import ClusterStatus
 from tokenloom.router.client.blocking import BlockingRouterClient
 from tokenloom.router.client.options import PromptInput
 
@@ -172,8 +172,7 @@ def _print_table(cluster: ClusterStatus) -> None:
     for worker in cluster.workers:
         cached = sum(worker.cached_tokens.values())
         table.add_row(
-            printable(worker.name) + _remarks(worker),
-            *map(printable, (worker.model, worker.device, worker.kernels)),
+            *map(printable, (worker.name, worker.model, worker.device, worker.kernels)),
             f"{worker.requests}/{worker.max_seqs}",
             f"{worker.kv_tokens_used}/{worker.kv_tokens}",
             str(worker.generated_tokens),
@@ -182,9 +181,8 @@ def _print_table(cluster: ClusterStatus) -> None:
         )
     if cluster.workers:
         console.print(table)
-
-
-def _remarks(worker: WorkerStatus) -> str:
-    ailment = "stuck" if worker.is_stalled else printable(worker.ailment)
-    remarks = [ailment, "leaving" * worker.is_leaving, "outdated" * worker.is_outdated]
-    return f" ({', '.join(filter(None, remarks))})" if any(remarks) else ""
+    for worker in cluster.workers:
+        ailment = "stuck" if worker.is_stalled else worker.ailment
+        remarks = [ailment, "leaving" * worker.is_leaving, "outdated" * worker.is_outdated]
+        if any(remarks):
+            print(printable(f"{worker.name} is {' and '.join(filter(None, remarks))}"))

@@ -1,6 +1,6 @@
 """Tenants, and the counts by which each process shares itself out among them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 _HEAVIER = 2  # times as much, so that two busy tenants do not keep displacing each other
@@ -57,6 +57,16 @@ class Tally:
         group = max(self._sums, key=self._sums.__getitem__)
         names = self.groups[group]
         return Tenant(group, max(names, key=names.__getitem__))
+
+    def heavier_than(self, tenant: Tenant, margin: float) -> Iterator[Tenant]:
+        """Yields the tenants that have more than `tenant` by over `margin`, heaviest first."""
+        for group in sorted(self._sums, key=self._sums.__getitem__, reverse=True):
+            names = self.groups[group]
+            for name in sorted(names, key=names.__getitem__, reverse=True):
+                own, theirs = self.compare(tenant, Tenant(group, name))
+                if own + margin >= theirs:
+                    return
+                yield Tenant(group, name)
 
     def compare(self, one: Tenant, other: Tenant) -> tuple[float, float]:
         """Returns the amounts of two tenants' groups, or their own if they are in one group."""
@@ -120,8 +130,11 @@ class Quota:
 
     def is_over_share(self, tenant: Tenant, more: int) -> bool:
         """Says whether this much more would take a tenant into what is kept for lighter ones."""
-        own, groups = self.held[tenant], self.held.groups
-        if not own or self.used + more <= self.limit * OPEN_TO_ALL:
+        (of_group, own), used = self.held.rank(tenant), (self.used + more) / self.limit
+        if not of_group or used <= OPEN_TO_ALL:
             return False
-        sharers = (len(groups) + 1) * len(groups[tenant.group])  # one is yet to come
-        return own + more > self.limit / sharers
+        share = self.limit / (len(self.held.groups) + 1)  # one is yet to come
+        if own and own + more > share / len(self.held.groups[tenant.group]):
+            return True
+        # A key's light tenants may have half of what is kept. The other half is for other keys.
+        return used > (1 + OPEN_TO_ALL) / 2 and of_group + more > share
