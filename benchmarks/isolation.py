@@ -24,6 +24,7 @@ from tokenloom.models.resolve import resolve_model
 
 _SLOTS, _CONTEXT = 32, 8192
 _SETTLING_SECONDS = 5.0  # for a flood to fill the cluster
+_GAP_SECONDS = 0.4  # on average, between the light tenant's requests
 _TARGET = 3.0
 
 
@@ -38,7 +39,7 @@ class LightTenant:
         """Returns the median and the 99th percentile in milliseconds, and the failures."""
         seconds = []
         for number in range(requests):
-            await asyncio.sleep(self._rng.uniform(0, 0.2))
+            await asyncio.sleep(self._rng.uniform(0, 2 * _GAP_SECONDS))
             seconds.append(await self._ask(has_schema=number % 2 == 1))
         answered = [1000 * each for each in seconds if each is not None] or [np.inf]
         return *np.percentile(answered, [50, 99]), seconds.count(None)
@@ -72,7 +73,7 @@ async def isolation(
         Run just the floods with these names.
     """
     os.environ["TOKENLOOM_LOG_LEVEL"] = "error"
-    settings = Settings(resolve_model(model), len(os.sched_getaffinity(0)), _SLOTS, _CONTEXT)
+    settings = Settings(resolve_model(model), len(os.sched_getaffinity(0)), _SLOTS, _CONTEXT, 1)
     async with (
         Cluster.start(settings, ["--api-key=light,heavy", "--drain-seconds=0"]) as cluster,
         aiohttp.ClientSession(headers={"x-api-key": "light"}) as http,

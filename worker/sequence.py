@@ -25,6 +25,7 @@ class Sequence:
     follows: "tuple[Sequence, int] | None" = field(default=None, init=False)
     overtaken: int = field(default=0, init=False)  # by so many cells, while it waits for KV
     charged: int = field(default=0, init=False)  # tokens that it had computed before a preemption
+    is_held: bool = field(default=False, init=False)  # out of steps, though it keeps its slot
     _packed: bytes = field(default=b"", init=False)
 
     @property

@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any, ClassVar, NamedTuple
 
-import msgspec
 from msgspec import Raw
 
 from tokenloom import Chunk, Completion, InvalidRequest, Origin, RouterClient
@@ -115,10 +114,9 @@ class ApiRequest(ABC):
     def _extra_bytes(self) -> int:
         return min(self._n, limits.MAX_CHOICES) * _ANSWER_BYTES
 
-    def _keep(self, rows: list[Any]) -> list[Raw]:
-        """Encodes rows of logprobs for a whole reply, as they come. Objects take ten times more."""
-        encoded = [Raw(msgspec.json.encode(row)) for row in rows]
-        size = sum(map(len, encoded))
+    def _keep(self, rows: list[Raw]) -> list[Raw]:
+        """Counts rows of logprobs that are kept for a whole reply, and returns them."""
+        size = sum(map(len, rows))
         self._logprob_bytes += size
         if self._logprob_bytes > limits.MAX_REPLY_LOGPROB_BYTES:
             raise InvalidRequest(
@@ -126,7 +124,7 @@ class ApiRequest(ABC):
                 "bytes; stream it, or ask for fewer"
             )
         self._grow(3 * size + len(rows) * _ROW_BYTES)  # the reply is one copy, and sending another
-        return encoded
+        return rows
 
     def _head(self, kind: str) -> Json:
         identity, model = f"{self.id_prefix}-{self.request_id}", self.origin and self.origin.model

@@ -76,7 +76,7 @@ class ChatRequest(ApiRequest):
                 if isinstance(event, ChatStart):
                     model = event.model
                 elif isinstance(event, ChatProgress | ChatEnd):
-                    scores[event.index] += self._keep(self._scores(event.chunk, model))
+                    scores[event.index] += self._keep(await self._scores(event.chunk, model))
                     logprobs.strip(event.chunk)
                     await asyncio.sleep(0)  # many may have piled up
                 yield event
@@ -96,20 +96,20 @@ class ChatRequest(ApiRequest):
                 elif isinstance(event, ChatProgress | ChatEnd):
                     reason = event.finish_reason if isinstance(event, ChatEnd) else None
                     delta, deltas[event.index] = deltas[event.index], {}
-                    beside = self._beside(self._scores(event.chunk, model), reason)
+                    beside = self._beside(await self._scores(event.chunk, model), reason)
                     yield event.index, event.chunk, {"delta": delta, **beside}
                 else:
                     _add_to(deltas[event.index], event)
 
-    def _scores(self, chunk: Chunk, model: ModelInfo) -> list[Json]:
+    async def _scores(self, chunk: Chunk, model: ModelInfo) -> list[Raw]:
         if not self._body.logprobs:
             return []
-        rows = logprobs.of_answer(chunk)
+        rows = list(logprobs.of_answer(chunk))
         if chunk.finish_details and isinstance(chunk.finish_details.matched, int):
             rows = rows[:-1]  # the end token, which is not in the text
-        return logprobs.chat_layout(rows, model)
+        return await logprobs.chat_layout(rows, model)
 
-    def _beside(self, scores: list[Any], finish_reason: str | None) -> Json:
+    def _beside(self, scores: list[Raw], finish_reason: str | None) -> Json:
         laid_out = {"content": scores, "refusal": None} if self._body.logprobs else None
         return {"logprobs": laid_out, "finish_reason": finish_reason}
 

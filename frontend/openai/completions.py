@@ -5,6 +5,7 @@ import time
 from array import array
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
+from itertools import chain
 from typing import Any
 
 from tokenloom import (
@@ -73,7 +74,7 @@ class CompletionRequest(ApiRequest):
         async with aclosing(self._parts(stream=False)) as answers:
             async for number, answer in answers:
                 self._note(number, answer)
-        return [self._new_choice(number).add(part) for number, part in sorted(self._latest.items())]
+        return [await self._new_choice(n).add(part) for n, part in sorted(self._latest.items())]
 
     async def _scored_choices(self) -> list[Json]:
         """Joins the deltas of a stream, so that their logprobs are encoded a few at a time."""
@@ -83,7 +84,7 @@ class CompletionRequest(ApiRequest):
                 self._note(number, chunk)
                 logprobs.strip(chunk)
                 scores = delta["logprobs"]
-                scores["top_logprobs"] = self._keep(scores["top_logprobs"])
+                self._keep(scores["top_logprobs"])
                 if (choice := choices.setdefault(number, delta)) is not delta:
                     for name in delta.keys() & {"text", "token_ids"}:
                         choice[name] += delta[name]
@@ -99,7 +100,7 @@ class CompletionRequest(ApiRequest):
             async for number, chunk in chunks:
                 if number not in choices:
                     choices[number] = self._new_choice(number)
-                yield number, chunk, choices[number].add(chunk)
+                yield number, chunk, await choices[number].add(chunk)
 
     async def _parts(self, stream: bool) -> _Parts:
         """Yields the parts of all the answers. It starts again if a rollout changes the ids."""
@@ -209,24 +210,25 @@ class _TextChoice:
             if isinstance(given, str) and has_added_bos(given, prompt):
                 self._echo_parts[0] = b""
 
-    def add(self, part: Part) -> Json:
+    async def add(self, part: Part) -> Json:
         """Returns the choice for a whole answer, or for its next chunk."""
         text, self._echo = self._echo + part.text, ""
-        scores = self._scores(part, self._scored_by) if self._scored_by else None
+        scores = await self._scores(part, self._scored_by) if self._scored_by else None
         ids = {"token_ids": part.token_ids} if self._wants_ids else {}
         return {"text": text, "logprobs": scores, "finish_reason": part.finish_reason, **ids}
 
-    def _scores(self, part: Part, model: ModelInfo) -> Json:
+    async def _scores(self, part: Part, model: ModelInfo) -> Json:
         """Lays out logprobs. An end token has one too, since evaluation harnesses count them."""
-        prompt = logprobs.of_prompt(part)
+        scored = len(part.input_token_logprobs[1]) if part.input_token_logprobs else 0
         hidden = frozenset() if self._shows_controls else model.control_ids
-        pieces = self._echo_parts[: len(prompt)]
+        pieces = self._echo_parts[:scored]
         pieces += [b"" if token in hidden else model.pieces[token] for token in part.token_ids]
         offsets = []
         for piece in pieces:
             offsets.append(self._offset)
             self._offset += sum(byte & 0xC0 != 0x80 for byte in piece)  # characters begun
-        return logprobs.text_layout(prompt + logprobs.of_answer(part), offsets, model)
+        rows = chain(logprobs.of_prompt(part), logprobs.of_answer(part))
+        return await logprobs.text_layout(rows, offsets, model)
 
 
 def _separate_prompts(given: Any) -> list[str | Sequence[int]]:

@@ -1,14 +1,19 @@
 """Logprobs in the two layouts that OpenAI has."""
 
-from collections.abc import Iterator, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
+
+import msgspec
+from msgspec import Raw
 
 from tokenloom import ModelInfo
 from tokenloom.frontend.openai.api_request import Part
 from tokenloom.frontend.openai.bodies import Json
 
 _LOWEST = -9999.0  # JSON has no infinity
+_ROWS_PER_TURN = 16
 
 
 class Scored(NamedTuple):
@@ -19,15 +24,15 @@ class Scored(NamedTuple):
     top: list[tuple[int, float]]
 
 
-def of_answer(part: Part) -> list[Scored]:
-    """Returns the scores of a part's generated tokens."""
-    return list(_scored(part.token_ids, part.output_token_logprobs or [], part.output_top_logprobs))
+def of_answer(part: Part) -> Iterator[Scored]:
+    """Yields the scores of a part's generated tokens."""
+    return _scored(part.token_ids, part.output_token_logprobs or [], part.output_top_logprobs)
 
 
-def of_prompt(part: Part) -> list[Scored]:
-    """Returns the scores of the prompt's tokens, if this part has them."""
+def of_prompt(part: Part) -> Iterator[Scored]:
+    """Yields the scores of the prompt's tokens, if this part has them."""
     values, ids = part.input_token_logprobs or ([], [])
-    return list(_scored(ids, values, part.input_top_logprobs))
+    return _scored(ids, values, part.input_top_logprobs)
 
 
 def strip(part: Part) -> None:
@@ -36,36 +41,48 @@ def strip(part: Part) -> None:
     part.input_token_logprobs = part.input_top_logprobs = None
 
 
-def chat_layout(rows: list[Scored], model: ModelInfo) -> list[Json]:
-    """Lays scores out as the `content` of a chat completion's `logprobs`."""
+async def chat_layout(rows: Iterable[Scored], model: ModelInfo) -> list[Raw]:
+    """Lays scores out as the `content` of a chat completion's `logprobs`, each row encoded."""
 
     def entry(token: int, logprob: float | None) -> Json:
         piece = model.pieces[token]
         return {"token": _spelling(piece), "logprob": logprob, "bytes": list(piece)}
 
     return [
-        {**entry(row.token, row.logprob), "top_logprobs": [entry(*each) for each in row.top]}
-        for row in rows
+        _encoded({**entry(row.token, row.logprob), "top_logprobs": [entry(*e) for e in row.top]})
+        async for row in _with_pauses(rows)
     ]
 
 
-def text_layout(rows: list[Scored], offsets: list[int], model: ModelInfo) -> Json:
-    """Lays scores out as a text completion's `logprobs`."""
-
-    def top(row: Scored) -> dict[str, float] | None:
-        if row.logprob is None:
-            return None
-        entries: dict[str, float] = {}
+async def text_layout(rows: Iterable[Scored], offsets: list[int], model: ModelInfo) -> Json:
+    """Lays scores out as a text completion's `logprobs`, with each row's likeliest encoded."""
+    tokens, values, tops = [], [], []
+    async for row in _with_pauses(rows):
+        top: dict[str, float | None] = {}
         for token, logprob in (*row.top, (row.token, row.logprob)):
-            entries.setdefault(_spelling(model.pieces[token]), logprob)
-        return entries
-
+            top.setdefault(_spelling(model.pieces[token]), logprob)
+        tokens.append(_spelling(model.pieces[row.token]))
+        values.append(row.logprob)
+        tops.append(_encoded(None if row.logprob is None else top))
     return {
-        "tokens": [_spelling(model.pieces[row.token]) for row in rows],
-        "token_logprobs": [row.logprob for row in rows],
-        "top_logprobs": list(map(top, rows)),
+        "tokens": tokens,
+        "token_logprobs": values,
+        "top_logprobs": tops,
         "text_offset": offsets,
     }
+
+
+def _encoded(value: object) -> Raw:
+    """Encodes a row now, because its objects take ten times the memory."""
+    return Raw(msgspec.json.encode(value))
+
+
+async def _with_pauses(rows: Iterable[Scored]) -> AsyncIterator[Scored]:
+    """Yields the rows, and lets other requests have their turn between every few."""
+    for number, row in enumerate(rows, 1):
+        yield row
+        if not number % _ROWS_PER_TURN:
+            await asyncio.sleep(0)
 
 
 def _scored(

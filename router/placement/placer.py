@@ -65,7 +65,7 @@ class Placer:
         self.loads: dict[Worker, Load] = {}
         self.index = CacheIndex()
         self.slots = 0
-        self._running = 0
+        self._running, self._held = 0, Tally()  # slots in use, in all and by tenant
         self._policy = policy
         self._kinds, self._free_kinds = Counter[Kind](), Counter[Kind]()
         self._best_standing = Standing.STALLED
@@ -172,6 +172,7 @@ class Placer:
         request, load, uncached = placement
         self.dequeue(request)
         self._running += 1
+        self._held.add(request.call.tenant, 1)
         self._placed += 1
         if not request.attempt:  # a move is no wish of the tenant's
             self._usage.charge(request.call.tenant, uncached)
@@ -208,6 +209,7 @@ class Placer:
         load = self.loads[worker]
         load.unprefilled -= load.requests.pop(request)
         self._running -= 1
+        self._held.add(request.call.tenant, -1)
         self.index.remove_request(request)
         self.end_trial(request, worker)
 
@@ -264,12 +266,12 @@ class Placer:
 
     def _displacing(self) -> Placement | None:
         """Picks a light tenant's request for a full worker, which will pause a heavy tenant's."""
-        if not self._usage or self.queue.tenants <= {heaviest := self._usage.heaviest()}:
+        if not self._held or self.queue.tenants <= {self._held.heaviest()}:
             return None
         for request in itertools.islice(self.queue.in_turn(self._kinds), _SAMPLE):
             tenant, kinds = request.call.tenant, self.queue.eligible[request].kinds
             can_wait = request.suspicion or not kinds.isdisjoint(self._free_kinds)
-            if can_wait or not self._usage.is_lighter(tenant, heaviest):
+            if can_wait or not self._usage.may_take_slot(tenant, self._held):
                 continue
             sampled = self._random.sample(list(self.loads.values()), min(_SAMPLE, len(self.loads)))
             for load in sorted(self._able(request, sampled), key=_by_load):
@@ -281,7 +283,7 @@ class Placer:
         if TENANT not in load.kind.capabilities.features or not self._is_open(load):
             return False
         held = Tally((each.call.tenant, 1) for each in load.requests)
-        heavy = self._usage.may_displace(tenant, held, 1)
+        heavy = self._usage.may_take_slot(tenant, held)
         most = _MOST_WITHIN_GROUP if heavy and heavy.group == tenant.group else _MOST_ACROSS_GROUPS
         return heavy is not None and len(load.requests) <= most * load.slots
 

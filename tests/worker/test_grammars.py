@@ -10,6 +10,7 @@ from tests.support.processes import wait_until
 from tokenloom.protocol import limits
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.runtime.tenants import Tenant
+from tokenloom.worker.grammar import masks
 from tokenloom.worker.grammar.compiler import GrammarCompiler
 from tokenloom.worker.grammar.translation import translate
 
@@ -40,3 +41,16 @@ def test_only_a_grammars_own_time_counts_against_it(monkeypatch):
     assert wait_until(queued.take_matcher)
     with pytest.raises(InvalidRequest, match=r"over 0\.05 seconds"):
         slow.take_matcher()
+
+
+def test_masks_that_are_computed_beside_the_loop_change_no_answer(monkeypatch):
+    def answers():
+        rig = Rig()
+        for number, tenant in enumerate("aab"):
+            options = {"custom_params": {"tenant": [tenant, ""]}, "max_new_tokens": 20, "seed": 1}
+            rig.add(str(number), [number], regex="([a-f][0-9])+", **options)
+        return [rig.run().tokens(rid) for rid in "012"], "_lane" in vars(rig.engine._masks)
+
+    inline, was_offloaded = answers()
+    monkeypatch.setattr(masks, "_STEP_SECONDS", -1)
+    assert answers() == (inline, True) and not was_offloaded

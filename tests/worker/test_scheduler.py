@@ -8,7 +8,8 @@ from tokenloom.runtime.tenants import Tenant
 from tokenloom.worker.cache.base import KvCache
 from tokenloom.worker.scheduling.cost_model import CostModel
 from tokenloom.worker.scheduling.pace import Pace
-from tokenloom.worker.scheduling.scheduler import Chunking, Scheduler
+from tokenloom.worker.scheduling.rows import Chunking
+from tokenloom.worker.scheduling.scheduler import Scheduler
 from tokenloom.worker.sequence import Sequence
 
 
@@ -78,6 +79,25 @@ def test_a_light_tenant_takes_the_place_of_a_heavy_ones_newest(heavy):
     assert sizes(step(scheduler))[light] == 60 and scheduler.waiting[0] is newest
     scheduler.remove(light)
     assert newest in sizes(step(scheduler)) and scheduler.preemptions == 1
+
+
+def test_a_tenant_that_has_had_more_still_gets_a_slot_from_one_that_holds_them_all():
+    scheduler = scheduler_for(slots=4, kv_tokens=1000, batch_tokens=512)
+    (earlier,) = add(scheduler, 400, tenant="modest")
+    step(scheduler)
+    scheduler.remove(earlier)
+    add(scheduler, *[2] * 8, tenant="crowd")
+    step(scheduler)
+    (modest,) = add(scheduler, 5, tenant="modest")
+    assert modest in sizes(step(scheduler))
+
+
+def test_many_streams_of_a_heavy_tenant_sit_out_a_light_ones_prompt_but_not_for_long():
+    scheduler, chunking = scheduler_for(16, 9000, 512), Chunking(rows=100)
+    streams = add(scheduler, *[50] * 10, tenant="heavy")
+    step(scheduler, chunking)
+    add(scheduler, 1000, tenant="light")
+    assert [streams[0] in sizes(step(scheduler, chunking)) for _ in range(4)] == [0, 0, 0, 1]
 
 
 def test_a_light_tenants_prompt_has_the_step_to_itself_and_later_steps_stay_short():

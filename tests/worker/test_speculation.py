@@ -4,7 +4,7 @@ from tests.support.fake_engine import Rig
 from tokenloom.protocol.engine.outputs import FinishDetails
 from tokenloom.protocol.engine.reports import Speed
 from tokenloom.worker.scheduling.cost_model import CostModel
-from tokenloom.worker.scheduling.scheduler import Span
+from tokenloom.worker.scheduling.rows import Span
 from tokenloom.worker.sequence import Sequence
 from tokenloom.worker.speculation.ngram import NgramProposer
 from tokenloom.worker.speculation.planner import Planner

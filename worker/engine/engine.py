@@ -13,6 +13,7 @@ from tokenloom.protocol.request_ids import log_request
 from tokenloom.worker.cache.events import CacheEvents, Subscription
 from tokenloom.worker.engine.request_factory import RequestFactory
 from tokenloom.worker.engine.step import Stepper
+from tokenloom.worker.grammar.masks import BackgroundMasks
 from tokenloom.worker.scheduling.request import Request
 
 
@@ -42,17 +43,20 @@ class Engine:
         self._gateways: list[Gateway] = []
         self._owners: dict[Request, Gateway] = {}
         self._unstarted: dict[Request, None] = {}  # held by a pause, or by their grammar
+        self._masks = BackgroundMasks()
+        self._held: dict[Request, None] = {}  # while their masks are computed
+        self._are_all_held = False
         self._stepped: dict[Request, None] = {}  # since the last frame, which is when it matters
 
     @property
     def has_work(self) -> bool:
         """Whether a step would do anything."""
-        return self.decodes and self._scheduler.has_work
+        return self.decodes and self._scheduler.has_work and not self._are_all_held
 
     @property
     def awaits_grammar(self) -> bool:
-        """Whether a request will start as soon as its grammar has compiled."""
-        return self.starts_requests and bool(self._unstarted)
+        """Whether a request will go on as soon as another thread is done with its grammar."""
+        return self._are_all_held or (self.starts_requests and bool(self._unstarted))
 
     @property
     def is_drained(self) -> bool:
@@ -113,7 +117,13 @@ class Engine:
         if self._unstarted and self.starts_requests:
             self._start_requests()
         if self.decodes:
+            for request in [r for r in self._held if not (r.grammar and r.grammar.is_busy)]:
+                request.is_held = False
+                del self._held[request]
             stepped = self.stepper.step()
+            self._are_all_held = bool(self._held) and not stepped
+            if self._scheduler.is_shared:
+                self._hold_dear_grammars(stepped)
             self._stepped.update(dict.fromkeys(stepped))
             for request in [request for request in stepped if request.finish]:
                 self._note_progress(request)
@@ -197,10 +207,23 @@ class Engine:
             if not request.finish:
                 self._stop_holding(request)
                 self._scheduler.add(request)
+                if self._held:
+                    self._hold_dear_grammars([request])
             self._note_progress(request)
+
+    def _hold_dear_grammars(self, requests: list[Request]) -> None:
+        going_on = {each.grammar: each for each in requests if each.grammar and not each.finish}
+        dear = {each.tenant for each in self._held if each.has_dear_grammar}
+        self._masks.offload({grammar: each.tenant for grammar, each in going_on.items()}, dear)
+        for grammar, request in going_on.items():
+            if grammar.is_busy:
+                request.is_held, self._held[request] = True, None
 
     def _stop_holding(self, request: Request) -> None:
         self._unstarted.pop(request, None)
+        if request.grammar and request in self._held:
+            del self._held[request]
+            self._masks.cancel(request.grammar)
         if request.compilation:
             self._factory.grammars.release(request.compilation)
             request.compilation = None

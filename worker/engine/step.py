@@ -12,7 +12,8 @@ from tokenloom.worker.sampling.sampler import Sampler
 from tokenloom.worker.scheduling.cost_model import CostModel
 from tokenloom.worker.scheduling.pace import Pace
 from tokenloom.worker.scheduling.request import Request
-from tokenloom.worker.scheduling.scheduler import Scheduler, Span
+from tokenloom.worker.scheduling.rows import Span
+from tokenloom.worker.scheduling.scheduler import Scheduler
 from tokenloom.worker.speculation.proposer import Drafts
 from tokenloom.worker.speculation.speculator import Speculator
 

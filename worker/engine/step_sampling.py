@@ -7,7 +7,7 @@ from tokenloom.protocol.errors import TokenloomError
 from tokenloom.worker.backend import Batch, DeviceSampler
 from tokenloom.worker.sampling.sampler import Logits, PlannedDraw, Sampler
 from tokenloom.worker.scheduling.request import Request
-from tokenloom.worker.scheduling.scheduler import Span
+from tokenloom.worker.scheduling.rows import Span
 from tokenloom.worker.speculation.proposer import Drafts
 
 

@@ -21,6 +21,9 @@ class GrammarConstraint:
     def __init__(
         self, matcher: llguidance.LLMatcher, stop_ids: Collection[int], end_ids: Collection[int]
     ) -> None:
+        self.mask_seconds = 0.0  # that the latest mask took
+        self.is_busy = False  # another thread has it
+        self._failure: InvalidRequest | None = None
         self._matcher = matcher
         self._stop_ids = stop_ids
         self._stops = np.fromiter(stop_ids, np.intp)
@@ -40,10 +43,17 @@ class GrammarConstraint:
         """Returns a mask of the tokens that may not come next, which is cached until `record`."""
         if self._banned is not None:
             return self._banned
+        if self._failure:
+            raise self._failure
         started = time.thread_time()
         matcher = self._matcher
         banned: NDArray[np.bool_] = np.frombuffer(matcher.compute_logit_bias(), np.uint8) == 0
-        self._check(started)
+        self.mask_seconds = time.thread_time() - started
+        try:
+            self._check(started)
+        except InvalidRequest as error:
+            self._failure = error
+            raise
         banned[self._stops] = not matcher.is_accepting()  # so that whatever stops is valid
         banned[self._ignored_ends] = True
         if banned.all():
@@ -69,6 +79,5 @@ class GrammarConstraint:
         if self._matcher.is_error():
             reason = self._matcher.get_error().strip().partition("\n")[0][:200]
             raise InvalidRequest(f"the grammar cannot go on: {reason}")
-        # Every other request has been waiting, so this must not happen at each token.
         if time.thread_time() - started > limits.GRAMMAR_STEP_SECONDS:
             raise InvalidRequest("the grammar takes too long for one token; simplify it")

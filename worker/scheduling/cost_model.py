@@ -5,7 +5,7 @@ from copy import copy
 from typing import Any
 
 from tokenloom.protocol.engine.reports import Speed
-from tokenloom.worker.scheduling.scheduler import Chunking, Span
+from tokenloom.worker.scheduling.rows import Chunking, Span
 
 _STOCK_TILE_ROWS = 64  # of llama.cpp's attention, which is far slower with fewer
 _LEAST_CHUNK_ROWS = 24  # below this, a prompt mostly waits for the weights to be read
@@ -80,9 +80,10 @@ class CostModel:
         step, row = self.speed.step, self.speed.prefill_row
         rows, tile = int((self._pause_seconds - step) / row), _STOCK_TILE_ROWS
         if self._own_attention:
-            return Chunking(max(rows, _LEAST_CHUNK_ROWS))
+            return Chunking(max(rows, _LEAST_CHUNK_ROWS), cells_per_row=self._cells_per_row)
         # Taking turns costs a pass over the weights. Mixing has a tile read the streams' cells.
-        return Chunking(max(1, rows // tile) * tile, tile, step / row * self._cells_per_row / tile)
+        mixed_cells = step / row * self._cells_per_row / tile
+        return Chunking(max(1, rows // tile) * tile, tile, mixed_cells, self._cells_per_row)
 
     def _at_most(self, speed: Speed, rows: int, context: int) -> float:
         row = max(speed.row, speed.prefill_row) * (1 + context / self._cells_per_row)

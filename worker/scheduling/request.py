@@ -28,6 +28,7 @@ from tokenloom.worker.sequence import Sequence
 
 # Nobody is watching an unstreamed answer, but a gateway still has stop strings to look for.
 _UNSTREAMED_INTERVAL = 16
+_DEAR_MASK_SECONDS = 0.01
 
 
 class Request(Sequence):
@@ -61,7 +62,7 @@ class Request(Sequence):
         self._logprobs = self._plan_logprobs()
         self.thinking: ThinkingBudget | None = None
         self.compilation: Compilation | None = None
-        self._grammar: GrammarConstraint | None = None
+        self.grammar: GrammarConstraint | None = None
         self._forced: deque[int] = deque()
         self._drawn: dict[int, int | None] = {}  # by position, from the step's one batch of draws
         self.verify_rounds = 0
@@ -106,7 +107,7 @@ class Request(Sequence):
             matcher = self.compilation.take_matcher()
             if matcher is None:
                 return False
-            self._grammar = GrammarConstraint(matcher, self._stop_ids, self._end_ids)
+            self.grammar = GrammarConstraint(matcher, self._stop_ids, self._end_ids)
         self._replay()
         if self.wanted_from is None and not self.finish:
             self._check_finished()
@@ -116,7 +117,12 @@ class Request(Sequence):
     @property
     def is_constrained(self) -> bool:
         """Whether a row of logits must pass through `constrain` before a token is drawn."""
-        return bool(self._stages or self._grammar)
+        return bool(self._stages or self.grammar)
+
+    @property
+    def has_dear_grammar(self) -> bool:
+        """Whether its latest mask took longer than a row of the model should."""
+        return self.grammar is not None and self.grammar.mask_seconds > _DEAR_MASK_SECONDS
 
     @property
     def is_plain(self) -> bool:
@@ -131,8 +137,8 @@ class Request(Sequence):
         """
         if self.wanted_from is not None or self._forced or not rows:
             return []
-        if self._grammar:
-            self._grammar.banned()
+        if self.grammar:
+            self.grammar.banned()
         if self.is_constrained:  # that changes with each token, and logprobs need the raw row
             rows = 0 if self._logprobs else 1
         position = self.generated
@@ -204,7 +210,7 @@ class Request(Sequence):
             self._logprobs.fill_last_row(frame, prompt_is_scored=self.wanted_from is None)
 
     def _replay(self) -> None:
-        source = self._grammar or self.thinking
+        source = self.grammar or self.thinking
         for token in self._begun:
             if self.finish:
                 raise InvalidRequest("the answer after prompt_length has ended already")
@@ -246,15 +252,15 @@ class Request(Sequence):
         """Applies the grammar and the stages, in place unless the raw row is still needed."""
         if self._logprobs and self.is_constrained:
             logits = logits.copy()
-        if self._grammar:  # first, so that a stage chooses among the tokens that are allowed
-            self._grammar.mask(logits)
+        if self.grammar:  # first, so that a stage chooses among the tokens that are allowed
+            self.grammar.mask(logits)
         for stage in self._stages:
             stage.apply(logits)
         return logits
 
     def _take_forced(self) -> None:
         """Appends forced tokens as one chunk, unless each needs a step for its logprob."""
-        source = self._grammar or self.thinking
+        source = self.grammar or self.thinking
         if source is None or self.finish:
             return
         if not self._forced:
@@ -267,13 +273,13 @@ class Request(Sequence):
         if token in self._stop_ids:
             self.finish = FinishDetails("stop", matched=token)
             return
-        for follower in (*self._stages, self._grammar, self.thinking):
+        for follower in (*self._stages, self.grammar, self.thinking):
             if follower:
                 follower.record(token)
         self._check_finished()
 
     def _check_finished(self) -> None:
-        if self._grammar and self._grammar.is_complete:
+        if self.grammar and self.grammar.is_complete:
             self.finish = FinishDetails("stop")
         elif self.generated >= self._max_new_tokens:
             self.finish = FinishDetails("length", length=self.generated)

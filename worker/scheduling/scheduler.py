@@ -5,41 +5,20 @@ one while it generates, many when it is new or was preempted. Each step spends a
 them. A running sequence holds a slot, and a claim on one KV cell for each of its tokens.
 
 The tenant that has had the fewest tokens lately goes first, and may take slots and cells from one
-that has had many more.
+that has had more.
 """
 
 import math
 from collections import deque
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic
 
 from tokenloom.runtime.tenants import Tally, Tenant, Usage
 from tokenloom.worker.cache.base import KvCache
-from tokenloom.worker.sequence import Sequence
-
-S = TypeVar("S", bound=Sequence)
+from tokenloom.worker.scheduling.rows import Chunking, RowPlanner, S, Span, count_rows
 
 _MEMORY_STEPS = 8  # full ones, after which a tenant's tokens count for half
+_COMPANY_STEPS = 64  # full ones, for which a tenant that has gone is expected back
 _MOST_PASSED = 32  # sequences that cannot start, in one step's search for one that can
-_LEAST_SHARED_ROWS = 64
-
-
-class Span(NamedTuple, Generic[S]):
-    """`sequence.tokens[start:end]`, to be computed now, with logits for the last `outputs`."""
-
-    sequence: S
-    start: int
-    end: int
-    outputs: int
-
-
-class Chunking(NamedTuple):
-    """How prompts are fed in while other sequences are generating."""
-
-    rows: int  # in a step
-    # The rest is for llama.cpp's attention, which takes rows in tiles and reads every cell of a
-    # tile's sequences. Ours has neither cost.
-    tile_rows: int = 1
-    mixed_cells: float = math.inf  # if the generating ones hold more, the two kinds take turns
 
 
 class Scheduler(Generic[S]):
@@ -65,13 +44,21 @@ class Scheduler(Generic[S]):
         self._finished: list[S] = []  # they still hold their slots
         self._usage = Usage(_MEMORY_STEPS * batch_tokens)
         self._present = Tally()  # sequences, running or waiting
+        self._latest: Tenant | None = None
+        self._shared_for = 0  # more rows
+        self._cells_per_row = math.inf
         self._admitting = True
-        self._prompts_went_last = False
+        self._planner = RowPlanner[S](self._usage, self._present, batch_tokens, scored_rows)
 
     @property
     def has_work(self) -> bool:
         """Whether any sequence is running, is waiting, or has a slot to give back."""
         return bool(self.running or self.waiting or self._finished)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether more than one tenant is here, or has been lately."""
+        return len(self._present) > 1 or self._shared_for > 0
 
     @property
     def kv_used(self) -> int:
@@ -82,6 +69,9 @@ class Scheduler(Generic[S]):
         """Queues a sequence, which the caller must end before it outgrows the whole cache."""
         self.waiting.append(sequence)
         self._present.add(sequence.tenant, 1)
+        if self._latest not in (None, sequence.tenant):
+            self._shared_for = _COMPANY_STEPS * self._batch_tokens
+        self._latest = sequence.tenant
 
     def remove(self, sequence: S, intact: bool = True) -> None:
         """Drops a sequence, running or waiting. `intact` is False after a step that failed."""
@@ -112,28 +102,30 @@ class Scheduler(Generic[S]):
         """Preempts and admits as the cache allows, and returns the next step's spans."""
         if self.waiting or not self.running:
             self.release_finished()
-        while self._claimed() > self.kv_tokens:
+        while (claimed := self._claimed()) > self.kv_tokens:
             if self._finished:
                 self.release_finished()
             else:
                 self._preempt_for_cells()
         if self.waiting and (self._admitting or not self.running):
             self._admit()
-        spans = self._spend_budget(chunking)
-        self.cache.reserve(_rows(spans))
+            claimed = self._claimed()
+        spans = self._planner.plan(self.running, claimed, chunking, self.is_shared)
+        self._cells_per_row = chunking.cells_per_row if chunking else math.inf
+        self.cache.reserve(count_rows(spans))
         return spans
 
     def spare_rows(self, spans: list[Span[S]]) -> int:
         """Returns how many more rows, each with logits, the step could take."""
         return min(
-            self._batch_tokens - _rows(spans),
+            self._batch_tokens - count_rows(spans),
             self._scored_rows + len(spans) - sum([span.outputs or 1 for span in spans]),
             self.kv_tokens - self._claimed(),
         )
 
     def reserve_extra(self, spans: list[Span[S]], rows: int) -> None:
         """Has the cache make room for the spans and for `rows` drafted tokens."""
-        self.cache.reserve(_rows(spans) + rows)
+        self.cache.reserve(count_rows(spans) + rows)
 
     def record(self, spans: list[Span[S]]) -> None:
         """Marks the spans as computed, and saves the state at any checkpoint that they reach."""
@@ -167,13 +159,20 @@ class Scheduler(Generic[S]):
         return self.cache.claimed(self.running + self._finished)
 
     def _charge(self, spans: list[Span[S]]) -> None:
-        """Counts a step's rows against their tenants, except those that a preemption wasted."""
-        rows: dict[Tenant, int] = {}
+        """Counts a step's rows against their tenants, except those that a preemption wasted.
+
+        A row counts for more with a long context. What nobody else wanted is soon forgotten.
+        """
+        rows: dict[Tenant, float] = {}
         for sequence, start, end, _ in spans:
             if end > sequence.charged:
-                rows[sequence.tenant] = rows.get(sequence.tenant, 0) + end - start
-        for tenant, count in rows.items():
-            self._usage.charge(tenant, count)
+                cost = (end - start) * (1 + end / self._cells_per_row)
+                rows[sequence.tenant] = rows.get(sequence.tenant, 0) + cost
+        self._usage.memory = self._batch_tokens * (_MEMORY_STEPS if len(self._present) > 1 else 1)
+        for tenant, cost in rows.items():
+            self._usage.charge(tenant, cost)
+        if self._shared_for > 0:
+            self._shared_for -= count_rows(spans)
 
     def _admit(self) -> None:
         self.out_of_kv, self._admitting = False, True
@@ -186,10 +185,16 @@ class Scheduler(Generic[S]):
         prefilling = [sequence for sequence in self.running if sequence.pending > 1]
         following = 0  # each keeps its place, and a slot
         passed: list[S] = []  # for want of cells
+        slotless: set[Tenant] = set()
         for sequence in queue:
+            if sequence.tenant in slotless or not all(
+                self._may_overtake(sequence, e) for e in passed
+            ):
+                continue
             if following >= len(self._free_slots) and not self._take_slot_for(sequence):
-                return
-            if not all(self._may_overtake(sequence, each) for each in passed):
+                slotless.add(sequence.tenant)
+                if len(slotless) >= min(len(self._present), _MOST_PASSED):
+                    return
                 continue
             if self.cache.should_wait(sequence, prefilling):
                 following += 1
@@ -219,7 +224,7 @@ class Scheduler(Generic[S]):
 
     def _take_slot_for(self, sequence: S) -> bool:
         held = Tally((each.tenant, 1) for each in self.running)
-        heavy = self._usage.may_displace(sequence.tenant, held, 1)
+        heavy = self._usage.may_take_slot(sequence.tenant, held)
         return heavy is not None and self._preempt_newest(heavy)
 
     def _find_cells_for(self, sequence: S) -> bool:
@@ -249,86 +254,8 @@ class Scheduler(Generic[S]):
             self.preempt(newest)
         return newest is not None
 
-    def _spend_budget(self, chunking: Chunking | None) -> list[Span[S]]:
-        spans = []
-        prefilling = []
-        for sequence in self.running:
-            if len(sequence.tokens) == sequence.computed + 1:
-                spans.append(Span(sequence, sequence.computed, sequence.computed + 1, 1))
-            else:
-                prefilling.append(sequence)
-        if not prefilling:
-            return spans
-        rows, tile_rows = self._batch_tokens, chunking.tile_rows if chunking else 1
-        if spans and chunking:
-            if self._mixing_is_dear(len(spans), prefilling, chunking):
-                self._prompts_went_last ^= True
-                if not self._prompts_went_last:
-                    return spans
-                spans = []
-            room_for_prompts = (len(spans) * 3 // 2 // tile_rows + 1) * tile_rows
-            rows = min(rows, max(chunking.rows, room_for_prompts))
-        elif chunking and len(self._usage) > 1:  # another tenant may come, and wait for this step
-            rows = min(rows, max(chunking.rows, _LEAST_SHARED_ROWS))
-        budget, tile = rows - len(spans), tile_rows - len(spans)
-        if len(prefilling) == 1 and prefilling[0].pending > budget >= tile > tile_rows // 2:
-            # Less than a tile takes a slower kernel. Have that now, while the context is short.
-            budget -= (budget - prefilling[0].pending) % tile
-        return spans + self._chunks(prefilling, budget)
-
-    def _mixing_is_dear(self, generating: int, prefilling: list[S], chunking: Chunking) -> bool:
-        if generating + sum([sequence.pending for sequence in prefilling]) < chunking.tile_rows:
-            return False
-        prompts = sum([len(sequence.tokens) for sequence in prefilling])
-        return self._claimed() - prompts > chunking.mixed_cells
-
-    def _chunks(self, prefilling: list[S], budget: int) -> list[Span[S]]:
-        spans = []
-        spare_rows = self._scored_rows
-        for sequence, share in self._share_among_tenants(prefilling, budget):
-            start = sequence.computed
-            first_output = max(start, sequence.first_output)
-            end = min(start + share, first_output + 1 + spare_rows, *sequence.checkpoints[:1])
-            outputs = max(0, end - first_output)
-            spare_rows -= max(0, outputs - 1)
-            if end > start:
-                spans.append(Span(sequence, start, end, outputs))
-        return spans
-
-    def _share_among_tenants(self, prefilling: list[S], budget: int) -> list[tuple[S, int]]:
-        """Gives the rows to the lightest tenants' prompts. A much heavier one's wait for those."""
-        by_tenant: dict[Tenant, list[S]] = {}
-        for sequence in prefilling:
-            by_tenant.setdefault(sequence.tenant, []).append(sequence)
-        tenants, shares = sorted(by_tenant, key=self._usage.rank), []
-        for tenant in tenants:
-            is_heavy = self._usage.compare(tenant, tenants[0])[0] > self._batch_tokens
-            if is_heavy and self._usage.is_lighter(tenants[0], tenant):
-                break
-            own = _share_budget(by_tenant[tenant], budget)
-            budget -= sum([share for _, share in own])
-            shares += own
-        return shares
-
     def _release(self, sequence: S, intact: bool) -> None:
         self.cache.release(sequence, intact)
         self._free_slots.append(sequence.slot)
         sequence.computed = 0
         sequence.checkpoints.clear()
-
-
-def _rows(spans: list[Span[S]]) -> int:
-    return sum([span.end - span.start for span in spans])
-
-
-def _share_budget(prefilling: list[S], budget: int) -> list[tuple[S, int]]:
-    """Gives half to the oldest prompt, so it cannot starve, and the rest to the shortest first."""
-    oldest = prefilling[0]
-    shares = dict.fromkeys(prefilling, 0)
-    shares[oldest] = min(oldest.pending, (budget + 1) // 2)
-    budget -= shares[oldest]
-    for sequence in sorted(prefilling, key=lambda s: s.pending - shares[s]):
-        extra = min(sequence.pending - shares[sequence], budget)
-        shares[sequence] += extra
-        budget -= extra
-    return list(shares.items())

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tokenloom.worker.scheduling.request import Request
-from tokenloom.worker.scheduling.scheduler import Span
+from tokenloom.worker.scheduling.rows import Span
 
 Drafts = dict[Request, list[int]]
 

@@ -14,7 +14,7 @@ from tokenloom.worker.errors import DecodeError, Eagle3SessionError, MtpSessionE
 from tokenloom.worker.llama.context import Context
 from tokenloom.worker.llama.hidden import HiddenStates
 from tokenloom.worker.scheduling.request import Request
-from tokenloom.worker.scheduling.scheduler import Span
+from tokenloom.worker.scheduling.rows import Span
 from tokenloom.worker.speculation.drafting import ContextProposer
 from tokenloom.worker.speculation.proposer import Drafts, Offer
 

@@ -6,7 +6,8 @@ from tokenloom.protocol.engine.reports import Speed
 from tokenloom.protocol.errors import TokenloomError
 from tokenloom.worker.scheduling.cost_model import CostModel
 from tokenloom.worker.scheduling.request import Request
-from tokenloom.worker.scheduling.scheduler import Scheduler, Span
+from tokenloom.worker.scheduling.rows import Span
+from tokenloom.worker.scheduling.scheduler import Scheduler
 from tokenloom.worker.speculation.planner import Planner
 from tokenloom.worker.speculation.proposer import Drafts, Offer, Proposer
 
@@ -72,7 +73,8 @@ class Speculator:
         for request, start, _, _ in spans:
             most = min(self._fixed_length or proposer.most_tokens, request.tokens_left - 1)
             is_generating = request.generated and start == len(request.tokens) - 1
-            if is_generating and most > 0 and (offer := proposer.offer(request, most)):
+            is_worth_it = is_generating and most > 0 and not request.has_dear_grammar
+            if is_worth_it and (offer := proposer.offer(request, most)):
                 self._offers[request] = offer
 
     def _choose(

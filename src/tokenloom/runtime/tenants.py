@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-_HEAVIER = 2  # times as much, so that two busy tenants do not keep displacing each other
+CROWD = 4  # times another tenant's amount, which no history can justify
 OPEN_TO_ALL = 0.75  # the rest of a quota is for tenants that have less than an equal share
 
 
@@ -93,18 +93,24 @@ class Usage(Tally):
         self.add(tenant, amount)
 
     def is_lighter(self, one: Tenant, other: Tenant) -> bool:
-        """Says whether `one` has had much less than `other`."""
+        """Says whether `one` has had less than `other`."""
         own, theirs = self.compare(one, other)
-        return own * _HEAVIER < theirs
+        return own < theirs
 
     def may_displace(self, tenant: Tenant, held: Tally, needed: float) -> Tenant | None:
         """Returns the tenant that must give up some of what is `held`, so that `tenant` can run.
 
-        That is the one that holds most, if it has had much more and would still not hold less.
+        That is the one that holds most, if it has had more and would still not hold less.
         """
         heaviest = held.heaviest() if held else tenant
         own, theirs = held.compare(tenant, heaviest)
         return heaviest if own + needed < theirs and self.is_lighter(tenant, heaviest) else None
+
+    def may_take_slot(self, tenant: Tenant, slots: Tally) -> Tenant | None:
+        """Returns the tenant that must give up one of the `slots`, so that `tenant` can run."""
+        heaviest = slots.heaviest() if slots else tenant
+        own, theirs = slots.compare(tenant, heaviest)
+        return heaviest if CROWD * (own + 1) <= theirs else self.may_displace(tenant, slots, 1)
 
 
 class Quota:
