@@ -7,8 +7,8 @@ workers are in different lines, so none waits behind one that cannot run.
 
 import heapq
 import itertools
-from collections import OrderedDict
-from collections.abc import Callable, Container, Iterator
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Container, Iterator
 
 from tokenloom.router.placement.load import Eligible, Kind
 from tokenloom.router.records.requests import Request
@@ -17,6 +17,41 @@ from tokenloom.runtime.tenants import Tenant, Usage
 _TENANTS_COMPARED = 32  # the others' turn comes as these are served
 
 _Line = OrderedDict[Request, int]  # each with the number of its arrival
+
+
+_Rank = tuple[int, tuple[float, float]]
+
+
+class _Waiting:
+    """The tenants that wait for the same workers. Thousands cost no more to look at than a few."""
+
+    def __init__(self) -> None:
+        self.counts = Counter[Tenant]()
+        self._shortlist: dict[
+            Tenant, None
+        ] = {}  # the lightest when all were last ranked, and since
+        self._turns = 0  # that those have had
+
+    def add(self, tenant: Tenant) -> None:
+        self.counts[tenant] += 1
+        self._shortlist[tenant] = None
+
+    def remove(self, tenant: Tenant) -> None:
+        self.counts[tenant] -= 1
+        self._turns += tenant in self._shortlist
+        if not self.counts[tenant]:
+            del self.counts[tenant]
+            self._shortlist.pop(tenant, None)
+
+    def lightest(self, rank: Callable[[Tenant], _Rank]) -> Collection[Tenant]:
+        """Returns a few tenants, among which are those whose turn is next."""
+        if len(self.counts) <= _TENANTS_COMPARED:
+            return self.counts
+        rivals: Collection[Tenant] = self._shortlist
+        if not rivals or self._turns >= _TENANTS_COMPARED:
+            rivals, self._turns = self.counts, 0
+        self._shortlist = dict.fromkeys(heapq.nsmallest(_TENANTS_COMPARED, rivals, key=rank))
+        return self._shortlist
 
 
 class FairQueue:
@@ -32,6 +67,7 @@ class FairQueue:
         self._is_priority_global = is_priority_global
         self._lines: dict[Tenant, dict[tuple[int, Eligible], _Line]] = {}  # by priority
         self.tenants = self._lines.keys()  # that have new requests waiting
+        self._waiting: dict[Eligible, _Waiting] = {}
         self._arrivals = itertools.count()
 
     def __len__(self) -> int:
@@ -44,21 +80,18 @@ class FairQueue:
             return any(kind in kinds for kind in eligible.kinds)
 
         yield from (request for request in self.interrupted if is_open(self.eligible[request]))
-        open_lines = {
-            tenant: own
-            for tenant, lines in self._lines.items()
-            if (own := [(priority, line) for (priority, e), line in lines.items() if is_open(e)])
-        }
+        open_lines: dict[Tenant, list[tuple[int, _Line]]] = {}
+        for eligible, waiting in self._waiting.items():
+            for tenant in waiting.lightest(self._rank) if is_open(eligible) else ():
+                lines = self._lines[tenant].items()
+                open_lines[tenant] = [
+                    (priority, line) for (priority, e), line in lines if is_open(e)
+                ]
         if len(open_lines) == 1:
             yield from _in_order(*open_lines.values())
             return
         weight = -1 if self._is_priority_global else 0
-
-        def rank(tenant: Tenant) -> tuple[int, tuple[float, float]]:
-            highest = max(priority for priority, _ in open_lines[tenant])
-            return weight * highest, self._usage.rank(tenant)
-
-        first = heapq.nsmallest(_TENANTS_COMPARED, open_lines, key=rank)
+        first = heapq.nsmallest(_TENANTS_COMPARED, open_lines, key=self._rank)
         turns = [enumerate(_in_order(open_lines[tenant])) for tenant in first]
         merged = heapq.merge(*turns, key=lambda t: (weight * t[1].call.options.priority, t[0]))
         yield from (request for _, request in merged)
@@ -72,10 +105,11 @@ class FairQueue:
         lines = self._lines.setdefault(request.call.tenant, {})
         line = lines.setdefault((request.call.options.priority, eligible), _Line())
         line[request] = next(self._arrivals)
+        self._waiting.setdefault(eligible, _Waiting()).add(request.call.tenant)
 
     def remove(self, request: Request) -> None:
         """Takes a request out."""
-        key = request.call.options.priority, self.eligible.pop(request)
+        key = request.call.options.priority, (eligible := self.eligible.pop(request))
         if request.attempt:
             del self.interrupted[request]
             return
@@ -85,12 +119,19 @@ class FairQueue:
             del lines[key]
         if not lines:
             del self._lines[request.call.tenant]
+        self._waiting[eligible].remove(request.call.tenant)
+        if not self._waiting[eligible].counts:
+            del self._waiting[eligible]
 
     def regroup(self, have_kinds_changed: bool) -> None:
         """Works out again where the requests may go, after a change among the workers."""
         for request in list(self.eligible if have_kinds_changed else self.interrupted):
             self.remove(request)
             self.add(request)
+
+    def _rank(self, tenant: Tenant) -> _Rank:
+        highest = max([key[0] for key in self._lines[tenant]]) if self._is_priority_global else 0
+        return -highest, self._usage.rank(tenant)
 
 
 def _in_order(lines: list[tuple[int, _Line]]) -> Iterator[Request]:

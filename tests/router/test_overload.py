@@ -7,6 +7,7 @@ import pytest
 from tests.support.router_world import LENGTH, World
 from tokenloom.protocol import limits
 from tokenloom.protocol.engine.adapter import FEATURES
+from tokenloom.runtime.tenants import Usage
 
 
 def first_tokens(world):
@@ -108,6 +109,22 @@ def test_a_clients_key_gets_one_share_whatever_names_it_gives():
     world.ask(0, [3], peer=b"modest")
     world.emit([2], LENGTH)
     assert first_tokens(world)[-1] == 3
+
+
+def test_thousands_of_tenants_are_not_all_ranked_at_each_turn_and_a_light_one_goes_next(
+    monkeypatch,
+):
+    world, ranked, rank = World(), itertools.count(), Usage.rank
+    world.keys[b"client"] = "one"
+    for call_id in range(2000):
+        world.ask(call_id, [2], fields={"tenant": f"name-{call_id}"})
+    monkeypatch.setattr(Usage, "rank", lambda *asked: (next(ranked), rank(*asked))[1])
+    for turn in range(100):
+        world.ask(turn, [3], peer=b"modest-%d" % turn)
+        for expected in (3, 2):
+            world.emit([2], LENGTH)
+            assert first_tokens(world)[-1] == expected
+    assert next(ranked) < 200 * 500
 
 
 def test_higher_priorities_go_first_and_an_interrupted_request_before_all():
