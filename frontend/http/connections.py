@@ -14,6 +14,7 @@ from tokenloom.protocol import limits
 
 _SPARE_CONNECTIONS = 1024  # beyond the limit, for health checks and refusals
 _SILENT_SECONDS = 10.0  # without a first request, after which a connection makes way for another
+_LONG_HEAD = f"the headers are over {limits.MAX_HTTP_HEAD_BYTES:,} bytes; shorten them"
 
 
 class LimitedConnection(HttpToolsProtocol):
@@ -47,7 +48,7 @@ class LimitedConnection(HttpToolsProtocol):
         if self._head_bytes is not None and not self.transport.is_closing():
             self._head_bytes += len(data)
             if self._head_bytes > limits.MAX_HTTP_HEAD_BYTES:
-                self.send_400_response(f"the headers are over {limits.MAX_HTTP_HEAD_BYTES:,} bytes")
+                self.send_400_response(_LONG_HEAD)
 
     def on_message_begin(self) -> None:
         """Starts counting a request's head."""
@@ -55,16 +56,21 @@ class LimitedConnection(HttpToolsProtocol):
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        """Starts a request, which on a surplus connection is its only one."""
+        """Starts a request, which is the last if it is refused or its connection is surplus."""
         self._head_bytes = None
         self._silent.pop(self, None)
         is_refused = self._is_surplus and len(self.connections) > limits.MAX_HTTP_CONNECTIONS
         self._is_surplus = False
-        if is_refused:
-            app: Any = self.app
-            self.app = partial(_only_probes, app)
+        size = len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
+        is_long = size > limits.MAX_HTTP_HEAD_BYTES
+        app: Any = self.app
+        if is_long:
+            app = error_response(ApiError(400, None, _LONG_HEAD))
+        elif is_refused:
+            app = partial(_only_probes, app)
+        self.app = app
         super().on_headers_complete()
-        if is_refused:
+        if is_long or is_refused:
             self.cycle.keep_alive = False
 
 

@@ -57,6 +57,7 @@ class RouterFacts(Struct):
 
     version: int = EXTENSION_VERSION
     needs_vocabulary: bool = False
+    refusal: str = ""  # why it gives no addresses
 
 
 class HandshakeInit(Struct):

@@ -2,6 +2,8 @@
 
 import errno
 import ipaddress
+import itertools
+import secrets
 import socket
 from pathlib import Path
 
@@ -11,6 +13,9 @@ from tokenloom.protocol.errors import StartupError
 
 DNS_SCHEME = "dns://"  # for each address that a name has, now and later
 _MAX_PORT = 65_535
+# Below the ports that the system hands out by itself, one of which could be taken at any moment.
+_FIRST_PORT, _PORTS = 10_000, 10_000
+_port_numbers = itertools.count(secrets.randbelow(_PORTS))
 
 
 def ipc_path(address: str) -> Path | None:
@@ -77,8 +82,14 @@ def remove_stale_socket(address: str) -> None:
 
 def free_port() -> int:
     """Returns a loopback TCP port that is free now, without reserving it."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    while True:
+        port = _FIRST_PORT + next(_port_numbers) % _PORTS
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+            return port
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
 
 
 def free_address() -> str:

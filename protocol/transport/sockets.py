@@ -103,7 +103,7 @@ def has_message(socket: Socket) -> bool:
     return bool(_get_option(socket, _EVENTS) & _POLLIN)  # type: ignore[operator]
 
 
-def try_send(socket: Socket, *frames: bytes) -> bool:
+def try_send(socket: Socket, *frames: bytes | zmq.Frame) -> bool:
     """Sends a message without waiting. Returns False if the peer is gone or its queue is full."""
     try:
         for frame in frames[:-1]:

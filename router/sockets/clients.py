@@ -20,6 +20,7 @@ from tokenloom.protocol.transport import sockets
 from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.core.state import RouterState
 from tokenloom.router.records.prompts import FromPeer, decode_peer
+from tokenloom.router.sockets.backlog import Backlog
 from tokenloom.router.sockets.workers import Watch
 
 
@@ -51,9 +52,9 @@ class ClientSocket:
         self._numbers = itertools.count()
         self._by_number: dict[bytes, _Peer] = {}
         self._by_identity: dict[bytes, _Peer] = {}
-        self._by_connection: dict[
-            int, set[bytes]
-        ] = {}  # several if a closed one's last message came late
+        # Several, if a closed one's last message came late.
+        self._by_connection: dict[int, set[bytes]] = {}
+        self._backlog = Backlog()
         self._socket = sockets.open_socket(zmq.ROUTER)
         sockets.expect_heartbeats(self._socket, limits.SILENT_PEER_SECONDS)
         self._monitor = sockets.Monitor(self._socket)
@@ -64,7 +65,13 @@ class ClientSocket:
     def send(self, number: bytes, payload: bytes) -> bool:
         """Sends to a peer without waiting, and returns whether that was possible."""
         peer = self._by_number.get(number)
-        return peer is not None and sockets.try_send(self._socket, peer.identity, payload)
+        if peer is None:
+            return False
+        if number in self._state.detokenizers.members:  # one that does not read is soon dropped
+            return sockets.try_send(self._socket, peer.identity, payload)
+        return self._backlog.has_room(peer.identity) and sockets.try_send(
+            self._socket, peer.identity, self._backlog.count(peer.identity, payload)
+        )
 
     def drop(self, number: bytes) -> None:
         """Forgets a peer.
@@ -73,6 +80,7 @@ class ClientSocket:
         """
         if peer := self._by_number.pop(number, None):
             del self._by_identity[peer.identity]
+            self._backlog.forget(peer.identity)
             self._by_connection[peer.connection].remove(number)
             if not self._by_connection[peer.connection]:
                 del self._by_connection[peer.connection]

@@ -117,6 +117,9 @@ class WorkerSockets:
             pair = self._invite(identity.bytes)
         except StartupError as error:
             log.warning("cannot take another worker: %s", error)
+            if hello.tokenloom:
+                reply = HandshakeInit(Addresses([], []), tokenloom=RouterFacts(refusal=str(error)))
+                sockets.try_send(self._handshake, identity.bytes, encode(reply))
             return
         given = Addresses(
             [_reachable(pair.input_address, payload)], [_reachable(pair.output_address, payload)]
@@ -130,7 +133,7 @@ class WorkerSockets:
         connected = {key for pair in self._pairs for key in pair.workers.values()}
         free = [key for key in keys if key not in connected]
         if not free:
-            raise StartupError(f"{len(keys)} have its index already; give it another")
+            raise StartupError(f"{len(keys)} workers have its --engine-index; give it another")
         # With every pair promised, some of those engines are never going to arrive.
         key = next((key for key in free if key not in self._invited), free[0])
         if key.pair == len(self._pairs):

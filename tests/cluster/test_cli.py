@@ -44,7 +44,7 @@ def socket_files(cluster):
 @pytest.mark.parametrize("moment", ["starting", "serving"])
 def test_stopping_the_supervisor_leaves_nothing(tiny_model, number, moment):
     with Cluster("ipc") as cluster:
-        supervisor = cluster.serve(tiny_model, "--workers=2", http=True)
+        supervisor = cluster.serve(tiny_model, "--workers=2", "--drain-seconds=1", http=True)
         family = psutil.Process(supervisor.pid)
         if moment == "serving":
             cluster.ready(workers=2)

@@ -4,6 +4,8 @@ import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
@@ -30,11 +32,15 @@ def scrape(url):
 
 def test_metrics_count_what_happened_whichever_client_caused_it(cluster, tiny_model):
     cluster.router("--max-requests=4")
-    cluster.worker(tiny_model, '--name=a "quoted" \\ name', "--speculate=off")
     cluster.frontend()
+    with closing(HTTPConnection("127.0.0.1", cluster.port)) as waiting:
+        waiting.request("POST", "/v1/completions", json.dumps(ASKED | {"n": 4}))
+        cluster.wait_for(lambda status: status.open_requests)
+        httpx.post(f"{cluster.url}/v1/completions", json=ASKED)
+    cluster.idle()
+    cluster.worker(tiny_model, '--name=a "quoted" \\ name', "--speculate=off")
     cluster.ready()
-    for n in (1, 5):
-        httpx.post(f"{cluster.url}/v1/completions", json=ASKED | {"n": n})
+    httpx.post(f"{cluster.url}/v1/completions", json=ASKED)
     done = cluster.client.generate(ASKED["prompt"], max_new_tokens=10, ignore_eos=True)
     cluster.idle()
     seen = scrape(cluster.url)

@@ -28,6 +28,9 @@ def test_the_router_serves_from_a_plain_engine(cluster, tiny_model):
         engine.emit(engine.receive()[1][1], [], finish="abort")
         with pytest.raises(RequestFailed, match="gave no reason"):
             answer.result()
+        _, (_, probe, *_) = engine.receive()
+        assert "probe" in probe
+        engine.emit(probe, list(b"fine"), finish="length")
 
         answer = pool.submit(cluster.client.generate, "Hi", max_new_tokens=5)
         engine.emit(engine.receive()[1][1], list(b"Hel"))

@@ -91,9 +91,11 @@ async def test_a_deadline_counts_while_the_model_is_still_loading(cluster, more)
         ).status_code == 504
 
 
-def test_a_body_of_too_many_values_and_a_head_without_end_are_refused(tiny_cluster):
+def test_a_body_of_too_many_values_and_too_long_a_head_are_refused(tiny_cluster):
     refused = httpx.post(f"{tiny_cluster.url}{CHAT}", json={"messages": [{}] * 500_000})
     assert refused.status_code == 413 and f"{limits.MAX_HTTP_PARSED_BYTES:,}" in refused.text
+    refused = httpx.get(tiny_cluster.url, headers={"x": "y" * limits.MAX_HTTP_HEAD_BYTES})
+    assert refused.status_code == 400 and "the headers are over 65,536 bytes" in refused.text
     with socket.create_connection(("127.0.0.1", tiny_cluster.port), timeout=60) as connection:
         connection.sendall(b"GET / HTTP/1.1\r\nx: " + b"y" * limits.MAX_HTTP_HEAD_BYTES)
         assert b"the headers are over 65,536 bytes" in connection.recv(1000)

@@ -1,18 +1,22 @@
 """The router's sockets, with a real peer and no process around them."""
 
 import time
+from contextlib import ExitStack
 
 import pytest
 import zmq
 
 from tests.support.router_world import World
 from tokenloom.protocol import limits
-from tokenloom.protocol.client_wire import Cancel, Failure, Generate, TextPrompt
+from tokenloom.protocol.client_wire import Cancel, Failure, Generate, Ping, TextPrompt
 from tokenloom.protocol.codec import Decoder, encode
+from tokenloom.protocol.engine.handshake import ReadyResponse, WorkerFacts
 from tokenloom.protocol.engine.requests import SamplingParams
+from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.transport import sockets
 from tokenloom.protocol.transport.addresses import free_address
 from tokenloom.router.sockets import clients
+from tokenloom.worker.connection.link import Link
 
 
 @pytest.fixture
@@ -58,3 +62,34 @@ def test_a_reader_that_stalls_keeps_its_fast_writer():
         was_dropped = list(monitor.events())
         monitor.close()
         assert not was_dropped and all(reader.recv() for _ in range(10_000))
+
+
+@pytest.mark.parametrize("size", [10_000, 3_000_000])
+def test_a_client_that_does_not_read_fills_only_so_much_memory(ends, monkeypatch, size):
+    ours, reader, handlers = ends
+    monkeypatch.setattr(limits, "MAX_UNSENT_BYTES", limit := 20_000_000)
+    with sockets.open_socket(zmq.DEALER) as deaf:
+        deaf.rcvhwm = 1
+        sockets.connect(deaf, ours._address)
+        for each in (deaf, reader):
+            each.send(encode(Ping([])))
+            list(handlers.values())[1]()
+        of_deaf, of_reader = ours._by_number
+        sent = sum(size * ours.send(of_deaf, bytes(size)) for _ in range(10 * limit // size))
+        assert limit <= sent < 3 * limit  # the kernel's buffers take some too
+        for _ in range(2 * limit // size):
+            assert ours.send(of_reader, bytes(size)) and len(reader.recv()) == size
+
+
+def test_a_worker_is_told_when_too_many_have_its_index(cluster):
+    def join():
+        names = WorkerFacts(name="chat")
+        return Link(cluster.handshake, 7, lambda _: ReadyResponse(512), names=names)
+
+    cluster.router()
+    with ExitStack() as links:
+        for _ in range(limits.MAX_WORKERS_PER_INDEX):
+            links.callback(join().close)
+        cluster.wait_for(lambda status: len(status.workers) == limits.MAX_WORKERS_PER_INDEX)
+        with pytest.raises(StartupError, match="64 workers have its --engine-index"):
+            join()

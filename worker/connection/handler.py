@@ -51,7 +51,9 @@ class MessageHandler:
             case [MessageType.ADD, payload, *_]:
                 request = decode_request(payload)
                 if request.rid is None or len(request.rid) > limits.MAX_RID_LENGTH:
-                    raise MalformedFrame("a request has no id, or too long a one")
+                    raise MalformedFrame(
+                        f"a request has no id, or one over {limits.MAX_RID_LENGTH:,} characters"
+                    )
                 self._engine.add(self._gateway, request.rid, request)
             case [MessageType.ABORT, payload, *_]:
                 self._engine.abort(self._gateway, decode_abort(payload))

@@ -50,6 +50,8 @@ class Link:
         self._identity = engine_identity(index)
         self._key = key
         init = self._shake_hands(address, names, is_wanted)
+        if init.tokenloom and init.tokenloom.refusal:
+            raise StartupError(f"the router refused this worker: {init.tokenloom.refusal}")
         self.is_our_router = bool(init.tokenloom)
         self.is_stuck = False
         self._input = self._dealer()

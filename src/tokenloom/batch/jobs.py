@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import itertools
 import json
 from collections import Counter
 from contextlib import suppress
@@ -17,6 +18,7 @@ from tokenloom.protocol.errors import InvalidRequest, StartupError
 Layout = Literal["auto", "jsonl", "text"]
 
 _TOKEN_LIMITS = {"max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict"}
+_PREFIX_FIELDS = ("model", "cache_salt", "tools", "messages", "prompt")
 _ID_DIGITS = 24
 
 
@@ -28,19 +30,14 @@ class Job:
     id: str = ""  # from what it asks, not where it stands, so that the file may be edited
     custom_id: str | None = None
     url: str = ""
-    body: Any = None
+    # Its body, encoded to take little memory, and so that prompts that begin alike sort together.
+    packed: bytes = b""
     fault: InvalidRequest | None = None
 
     @property
-    def prefix_order(self) -> tuple[str, str, str]:
-        """A sort key that puts prompts that begin alike next to each other."""
-        body = self.body or {}
-        prompt = [body.get("tools"), body.get("messages"), body.get("prompt")]
-        return (
-            str(body.get("model")),
-            str(body.get("cache_salt")),
-            json.dumps(prompt, sort_keys=True),
-        )
+    def body(self) -> Any:
+        """The request's body, or None if the line has none."""
+        return dict(json.loads(self.packed)) if self.packed else None
 
 
 def read_jobs(path: Path, layout: Layout, as_chat: bool, defaults: Json) -> list[Job]:
@@ -53,11 +50,13 @@ def read_jobs(path: Path, layout: Layout, as_chat: bool, defaults: Json) -> list
         raise StartupError(f"{path} is empty; give it a request or a prompt on each line")
     is_json = layout == "jsonl" or (layout == "auto" and _looks_like_json(list(lines.values())))
     jobs, first_lines, repeats = [], dict[str, int](), Counter[str]()
-    for number, text in lines.items():
+    for number in list(lines):
         jobs.append(job := Job(number))
+        text, body = lines.pop(number), None
         try:
             _check_encoding(text)
-            _fill_in(job, parse_json(text) if is_json else text, as_chat, defaults)
+            body = _fill_in(job, parse_json(text) if is_json else text, as_chat, defaults)
+            job.packed = _pack(body)
             if (
                 job.custom_id is not None
                 and first_lines.setdefault(job.custom_id, number) != number
@@ -65,7 +64,7 @@ def read_jobs(path: Path, layout: Layout, as_chat: bool, defaults: Json) -> list
                 raise InvalidRequest(f"line {first_lines[job.custom_id]} has this custom_id too")
         except InvalidRequest as error:
             job.fault = error
-        asked = json.dumps([job.custom_id, job.url, job.body], sort_keys=True)
+        asked = json.dumps([job.custom_id, job.url, body], sort_keys=True)
         digest = hashlib.sha256(asked.encode()).hexdigest()[:_ID_DIGITS]
         repeats[digest] += 1
         job.id = f"batch_req_{digest}_{repeats[digest]}"
@@ -74,15 +73,19 @@ def read_jobs(path: Path, layout: Layout, as_chat: bool, defaults: Json) -> list
 
 def _read_lines(path: Path) -> dict[int, str]:
     """Returns the file's lines that are not blank, by line number."""
+    lines, numbers, most = {}, itertools.count(1), limits.MAX_BATCH_BYTES
     try:
         with path.open("rb") as file:
-            data = file.read(limits.MAX_BATCH_BYTES + 1)
-        if len(data) > limits.MAX_BATCH_BYTES:
-            raise StartupError(f"{path} is over {limits.MAX_BATCH_BYTES:,} bytes; split it")
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "surrogateescape")
-        # Files that were joined end to end have a BOM at the start of each.
-        lines = (line.removeprefix("\ufeff").removesuffix("\n") for line in text)
-        return {number: line for number, line in enumerate(lines, 1) if line.strip()}
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek()), "surrogateescape")
+            size, read = path.stat().st_size, 0  # a pipe's size is known only by reading it
+            while max(size, read) <= most and (line := text.readline(most + 1)):
+                number, read = next(numbers), read + len(line)
+                # Files that were joined end to end have a BOM at the start of each.
+                if (line := line.removeprefix("\ufeff").removesuffix("\n")).strip():
+                    lines[number] = line
+        if max(size, read) > most:
+            raise StartupError(f"{path} is over {most:,} bytes; split it")
+        return lines
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError as error:
@@ -113,7 +116,8 @@ def _check_encoding(text: str) -> None:
         raise InvalidRequest("it is not UTF-8; save the file as UTF-8") from None
 
 
-def _fill_in(job: Job, given: Any, as_chat: bool, defaults: Json) -> None:
+def _fill_in(job: Job, given: Any, as_chat: bool, defaults: Json) -> Json:
+    """Gives a job its id and its route, and returns its body."""
     match given:
         case str() if as_chat:
             given = {"messages": [{"role": "user", "content": given}]}
@@ -137,6 +141,12 @@ def _fill_in(job: Job, given: Any, as_chat: bool, defaults: Json) -> None:
             raise InvalidRequest(f"only POST to {' or '.join(REQUESTS)} can be run")
     body = {name: value for name, value in body.items() if value is not None}
     has_own_limit = _TOKEN_LIMITS & body.keys()
-    job.body = {
-        k: v for k, v in defaults.items() if not (has_own_limit and k in _TOKEN_LIMITS)
-    } | body
+    return {k: v for k, v in defaults.items() if not (has_own_limit and k in _TOKEN_LIMITS)} | body
+
+
+def _pack(body: Json) -> bytes:
+    names = dict.fromkeys([*(name for name in _PREFIX_FIELDS if name in body), *body])
+    pairs = [(name, body[name]) for name in names]
+    return json.dumps(pairs, ensure_ascii=False, separators=(",", ":")).encode(
+        errors="surrogatepass"
+    )

@@ -24,7 +24,7 @@ async def run_jobs(
     """Raises if the cluster is gone, since every other job would fail as well."""
     slots = sum(worker.max_seqs for worker in (await client.status()).workers)
     at_once = concurrency or min(max(_REQUESTS_PER_SLOT * slots, _AT_ONCE[0]), _AT_ONCE[1])
-    waiting = iter(sorted(jobs, key=lambda job: job.prefix_order))
+    waiting = iter(sorted(jobs, key=lambda job: job.packed))
     tasks = [asyncio.create_task(_work(client, waiting, report)) for _ in jobs[:at_once]]
     try:
         await asyncio.gather(*tasks)
