@@ -1,6 +1,6 @@
 """A light tenant's time to first token, alone and beside each flood of `benchmarks.floods`.
 
-python -m benchmarks.isolation [--requests N] [--only NAME ...]
+python -m benchmarks.isolation [--requests N] [--only NAME]
 """
 
 import asyncio

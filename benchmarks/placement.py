@@ -11,7 +11,7 @@ from tokenloom.protocol.engine.handshake import ReadyResponse
 from tokenloom.protocol.engine.reports import Speed, Stored, Totals, WorkerReport, cache_namespace
 from tokenloom.protocol.options import CallOptions, GenerationOptions
 from tokenloom.router.placement.placer import Placer
-from tokenloom.router.records.calls import read_call
+from tokenloom.router.records.calls import Sender, read_call
 from tokenloom.router.records.requests import Request, TokenizedCall
 from tokenloom.router.records.workers import Worker, WorkerKey
 from tokenloom.runtime.prefix_tree import pack
@@ -29,7 +29,9 @@ def main() -> None:
         return systems[chat % len(systems)] + own.tolist()
 
     for number in range(_WORKERS):
-        worker = Worker(WorkerKey(number, b""), ReadyResponse(8192, max_num_seqs=32), "model")
+        worker = Worker(
+            WorkerKey(number, b""), ReadyResponse(8192, max_num_seqs=32), "model", "model"
+        )
         placer.add_worker(worker)
         chats = range(number * _CHATS_EACH, (number + 1) * _CHATS_EACH)
         stored = [Stored(chat, cache_namespace(options), pack(history(chat)), 0) for chat in chats]
@@ -41,7 +43,7 @@ def main() -> None:
         tokens = history(chat) + rng.choices(range(50_000), k=_PROMPT - _CACHED)
         message = Generate.of(trial, TokenPrompt(tokens), CallOptions(), options)
         started = time.perf_counter()
-        call = read_call(b"", message, size=0, now=0)
+        call = read_call(Sender(b"", "client"), message, size=0, now=0)
         request = Request(
             str(trial), TokenizedCall(call, "model", call.task.prompt, options), 0, []
         )

@@ -42,6 +42,7 @@ MAX_ROUTERS_PER_NAME = 64
 MAX_WORKER_REQUESTS = 4096
 MAX_UNSENT_MESSAGES = 65_536
 MAX_UNSENT_BYTES = 256 << 20  # from a router to its clients
+MAX_UNREAD_CALLS = 32  # of one connection, in a router; the rest wait in the sender
 MAX_WORKERS_PER_INDEX = 64
 MAX_CACHED_GRAMMARS = 64
 MAX_COMPILING_GRAMMARS = 512

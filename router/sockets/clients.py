@@ -56,6 +56,7 @@ class ClientSocket:
         self._by_connection: dict[int, set[bytes]] = {}
         self._backlog = Backlog()
         self._socket = sockets.open_socket(zmq.ROUTER)
+        self._socket.rcvhwm = limits.MAX_UNREAD_CALLS
         sockets.expect_heartbeats(self._socket, limits.SILENT_PEER_SECONDS)
         self._monitor = sockets.Monitor(self._socket)
         sockets.bind(self._socket, address, key, sockets.EVERYONE)
