@@ -41,7 +41,7 @@ spec:
         checksum/template: {{ sha256sum $model.chatTemplate | quote }}
     spec:
       {{- include "tokenloom.pod" (list $ $labels) | nindent 6 }}
-      # On SIGTERM a worker ends its step and hands its requests over.
+      # On SIGTERM a worker hands its requests over, and has 30 s for those that no other can take.
       terminationGracePeriodSeconds: 60
       nodeSelector: {{ toJson $model.nodeSelector }}
       tolerations: {{ toJson $model.tolerations }}
