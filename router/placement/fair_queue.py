@@ -17,8 +17,6 @@ from tokenloom.runtime.tenants import Tenant, Usage
 _TENANTS_COMPARED = 32  # the others' turn comes as these are served
 
 _Line = OrderedDict[Request, int]  # each with the number of its arrival
-
-
 _Rank = tuple[int, tuple[float, float]]
 
 
@@ -27,9 +25,7 @@ class _Waiting:
 
     def __init__(self) -> None:
         self.counts = Counter[Tenant]()
-        self._shortlist: dict[
-            Tenant, None
-        ] = {}  # the lightest when all were last ranked, and since
+        self._shortlist: dict[Tenant, None] = {}  # the lightest when last ranked, and newcomers
         self._turns = 0  # that those have had
 
     def add(self, tenant: Tenant) -> None:
