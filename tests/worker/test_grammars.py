@@ -1,5 +1,8 @@
 """Translating grammars, and compiling them for as long as somebody waits."""
 
+import os
+import threading
+
 import llguidance
 import pytest
 from hypothesis import given
@@ -12,6 +15,7 @@ from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.runtime.tenants import Tenant
 from tokenloom.worker.grammar import masks
 from tokenloom.worker.grammar.compiler import GrammarCompiler
+from tokenloom.worker.grammar.tokens import guidance_tokenizer
 from tokenloom.worker.grammar.translation import translate
 
 NAMES = ["root", "a", "b-c", "dE", "f"]
@@ -41,6 +45,19 @@ def test_only_a_grammars_own_time_counts_against_it(monkeypatch):
     assert wait_until(queued.take_matcher)
     with pytest.raises(InvalidRequest, match=r"over 0\.05 seconds"):
         slow.take_matcher()
+
+
+def test_the_vocabulary_is_read_once_and_never_at_a_low_priority(monkeypatch):
+    priorities = []
+
+    def read(tokenizer):
+        priorities.append(os.getpriority(os.PRIO_PROCESS, threading.get_native_id()))
+        return guidance_tokenizer(tokenizer)
+
+    monkeypatch.setattr("tokenloom.worker.grammar.compiler.guidance_tokenizer", read)
+    large = GrammarCompiler(TOKENIZER).compile("ebnf", "root ::= " + '"a" ' * 1000, Tenant())
+    assert large.is_large and wait_until(large.take_matcher)
+    assert priorities == [os.getpriority(os.PRIO_PROCESS, 0)]
 
 
 def test_masks_that_are_computed_beside_the_loop_change_no_answer(monkeypatch):

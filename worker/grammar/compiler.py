@@ -118,6 +118,12 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._loading = threading.Lock()
+
+    def load(self) -> None:
+        """Works it all out now. A failure is left for each compilation to report."""
+        with self._loading, suppress(ValueError):
+            _ = self.controls, self.guidance
 
     @cached_property
     def guidance(self) -> llguidance.LLTokenizer:
@@ -138,6 +144,7 @@ class _Builder:
         self._helper: Helper | None = None
 
     def open(self) -> None:
+        self._vocabulary.load()  # holds the GIL, so at a low priority it would stall the loop
         if self._is_for_large:
             lower_thread_priority()
 
