@@ -31,6 +31,7 @@ _MEMORY_PER_SLOT = 256  # tokens, after which what a tenant has had counts for h
 # Requests for each of a worker's slots, up to which a tenant may displace one of its own group,
 # and one of another. A key's many names must not use up the room of other keys.
 _MOST_WITHIN_GROUP, _MOST_ACROSS_GROUPS = 2, 4
+_REST_SECONDS = 0.05  # after finding nobody to displace, which a flood would repeat for each call
 
 
 class Placement(NamedTuple):
@@ -73,6 +74,7 @@ class Placer:
         self._places: dict[Load, int] = {}  # in `_free`
         self._deferrals: dict[Request, _Deferral] = {}
         self._placed = 0
+        self._rests_until = 0.0
         self._random = random.Random(0)
 
     @property
@@ -135,6 +137,8 @@ class Placer:
 
     def enqueue(self, request: Request) -> None:
         """Has a request wait for a slot."""
+        if request.call.tenant not in self.queue.tenants:
+            self._rests_until = 0.0
         self.queue.add(request)
 
     def dequeue(self, request: Request) -> None:
@@ -165,7 +169,7 @@ class Placer:
         if self._free:
             is_cache_aware = self._policy == "cache-aware"
             placement = self._soonest_finish(now) if is_cache_aware else self._next_in_rotation()
-        return placement or self._displacing()
+        return placement or self._displacing(now)
 
     def assign(self, placement: Placement) -> None:
         """Moves a request from the queue to a slot."""
@@ -264,9 +268,11 @@ class Placer:
                 return Placement(request, min(able, key=turn), len(request.key) // TOKEN_BYTES)
         return None
 
-    def _displacing(self) -> Placement | None:
+    def _displacing(self, now: float) -> Placement | None:
         """Picks a light tenant's request for a full worker, which will pause a heavy tenant's."""
-        if not self._held or self.queue.tenants <= {self._held.heaviest()}:
+        if now < self._rests_until or not self._held:
+            return None
+        if self.queue.tenants <= {self._held.heaviest()}:
             return None
         for request in itertools.islice(self.queue.in_turn(self._kinds), _SAMPLE):
             tenant, kinds = request.call.tenant, self.queue.eligible[request].kinds
@@ -277,6 +283,7 @@ class Placer:
             for load in sorted(self._able(request, sampled), key=_by_load):
                 if self._can_displace(tenant, load):
                     return Placement(request, load, len(request.key) // TOKEN_BYTES)
+        self._rests_until = now + _REST_SECONDS
         return None
 
     def _can_displace(self, tenant: Tenant, load: Load) -> bool:

@@ -162,6 +162,22 @@ def test_a_light_tenant_is_sent_to_a_full_worker_that_can_make_room_for_it():
     assert request.sampling_params.custom_params == {"tenant": ["modest", ""]}
 
 
+def test_a_floods_calls_do_not_each_search_for_a_slot_to_take_but_a_newcomers_does(monkeypatch):
+    world, searches, may_take_slot = World(workers=0), [], Usage.may_take_slot
+    world.keys[b"client"] = "one"
+    for index in range(2):
+        world.join_ours(index, features=tuple(FEATURES))
+    for call_id in range(400):
+        if call_id == 200:
+            monkeypatch.setattr(
+                Usage, "may_take_slot", lambda *asked: searches.append(1) or may_take_slot(*asked)
+            )
+        world.ask(call_id, [2], fields={"tenant": f"name-{call_id % 50}"})
+    assert not searches
+    world.ask(0, [3], peer=b"modest")
+    assert searches and first_tokens(world)[-1] == 3
+
+
 @pytest.mark.parametrize("policy", ["cache-aware", "least-load"])
 def test_a_request_that_can_run_does_not_wait_behind_those_that_cannot(policy):
     world = World(policy=policy)
