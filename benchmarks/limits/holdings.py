@@ -99,7 +99,8 @@ def _connections(cluster: Cluster) -> Add:
 
     def add(count: int) -> str:
         for _ in range(count):
-            held.append(socket.create_connection(("127.0.0.1", cluster.port)))
+            source = f"127.0.0.{1 + len(held) % 16}", 0  # the kernel is slow to find a last port
+            held.append(socket.create_connection(("127.0.0.1", cluster.port), None, source))
         held[-1].sendall(b"GET /status HTTP/1.1\r\nHost: a\r\n\r\n")
         return _refusal_on(held[-1])
 

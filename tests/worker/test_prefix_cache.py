@@ -171,7 +171,19 @@ def test_a_stop_waits_for_a_disk_that_is_behind(tmp_path, monkeypatch):
     assert tier.write(label, b"first") and not tier.write(label, b"dropped")
     threading.Timer(0.1, is_free.set).start()
     assert tier.read(tier.write(label, b"last", wait=True), label) == b"last"
+    assert tier.write(label, b"caught up")
     tier.close()
+
+
+def test_a_write_does_not_look_through_the_disks_whole_backlog(tmp_path, monkeypatch):
+    is_free, looks = threading.Event(), []
+    monkeypatch.setattr(Disk, "_write", lambda *_: is_free.wait())
+    monkeypatch.setattr("concurrent.futures.Future.done", lambda job: looks.append(job))
+    tier, label = Disk(tmp_path, FINGERPRINT, 10**6), disk.Label(bytes(16), bytes(4), 0)
+    paths = [tier.write(label, b"state") for _ in range(100)]
+    is_free.set()
+    tier.close()
+    assert all(paths) and len(looks) < 100
 
 
 @pytest.mark.parametrize("cache", ["cells", "checkpoints"])

@@ -5,6 +5,7 @@ import logging
 import os
 import struct
 import zlib
+from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -43,7 +44,8 @@ class Disk:
         self.capacity = capacity
         self._fingerprint = fingerprint
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="kv-disk")
-        self._unwritten: dict[Path, tuple[State, Future[None]]] = {}
+        self._unwritten = OrderedDict[Path, tuple[State, Future[None]]]()
+        self._unwritten_bytes = 0
         self._has_complained = False
         try:
             self._folder, self._lock = _claim_folder(root / fingerprint.hex())
@@ -74,13 +76,13 @@ class Disk:
 
         Returns None if the disk is too far behind, unless it may `wait` until the write ends.
         """
-        self._unwritten = {path: job for path, job in self._unwritten.items() if not job[1].done()}
-        backlog = sum(len(state) for state, _ in self._unwritten.values())
-        if backlog > _MAX_UNWRITTEN_BYTES and not wait:
+        self._forget_written()
+        if self._unwritten_bytes > _MAX_UNWRITTEN_BYTES and not wait:
             return None
         path = self._folder / f"{os.urandom(12).hex()}.kv"
         job = self._writer.submit(self._write, path, label, state)
         self._unwritten[path] = state, job
+        self._unwritten_bytes += len(state)
         if wait:
             job.result()
         return path
@@ -106,6 +108,14 @@ class Disk:
         """Finishes the pending writes and deletions, and unlocks the folder."""
         self._writer.shutdown()
         self._lock.release()
+
+    def _forget_written(self) -> None:
+        while self._unwritten:
+            path, (state, job) = next(iter(self._unwritten.items()))
+            if not job.done():  # and nor are the later ones
+                return
+            del self._unwritten[path]
+            self._unwritten_bytes -= len(state)
 
     def _write(self, path: Path, label: Label, state: State) -> None:
         sizes = (label.start, len(label.key) // TOKEN_BYTES, len(state), zlib.crc32(state))
