@@ -27,7 +27,9 @@ _USUAL_ANSWER = 256  # tokens
 _NEGLECTED_TURNS, _BENEFIT_OF_DOUBT = 25, 4
 _PREFILL_WEIGHT = 1.5  # its own prefill also holds up the worker's other requests
 _INSTALMENT = 32  # tokens of an answer that count against its tenant at a time, in advance
-_MEMORY_PER_SLOT = 256  # tokens, after which what a tenant has had counts for half
+# Tokens for each slot, after which what a tenant has had counts for half. What nobody waited for
+# is soon forgotten, or a flood that has just begun would go before those who were here already.
+_MEMORY_PER_SLOT, _MEMORY_WITH_NO_QUEUE = 256, 8
 # Requests for each of a worker's slots, up to which a tenant may displace one of its own group,
 # and one of another. A key's many names must not use up the room of other keys.
 _MOST_WITHIN_GROUP, _MOST_ACROSS_GROUPS = 2, 4
@@ -179,7 +181,7 @@ class Placer:
         self._held.add(request.call.tenant, 1)
         self._placed += 1
         if not request.attempt:  # a move is no wish of the tenant's
-            self._usage.charge(request.call.tenant, uncached)
+            self._count(request, uncached)
             self.charge(request)
         load.requests[request], load.last_placed = uncached, self._placed
         load.unprefilled += uncached
@@ -192,7 +194,7 @@ class Placer:
     def charge(self, request: Request) -> None:
         """Counts an answer's tokens against its tenant, up to some way beyond the latest."""
         paid_for = len(request.output) + _INSTALMENT
-        self._usage.charge(request.call.tenant, paid_for - request.paid_for)
+        self._count(request, paid_for - request.paid_for)
         request.paid_for = paid_for
 
     def mark_prefilled(self, request: Request, worker: Worker) -> None:
@@ -219,7 +221,12 @@ class Placer:
 
     def _resize(self, load: Load, slots: int) -> None:
         self.slots += slots - load.slots
-        load.slots, self._usage.memory = slots, _MEMORY_PER_SLOT * self.slots
+        load.slots = slots
+
+    def _count(self, request: Request, tokens: int) -> None:
+        memory = _MEMORY_PER_SLOT if self.queue else _MEMORY_WITH_NO_QUEUE
+        self._usage.memory = memory * self.slots
+        self._usage.charge(request.call.tenant, tokens)
 
     def _count_kinds(self, added: Kind | None = None, removed: Kind | None = None) -> None:
         before = set(self._kinds)

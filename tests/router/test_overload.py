@@ -71,7 +71,7 @@ def test_a_greedy_client_leaves_room_for_another_which_goes_first():
     assert not world.replies[b"modest"]
     for _ in range(6):
         world.emit([2], LENGTH)
-    assert first_tokens(world) == [3] * 6
+    assert first_tokens(world) == [3, 3, 3, 3, 2, 3]  # until it has had as much
 
 
 def test_a_full_router_turns_away_the_heaviest_tenants_newest_waiting_call():
@@ -98,6 +98,18 @@ def test_tenants_get_equal_tokens_and_not_equal_requests():
         served[next(iter(world.running.values()))[1].input_ids[-1]] += 1
         world.emit([2], LENGTH)
     assert served[2] / served[3] == pytest.approx((303 + 32) / (33 + 32), rel=0.3)
+
+
+def test_what_nobody_waited_for_does_not_put_a_tenant_behind_a_new_flood():
+    world = World()
+    for call_id in range(40):
+        world.ask(call_id, [3], peer=b"steady")
+        world.emit([2], LENGTH)
+    for call_id in range(100):
+        world.ask(call_id, [2])
+    world.ask(40, [3], peer=b"steady")
+    world.emit([2], LENGTH)
+    assert first_tokens(world)[-1] == 3
 
 
 def test_a_clients_key_gets_one_share_whatever_names_it_gives():
