@@ -1,4 +1,4 @@
-"""How long the router takes to place a 4,000-token prompt among 1,000 workers."""
+"""How long the router takes to decode and place a 4,000-token prompt among 1,000 workers."""
 
 import random
 import time
@@ -7,11 +7,13 @@ from collections import deque
 import numpy as np
 
 from tokenloom.protocol.client_wire import Generate, TokenPrompt
+from tokenloom.protocol.codec import encode
 from tokenloom.protocol.engine.handshake import ReadyResponse
 from tokenloom.protocol.engine.reports import Speed, Stored, Totals, WorkerReport, cache_namespace
 from tokenloom.protocol.options import CallOptions, GenerationOptions
 from tokenloom.router.placement.placer import Placer
 from tokenloom.router.records.calls import Sender, read_call
+from tokenloom.router.records.prompts import decode_peer
 from tokenloom.router.records.requests import Request, TokenizedCall
 from tokenloom.router.records.workers import Worker, WorkerKey
 from tokenloom.runtime.prefix_tree import pack
@@ -41,9 +43,9 @@ def main() -> None:
     for trial in range(_TRIALS):
         chat = rng.randrange(_WORKERS * _CHATS_EACH)
         tokens = history(chat) + rng.choices(range(50_000), k=_PROMPT - _CACHED)
-        message = Generate.of(trial, TokenPrompt(tokens), CallOptions(), options)
+        payload = encode(Generate.of(trial, TokenPrompt(tokens), CallOptions(), options))
         started = time.perf_counter()
-        call = read_call(Sender(b"", "client"), message, size=0, now=0)
+        call = read_call(Sender(b"", "client"), decode_peer(payload), size=0, now=0)
         request = Request(
             str(trial), TokenizedCall(call, "model", call.task.prompt, options), 0, []
         )
