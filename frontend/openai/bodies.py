@@ -127,8 +127,9 @@ def parse_json(data: bytes | str) -> Any:
 
 def memory_when_parsed(data: bytes | bytearray) -> int:
     """Returns the most that a body takes while its request waits, with the copies that are made."""
-    # One wide character makes every character of its string take four bytes.
-    text = len(data) * (2 if data.isascii() and b"\\u" not in data else 5)
+    # One wide character makes every character of its string take four bytes, and Python then
+    # keeps its UTF-8 beside it.
+    text = len(data) * (3 if data.isascii() and b"\\u" not in data else 7)
     return text + sum(size * data.count(mark) for mark, size in _BYTES_PER_MARK.items())
 
 

@@ -93,14 +93,14 @@ class Admission:
 
 def memory_of(call: Call, tokens: bytes = b"", options: GenerationOptions | None = None) -> int:
     """Returns the bytes that a waiting call takes, with its tokens and options once it has them."""
-    task, size = call.task, _CALL_BYTES + sys.getsizeof(call.options.model)
+    task, size = call.task, _CALL_BYTES + _memory_of_text(call.options.model)
     if not isinstance(task, GenerateTask | TokenizeTask):
-        return size + sys.getsizeof(task.fingerprint)
+        return size + _memory_of_text(task.fingerprint)
     size += len(task.prompt if isinstance(task.prompt, bytes) else task.prompt.payload)
     if isinstance(task, TokenizeTask):
         return size
     size += call.answer_count * _REQUEST_BYTES + _memory_of_options(task.options)
-    size += sys.getsizeof(task.vocabulary) + sys.getsizeof(task.revision)
+    size += _memory_of_text(task.vocabulary) + _memory_of_text(task.revision)
     if tokens is not task.prompt:
         size += len(tokens)
     if options and options is not task.options:
@@ -113,4 +113,11 @@ def memory_of(call: Call, tokens: bytes = b"", options: GenerationOptions | None
 def _memory_of_options(options: GenerationOptions) -> int:
     texts = [*options.grammars.values(), *(options.stop or ()), options.cache_salt]
     items = len(options.logit_bias or ()) + len(options.stop_token_ids or ())
-    return sum(map(sys.getsizeof, texts)) + items * _ITEM_BYTES
+    return sum(map(_memory_of_text, texts)) + items * _ITEM_BYTES
+
+
+def _memory_of_text(text: str | None) -> int:
+    if text is None:
+        return 0
+    # Once other text than ASCII has been sent on, Python keeps its UTF-8 beside it.
+    return sys.getsizeof(text) + (0 if text.isascii() else len(text.encode()))

@@ -12,6 +12,7 @@ from tests.support.tools import QUESTION
 from tokenloom import RouterClient
 from tokenloom.asgi import create_app
 from tokenloom.protocol import limits
+from tokenloom.runtime.tenants import OPEN_TO_ALL
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
@@ -26,11 +27,14 @@ def serving(client, **options):
     [
         (TEXT, {"prompt": list(range(1000, 5000))}),
         (TEXT, {"prompt": "\N{ROCKET}" + "words " * 10_000}),
+        (TEXT, {"prompt": "Hi", "regex": "words " * 20_000}),
+        (TEXT, {"prompt": "Hi", "json_schema": {"title": "\N{ROCKET}" + "words " * 20_000}}),
+        (CHAT, {"messages": [{"role": "user", "content": "\N{ROCKET}" + "words " * 40_000}]}),
         (TEXT, {"prompt": "Hi", "n": 16}),
         (CHAT, {"messages": [{"role": "user", "content": "Hi"}] * 300}),
         (CHAT, {"messages": [QUESTION], "chat_template_kwargs": {"x": [[], {}] * 2000}}),
     ],
-    ids=["ids", "text", "answers", "messages", "values"],
+    ids=["ids", "text", "grammar", "schema", "chat", "answers", "messages", "values"],
 )
 async def test_the_bound_on_open_requests_is_on_real_memory_and_leaves_room_for_others(
     cluster, monkeypatch, path, body
@@ -58,7 +62,7 @@ async def test_the_bound_on_open_requests_is_on_real_memory_and_leaves_room_for_
             held, _ = tracemalloc.get_traced_memory()
             tracemalloc.stop()
             assert refused.status_code == 429 and "of 20,000,000 bytes" in refused.text
-            assert most / 10 < held < most and not await post("light")
+            assert most / 10 < held < most * OPEN_TO_ALL and not await post("light")
             for task in waiting:
                 task.cancel()
 

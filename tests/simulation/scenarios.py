@@ -126,13 +126,14 @@ class HostileTenants(World):
         self._check_limits()
         for _ in range(30):
             length = rng.choice([4, 4, 60])
+            letter = rng.choice("-\N{FIRE}")  # one byte of memory each, or four
             options = GenerationOptions(
                 max_new_tokens=110 - length,
                 ignore_eos=True,
                 n=rng.choice([1, 1, 8]),
                 seed=0,
                 top_k=1,
-                stop=["-" * 200 + str(n) for n in range(32)] if rng.random() < 0.8 else None,
+                stop=[letter * 200 + str(n) for n in range(32)] if rng.random() < 0.8 else None,
             )
             call = CallOptions(tenant=f"name-{rng.randrange(100)}", priority=100)
             text = "".join(rng.choices("abc", k=length))
