@@ -70,18 +70,23 @@ class FairQueue:
         return len(self.eligible)
 
     def in_turn(self, kinds: Container[Kind]) -> Iterator[Request]:
-        """Yields the requests that these kinds of worker can run, of the first few tenants."""
+        """Yields the requests that these kinds of worker can run, the interrupted ones first."""
+        yield from (each for each in self.interrupted if self.eligible[each].has_any(kinds))
+        yield from self.new_in_turn(kinds)
 
-        def is_open(eligible: Eligible) -> bool:
-            return any(kind in kinds for kind in eligible.kinds)
+    def first_interrupted(self) -> Collection[Request]:
+        """Returns each tenant's first interrupted request that some worker can run."""
+        able = (each for each in reversed(self.interrupted) if self.eligible[each].kinds)
+        return {each.call.tenant: each for each in able}.values()
 
-        yield from (request for request in self.interrupted if is_open(self.eligible[request]))
+    def new_in_turn(self, kinds: Container[Kind]) -> Iterator[Request]:
+        """Yields the new requests that these kinds of worker can run, of the first few tenants."""
         open_lines: dict[Tenant, list[tuple[int, _Line]]] = {}
         for eligible, waiting in self._waiting.items():
-            for tenant in waiting.lightest(self._rank) if is_open(eligible) else ():
+            for tenant in waiting.lightest(self._rank) if eligible.has_any(kinds) else ():
                 lines = self._lines[tenant].items()
                 open_lines[tenant] = [
-                    (priority, line) for (priority, e), line in lines if is_open(e)
+                    (priority, line) for (priority, e), line in lines if e.has_any(kinds)
                 ]
         if len(open_lines) == 1:
             yield from _in_order(*open_lines.values())

@@ -1,6 +1,7 @@
 """What placement knows of a worker. Only the placer changes it."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -50,6 +51,10 @@ class Eligible(NamedTuple):
         able = [k for k in kinds if k.standing < Standing.STALLED and k.capabilities.cover(needs)]
         best = min([kind.standing for kind in able], default=None)
         return cls(frozenset([kind for kind in able if kind.standing == best]), shunned)
+
+    def has_any(self, kinds: Container[Kind]) -> bool:
+        """Says whether any of these kinds is among them."""
+        return any(kind in kinds for kind in self.kinds)
 
 
 @dataclass(eq=False, slots=True)

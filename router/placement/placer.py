@@ -1,5 +1,6 @@
 """Which waiting request goes to which worker next. One that nobody should take yet stays here."""
 
+import heapq
 import itertools
 import math
 import random
@@ -279,11 +280,15 @@ class Placer:
         """Picks a light tenant's request for a full worker, which will pause a heavy tenant's."""
         if now < self._rests_until or not self._held:
             return None
-        if self.queue.tenants <= {self._held.heaviest()}:
+        if not self.queue.interrupted and self.queue.tenants <= {self._held.heaviest()}:
             return None
-        for request in itertools.islice(self.queue.in_turn(self._kinds), _SAMPLE):
-            tenant, kinds = request.call.tenant, self.queue.eligible[request].kinds
-            can_wait = request.suspicion or not kinds.isdisjoint(self._free_kinds)
+        # Not in the queue's order, in which a flood's interrupted requests hide all the others.
+        moving = heapq.nsmallest(
+            _SAMPLE, self.queue.first_interrupted(), lambda each: self._held.rank(each.call.tenant)
+        )
+        for request in [*moving, *itertools.islice(self.queue.new_in_turn(self._kinds), _SAMPLE)]:
+            tenant = request.call.tenant
+            can_wait = self.queue.eligible[request].has_any(self._free_kinds)
             if can_wait or not self._usage.may_take_slot(tenant, self._held):
                 continue
             sampled = self._random.sample(list(self.loads.values()), min(_SAMPLE, len(self.loads)))

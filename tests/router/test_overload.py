@@ -174,6 +174,28 @@ def test_a_light_tenant_is_sent_to_a_full_worker_that_can_make_room_for_it():
     assert request.sampling_params.custom_params == {"tenant": ["modest", ""]}
 
 
+@pytest.mark.parametrize("trouble", ["lost", "slow"])
+def test_a_light_tenant_does_not_wait_behind_a_flood_that_has_to_move(trouble):
+    world = World(workers=0)
+    world.keys[b"client"] = "one"
+    for index in range(2):
+        world.join_ours(index, features=tuple(FEATURES))
+        world.report(index, slots=16)
+    for call_id in range(100):
+        world.ask(call_id, [2], fields={"tenant": f"name-{call_id % 50}"})
+    world.ask(0, [3], peer=b"modest")
+    index, _ = list(world.running.values())[-1]
+    for each in range(2):
+        world.emit_rows(each, world.on(each), [2])
+    if trouble == "lost":
+        world.lose(index)
+    else:
+        world.report(index, slots=16, is_slow=True)
+        world.wait(0.1)
+    world.ask(1, [4], peer=b"modest")
+    assert not world.on(index) and first_tokens(world)[-2:] == [3, 4]
+
+
 def test_a_floods_calls_do_not_each_search_for_a_slot_to_take_but_a_newcomers_does(monkeypatch):
     world, searches, may_take_slot = World(workers=0), [], Usage.may_take_slot
     world.keys[b"client"] = "one"
