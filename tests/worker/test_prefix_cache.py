@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.fake_engine import Rig
 from tokenloom.worker import sequence
-from tokenloom.worker.cache import disk, reusing
+from tokenloom.worker.cache import disk, reusing, shared_cells
 from tokenloom.worker.cache.disk import Disk
 from tokenloom.worker.errors import Unknown
 from tokenloom.worker.speculation.ngram import NgramProposer
@@ -83,6 +83,15 @@ def test_evicted_entries_come_back_from_the_host_tier(host_bytes, cached):
     for seed in (0, 1, 2):
         ask(rig, text(seed, 100))
     assert ask(rig, text(0, 100)) == rig.events.hits["host"] == cached
+
+
+def test_a_long_entry_leaves_the_device_a_piece_at_a_time(monkeypatch):
+    monkeypatch.setattr(shared_cells, "_PIECE_CELLS", 50)
+    rig, long = Rig(cache="cells", kv_tokens=420), text(0, 400)
+    ask(rig, long)
+    ask(rig, text(1, 30))
+    assert rig.memory.used == 407 - 50 + 37
+    assert ask(rig, long) == 399 and rig.events.hits["host"] == 399 - (407 - 50)
 
 
 def test_the_host_tier_is_bounded_and_drops_its_oldest():
@@ -208,8 +217,9 @@ def test_the_disk_tier_is_bounded(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_no_mix_of_sharing_eviction_aborts_and_failures_changes_an_answer(seed):
+def test_no_mix_of_sharing_eviction_aborts_and_failures_changes_an_answer(seed, monkeypatch):
     rng = random.Random(seed)
+    monkeypatch.setattr(shared_cells, "_PIECE_CELLS", (8, 20, 1024)[seed % 3])
     rig = Rig(
         cache=rng.choice(["cells", "cells", "checkpoints"]),
         kv_tokens=rng.choice([160, 400]),

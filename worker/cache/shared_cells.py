@@ -17,6 +17,8 @@ from tokenloom.worker.cache.reusing import MOST_LOADED_PER_GAINED, ReusingCache,
 from tokenloom.worker.cache.store import Snapshot, Store
 from tokenloom.worker.sequence import Sequence
 
+_PIECE_CELLS = 1024  # that a long entry gives up at a time, since every stream waits for the copy
+
 
 class _Published(NamedTuple):
     key: bytes
@@ -93,8 +95,9 @@ class SharedCells(ReusingCache):
 
     def reserve(self, cells: int) -> None:
         """Evicts idle entries, least recently used first, until `cells` cells are free."""
-        while self._idle and self._free_cells() < cells:
-            self._evict_oldest()
+        while self._idle and (lacking := cells - self._free_cells()) > 0:
+            if not self._trim_oldest(max(lacking, _PIECE_CELLS)):
+                self._evict_oldest()
 
     def release(self, sequence: Sequence, intact: bool) -> None:
         """Frees the slot, and keeps its cells under a spare id or else offers them to the store."""
@@ -192,13 +195,33 @@ class SharedCells(ReusingCache):
             return
         owner = self._spare_ids.pop()
         self._memory.copy(sequence.slot, owner, 0, sequence.computed)
-        node = self._owned.add(namespace, key, owner)
-        self._idle[owner] = _Idle(namespace, key, node, self._events.add(namespace, key))
+        self._hold(owner, namespace, key)
 
     def _evict_oldest(self, least_saved: int = 0) -> None:
         owner, idle = self._idle.popitem(last=False)
         self._spill(owner, idle.namespace, idle.key, least_saved)
         self._forget(owner, idle)
+
+    def _trim_oldest(self, cells: int) -> bool:
+        """Evicts just the last cells of the oldest entry, if that leaves it a piece of its own."""
+        owner, (namespace, key, node, number) = next(iter(self._idle.items()))
+        kept = len(key) // TOKEN_BYTES - cells
+        if kept < _PIECE_CELLS or kept - self._shared_length(namespace, key) < _PIECE_CELLS:
+            return False
+        self._spill(owner, namespace, key, first=kept)
+        self._memory.remove(owner, kept)
+        self._owned.remove(node, owner)
+        self._events.remove(number)
+        self._hold(owner, namespace, key[: kept * TOKEN_BYTES])
+        return True
+
+    def _hold(self, owner: int, namespace: bytes, key: bytes) -> None:
+        node = self._owned.add(namespace, key, owner)
+        self._idle[owner] = _Idle(namespace, key, node, self._events.add(namespace, key))
+
+    def _shared_length(self, namespace: bytes, key: bytes) -> int:
+        shared = [end for end, owners in self._owned.match(namespace, key) if len(owners) > 1]
+        return max(shared, default=0)
 
     def _forget(self, owner: int, idle: _Idle) -> None:
         self._memory.remove(owner)
@@ -206,12 +229,13 @@ class SharedCells(ReusingCache):
         self._events.remove(idle.number)
         self._spare_ids.append(owner)
 
-    def _spill(self, owner: int, namespace: bytes, key: bytes, least: int) -> None:
-        """Saves the cells that only `owner` has, if there are `least` and they are not stored."""
+    def _spill(
+        self, owner: int, namespace: bytes, key: bytes, least: int = 0, first: int = 0
+    ) -> None:
+        """Saves `owner`'s own cells from `first` on, if there are `least`, where not stored."""
         if not self._store.is_enabled:
             return
-        shared = [end for end, owners in self._owned.match(namespace, key) if len(owners) > 1]
-        gaps, start = [], max(shared, default=0)
+        gaps, start = [], first or self._shared_length(namespace, key)
         if len(key) // TOKEN_BYTES - start < least:
             return
         saved, cursor = self._store.tree.match(namespace, key), 0
