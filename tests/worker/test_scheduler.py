@@ -110,6 +110,36 @@ def test_a_light_tenants_prompt_has_the_step_to_itself_and_later_steps_stay_shor
     assert sizes(step(scheduler, chunking)) == {heavy: 100}
 
 
+@pytest.mark.parametrize("has_stream", [False, True])
+@pytest.mark.parametrize("is_scored", [False, True])
+def test_a_long_prompts_step_keeps_to_the_pause_after_another_tenants_quick_ones(
+    has_stream, is_scored
+):
+    costs = CostModel(Speed(0.004, 2e-4, 2e-4), 0.1, cells_per_row=4000, own_attention=True)
+    scheduler = Scheduler(KvCache(FakeMemory(9000)), 4, 9000, 512, scored_rows=256)
+
+    def timed_step():  # attention is five times as dear as its arithmetic says
+        plan = step(scheduler, costs.chunking())
+        seconds = 0.004 + sum(
+            2e-4 * (end - start) * (1 + (start + end) / 2 / 800) + 4e-4 * outputs
+            for _, start, end, outputs in plan
+        )
+        costs.record(sum(sizes(plan).values()), True, seconds)
+        costs.record_prompts(plan, seconds)
+        return seconds
+
+    add(scheduler, *[5] * has_stream, tenant="streams")
+    (heavy,), longest = add(scheduler, 8000, tenant="heavy"), 0
+    heavy.wanted_from = 0 if is_scored else None
+    while heavy.computed < 7000:
+        (light,) = add(scheduler, 140, tenant="light")
+        while light.computed < 140:
+            timed_step()
+        scheduler.remove(light)
+        longest = max(longest, *[timed_step() * (heavy.computed > 4500) for _ in range(3)])
+    assert 0.04 < longest < 0.12
+
+
 def test_two_heavy_tenants_get_the_same_rows_however_many_prompts_each_has():
     scheduler = scheduler_for(slots=16, kv_tokens=100_000, batch_tokens=64)
     many, one = add(scheduler, *[5000] * 8, tenant="many"), add(scheduler, 5000, tenant="one")
@@ -144,6 +174,13 @@ def test_a_worker_is_slow_if_it_keeps_far_below_its_own_pace(is_calibrated, step
     for seconds in steps:
         pace.record(seconds, expected=0.01)
     assert pace.is_slow == is_slow
+
+
+def test_dear_attention_does_not_make_a_worker_slow():
+    costs, pace = CostModel(Speed(0.004, 2e-4, 2e-4), 0.1, cells_per_row=4000), Pace()
+    for _ in range(50):
+        pace.record(0.11, costs.expected_when_well(24, 8000))  # as measured, with prompt logprobs
+    assert not pace.is_slow
 
 
 def test_the_newest_is_preempted_and_resumes_with_all_its_tokens():

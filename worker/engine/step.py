@@ -90,7 +90,10 @@ class Stepper:
         sampling.draw(logits)
         self.steps += 1
         self.prefilled_tokens += prompt_rows
-        self.costs.record(len(batch.tokens), prompt_rows > 0, self._clock() - started, bool(drafts))
+        seconds = self._clock() - started
+        self.costs.record(len(batch.tokens), prompt_rows > 0, seconds, bool(drafts))
+        if prompt_rows:
+            self.costs.record_prompts(spans, seconds)
         if self.speculator:
             self.speculator.learn(spans, drafts)
         self._settle(spans, drafts)

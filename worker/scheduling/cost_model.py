@@ -1,18 +1,22 @@
 """What steps cost on this worker, measured as it runs."""
 
+import math
 from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
 from tokenloom.protocol.engine.reports import Speed
-from tokenloom.worker.scheduling.rows import Chunking, Span
+from tokenloom.worker.scheduling.rows import LEAST_CHUNK_ROWS, Chunking, Span
 
 _STOCK_TILE_ROWS = 64  # of llama.cpp's attention, which is far slower with fewer
-_LEAST_CHUNK_ROWS = 24  # below this, a prompt mostly waits for the weights to be read
 _DECODE_MEMORY = 0.98  # per step
 _PREFILL_MEMORY = 0.5  # short, because each chunk of a long prompt is dearer than the last
+_PROMPT_WEIGHT = 0.7  # of the latest step with prompts
+_MOST_SURPRISE = 2.0  # times the predicted, so that one hiccup teaches little
+_LEAST_PAUSE_SECONDS = 1e-6
 _DRAFT_WEIGHT = 0.25  # of the latest step with drafts
 _DRAFT_MEMORY = 0.995  # per step without, so that drafts are tried again
+_SLOWEST_ATTENTION = 4  # times its arithmetic's share, beside quantised weights' quicker kernels
 _PATIENCE = 10  # times the expected
 _ANCHOR_ROWS = (1, 8)
 _ANCHOR_WEIGHT = 3.0  # in steps
@@ -38,6 +42,7 @@ class CostModel:
         self._own_attention = own_attention
         self._decoding = _Line(speed.step, speed.row)
         self._prefill_seconds, self._prefill_rows = speed.prefill_row, 1.0
+        self._prompts = _PromptCost(speed.prefill_row, cells_per_row)
 
     def record(
         self, rows: int, has_prompts: bool, seconds: float, has_drafts: bool = False
@@ -51,11 +56,15 @@ class CostModel:
         elif not has_prompts:
             self.draft_seconds *= _DRAFT_MEMORY
             speed.step, speed.row = self._decoding.fit(rows, seconds)
-        elif 2 * rows >= (_LEAST_CHUNK_ROWS if self._own_attention else _STOCK_TILE_ROWS):
+        elif 2 * rows >= (LEAST_CHUNK_ROWS if self._own_attention else _STOCK_TILE_ROWS):
             spent = max(seconds - speed.step, seconds / 8)
             self._prefill_seconds = self._prefill_seconds * _PREFILL_MEMORY + spent
             self._prefill_rows = self._prefill_rows * _PREFILL_MEMORY + rows
             speed.prefill_row = self._prefill_seconds / self._prefill_rows
+
+    def record_prompts(self, spans: Sequence[Span[Any]], seconds: float) -> None:
+        """Learns from a step with prompts what long contexts and rows of logits add to it."""
+        self._prompts.fit(spans, max(seconds - self.speed.step, seconds / 8))
 
     def longest_plausible(self, rows: int, context: int) -> float:
         """Returns the seconds beyond which such a step should be taken for a hang."""
@@ -63,7 +72,7 @@ class CostModel:
 
     def expected_when_well(self, rows: int, context: int) -> float:
         """Returns the most that such a step would have taken at start-up."""
-        return self._at_most(self._at_start, rows, context)
+        return self._at_most(self._at_start, rows, _SLOWEST_ATTENTION * context)
 
     def uneven_row_seconds(self, spans: Sequence[Span[Any]]) -> float:
         """Returns what each row costs more if a step's sequences have unequal numbers of rows.
@@ -79,15 +88,50 @@ class CostModel:
         """Returns how to feed prompts in, so that running answers pause no longer than allowed."""
         step, row = self.speed.step, self.speed.prefill_row
         rows, tile = int((self._pause_seconds - step) / row), _STOCK_TILE_ROWS
+        costs = self._cells_per_row, self._pauses
         if self._own_attention:
-            return Chunking(max(rows, _LEAST_CHUNK_ROWS), cells_per_row=self._cells_per_row)
+            return Chunking(max(rows, LEAST_CHUNK_ROWS), 1, math.inf, *costs)
         # Taking turns costs a pass over the weights. Mixing has a tile read the streams' cells.
         mixed_cells = step / row * self._cells_per_row / tile
-        return Chunking(max(1, rows // tile) * tile, tile, mixed_cells, self._cells_per_row)
+        return Chunking(max(1, rows // tile) * tile, tile, mixed_cells, *costs)
+
+    def _pauses(self, spans: Sequence[Span[Any]]) -> float:
+        for_rows = max(self._pause_seconds - self.speed.step, _LEAST_PAUSE_SECONDS)
+        return self._prompts.predict(spans) / for_rows
 
     def _at_most(self, speed: Speed, rows: int, context: int) -> float:
         row = max(speed.row, speed.prefill_row) * (1 + context / self._cells_per_row)
         return speed.step + rows * row
+
+
+class _PromptCost:
+    """Seconds for each row, for each cell that a row attends to, and for each row of logits.
+
+    A step's error is shared among the three by their parts in its prediction. So steps with a
+    short context leave what is known of long ones alone.
+    """
+
+    def __init__(self, row: float, cells_per_row: float) -> None:
+        self._rates = [row, row / cells_per_row, row]
+
+    def predict(self, spans: Sequence[Span[Any]]) -> float:
+        return sum(self._parts(spans))
+
+    def fit(self, spans: Sequence[Span[Any]], seconds: float) -> None:
+        parts = self._parts(spans)
+        predicted = sum(parts)
+        if seconds > 0:
+            surprise = min(max(seconds / predicted, 1 / _MOST_SURPRISE), _MOST_SURPRISE)
+            for which, part in enumerate(parts):
+                self._rates[which] *= surprise ** (_PROMPT_WEIGHT * part / predicted)
+
+    def _parts(self, spans: Sequence[Span[Any]]) -> list[float]:
+        row, cell, output = self._rates
+        return [
+            row * sum([end - start for _, start, end, _ in spans]),
+            cell * sum([(end * end - start * start) / 2 for _, start, end, _ in spans]),
+            output * sum([span.outputs for span in spans]),
+        ]
 
 
 class _Line:

@@ -1,16 +1,18 @@
 """How a step's rows are shared out among the running sequences and their tenants."""
 
 import math
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from tokenloom.runtime.tenants import CROWD, Tally, Tenant, Usage
 from tokenloom.worker.sequence import Sequence
 
 S = TypeVar("S", bound=Sequence)
 
+LEAST_CHUNK_ROWS = 24  # below this, a prompt mostly waits for the weights to be read
 _MANY_STREAMS = 8  # of heavy tenants, which are worth leaving out of a light tenant's step
 _MOST_ROWS_APART = 256  # of light tenants' prompts, before those streams have a step again
-_LEAST_ROWS = 16
+_UNWATCHED_PAUSE = 0.5  # of the allowed one, since a newcomer then waits for its own steps too
 
 
 class Span(NamedTuple, Generic[S]):
@@ -31,6 +33,7 @@ class Chunking(NamedTuple):
     tile_rows: int = 1
     mixed_cells: float = math.inf  # if the generating ones hold more, the two kinds take turns
     cells_per_row: float = math.inf  # attending to so many costs as much as a row's other work
+    pauses: Callable[[list[Span[Any]]], float] | None = None  # that such spans' rows would fill
 
 
 class RowPlanner(Generic[S]):
@@ -96,16 +99,29 @@ class RowPlanner(Generic[S]):
                     return spans
                 spans = []
             room_for_prompts = (len(spans) * 3 // 2 // tile_rows + 1) * tile_rows
-            rows = min(rows, max(chunking.rows, room_for_prompts))
+            most = self._rows_within(1, spans, prefilling, chunking) if is_shared else chunking.rows
+            rows = min(rows, max(most, room_for_prompts))
         elif is_shared:  # another tenant may come, and wait for this step
-            # The last step may have had a short context, so its speed says little of a long one's.
-            dearness = 1 + max([each.computed for each in prefilling]) / chunking.cells_per_row
-            rows = min(rows, max(int(chunking.rows / dearness), tile_rows, _LEAST_ROWS))
+            rows = min(rows, self._rows_within(_UNWATCHED_PAUSE, [], prefilling, chunking))
         budget, tile = rows - len(spans), tile_rows - len(spans)
         if len(prefilling) == 1 and prefilling[0].pending > budget >= tile > tile_rows // 2:
             # Less than a tile takes a slower kernel. Have that now, while the context is short.
             budget -= (budget - prefilling[0].pending) % tile
         return spans + self._chunks(prefilling, budget)
+
+    def _rows_within(
+        self, pauses: float, spans: list[Span[S]], prefilling: list[S], chunking: Chunking
+    ) -> int:
+        """Returns how many rows, with `spans`, take no more than so much of the allowed pause.
+
+        Tenants take turns, so the last step's speed may be that of a very different prompt.
+        """
+        chunks = self._chunks(prefilling, min(chunking.rows, self._batch_tokens))
+        if not (chunking.pauses and chunks):
+            return chunking.rows
+        per_row, tile = chunking.pauses(chunks) / count_rows(chunks), chunking.tile_rows
+        rows = len(spans) + int((pauses - chunking.pauses(spans)) / per_row)
+        return min(chunking.rows, max(rows // tile * tile, tile, LEAST_CHUNK_ROWS))
 
     def _chunks(self, prefilling: list[S], budget: int) -> list[Span[S]]:
         by_tenant: dict[Tenant, list[S]] = {}
