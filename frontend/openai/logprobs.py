@@ -1,6 +1,7 @@
 """Logprobs in the two layouts that OpenAI has."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from tokenloom.frontend.openai.api_request import Part
 from tokenloom.frontend.openai.bodies import Json
 
 _LOWEST = -9999.0  # JSON has no infinity
-_ROWS_PER_TURN = 16
+_TURN_SECONDS = 0.001
+_REST_SECONDS = 0.002
 
 
 class Scored(NamedTuple):
@@ -78,11 +80,13 @@ def _encoded(value: object) -> Raw:
 
 
 async def _with_pauses(rows: Iterable[Scored]) -> AsyncIterator[Scored]:
-    """Yields the rows, and lets other requests have their turn between every few."""
-    for number, row in enumerate(rows, 1):
+    """Yields the rows, and leaves time for other requests and for a worker on the same cores."""
+    began = time.perf_counter()
+    for row in rows:
         yield row
-        if not number % _ROWS_PER_TURN:
-            await asyncio.sleep(0)
+        if time.perf_counter() - began > _TURN_SECONDS:
+            await asyncio.sleep(_REST_SECONDS)
+            began = time.perf_counter()
 
 
 def _scored(
