@@ -77,4 +77,5 @@ class Decoded(Message):
 
 
 FromDetokenizer = DetokenizerHello | Decoded
-ToDetokenizer = Vocabulary | StartOver | OpenStream | MoveStream | CloseStream | BatchTokenIDOutSlim
+Order = Vocabulary | StartOver | OpenStream | MoveStream | CloseStream
+ToDetokenizer = Order | BatchTokenIDOutSlim

@@ -7,8 +7,15 @@ import zmq
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.codec import Decoder, encode
-from tokenloom.protocol.detokenizer_wire import VERSION, DetokenizerHello, OpenStream, ToDetokenizer
+from tokenloom.protocol.detokenizer_wire import (
+    VERSION,
+    DetokenizerHello,
+    OpenStream,
+    Order,
+    ToDetokenizer,
+)
 from tokenloom.protocol.dropped import DroppedFrames
+from tokenloom.protocol.engine.relay import RelayedFrame
 from tokenloom.protocol.errors import InvalidRequest, MalformedFrame
 from tokenloom.protocol.transport import sockets
 from tokenloom.protocol.transport.keys import Key
@@ -17,7 +24,7 @@ from tokenloom.runtime.lifecycle import collect_garbage_rarely
 
 log = logging.getLogger(__name__)
 
-_decode = Decoder[ToDetokenizer](ToDetokenizer)
+_decode = Decoder[ToDetokenizer](Order | RelayedFrame)
 
 
 def run_detokenizer(address: str, key: Key | None) -> None:

@@ -23,6 +23,7 @@ from tokenloom.protocol.engine.handshake import (
     engine_identity,
 )
 from tokenloom.protocol.engine.outputs import ENGINE_CORE_DEAD, BatchTokenIDOutSlim
+from tokenloom.protocol.engine.relay import skim_output
 from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import MalformedFrame, StartupError
@@ -166,13 +167,19 @@ class WorkerSockets:
             if len(pair.workers) == 1:  # otherwise it is whichever closes its socket next
                 self._state.worker_lost(next(iter(pair.workers.values())))
             return
-        message = decode_output(payload)
+        message = skim_output(payload)
         if isinstance(message, BatchTokenIDOutSlim | WorkerReport):
             key = WorkerKey(pair.number, engine_identity(message.engine_index % 2**16))
             if isinstance(message, WorkerReport):
                 self._state.worker_report(key, message)
-            else:
-                self._state.worker_frame(key, message, payload)
+                return
+            if message.input_top_logprobs_val and not self._is_ours(key):
+                decode_output(payload)  # or a client would be the first to find it malformed
+            self._state.worker_frame(key, message, payload)
+
+    def _is_ours(self, key: WorkerKey) -> bool:
+        worker = self._state.models.workers.get(key)
+        return bool(worker and worker.ready.tokenloom)
 
 
 def _reachable(address: str, hello: zmq.Frame) -> str:

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.plain_wire import PlainEngine
 from tokenloom import InvalidRequest, RequestFailed
+from tokenloom.protocol.codec import encode
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
 
 
 def test_the_router_serves_from_a_plain_engine(cluster, tiny_model):
@@ -20,6 +22,17 @@ def test_the_router_serves_from_a_plain_engine(cluster, tiny_model):
         engine.emit(rid, list(b"lo! And"), prompt_tokens=2)
         assert (answer.result().text, answer.result().finish_reason) == ("Hello", "stop")
         assert engine.receive() == (b"\x01", [rid])
+
+        answer = pool.submit(cluster.client.generate, "Hi")
+        rid = engine.receive()[1][1]
+        for logprob in ("not a number", -0.5):  # the first frame must not reach the client
+            frame = BatchTokenIDOutSlim.empty()
+            frame.add_row(rid, [65], FinishDetails("length"), 2, 1)
+            frame.set_last("input_top_logprobs_val", [None, [logprob]])
+            frame.set_last("input_top_logprobs_idx", [None, [7]])
+            engine.output.send(encode(frame))
+        assert cluster.wait_for(lambda status: status.malformed_frames == 1)
+        assert answer.result().text == "A"
 
         with pytest.raises(InvalidRequest, match="thinking_budget"):
             cluster.client.generate("Hi", thinking_budget=3)

@@ -13,6 +13,7 @@ from tokenloom.protocol.codec import (
 from tokenloom.protocol.engine import control
 from tokenloom.protocol.engine.handshake import EngineStatus, HandshakeInit, ReadyResponse
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails, RequestOutput
+from tokenloom.protocol.engine.relay import skim_output
 from tokenloom.protocol.engine.requests import MessageType, SamplingParams
 from tokenloom.protocol.errors import MalformedFrame, RaggedColumns
 
@@ -26,6 +27,7 @@ OLDEST = ["BatchTokenIDOutSlim", ["a"], [[5]], [""], [3], [1], [0], [[]], [[]]]
         ("handshake_init", Decoder(HandshakeInit)),
         ("handshake_ready_response", Decoder(ReadyResponse)),
         ("output_slim_tail", decode_output),
+        ("output_slim_tail", skim_output),
         ("control_output_flush", decode_output),
     ],
 )
@@ -120,12 +122,13 @@ def test_shorter_and_longer_requests_decode():
     assert decode_request(encode(longer)) == request
 
 
+@pytest.mark.parametrize("decode", [decode_output, skim_output])
 @pytest.mark.parametrize("column", [*range(2, 9), *range(14, 23)])
-def test_any_ragged_column_is_a_typed_error(column):
+def test_any_ragged_column_is_a_typed_error(column, decode):
     frame = untyped(encode(decode_output(encode(OLDEST))))
     frame[column] = frame[column] * 2 or [{14: None, 15: 0, 16: None}.get(column, [])] * 2
     with pytest.raises(RaggedColumns, match=BatchTokenIDOutSlim.__struct_fields__[column - 1]):
-        decode_output(encode(frame))
+        decode(encode(frame))
 
 
 def test_values_without_ids_are_ragged():
