@@ -205,7 +205,7 @@ HOLDINGS = {
         limits.MAX_OPEN_REQUEST_BYTES, partial(_open_requests, _IDS), 11_700
     ),
     "frontend's memory": Holding(
-        limits.MAX_HTTP_MEMORY_BYTES, _frontend_memory, int(1065 * OPEN_TO_ALL)
+        limits.MAX_HTTP_MEMORY_BYTES, _frontend_memory, int(1043 * OPEN_TO_ALL)
     ),
     "connections": Holding(limits.MAX_HTTP_CONNECTIONS, _connections),
     "unsent messages": Holding(limits.MAX_UNSENT_MESSAGES, partial(_unsent, 400), past="lost"),

@@ -132,7 +132,7 @@ INPUTS = {
     "HTTP body of messages": _body(lambda size: {"messages": [_HI] * (size // 35)}),
     "memory of a body's values": _posted(
         limits.MAX_HTTP_PARSED_BYTES,
-        lambda size: {"messages": [_HI], "chat_template_kwargs": {"x": [{"a": 1}] * (size // 484)}},
+        lambda size: {"messages": [_HI], "chat_template_kwargs": {"x": [{"a": 1}] * (size // 494)}},
         slack=5000,
     ),
     "HTTP head": _posted(
