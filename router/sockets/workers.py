@@ -23,10 +23,10 @@ from tokenloom.protocol.engine.handshake import (
     engine_identity,
 )
 from tokenloom.protocol.engine.outputs import ENGINE_CORE_DEAD, BatchTokenIDOutSlim
-from tokenloom.protocol.engine.relay import skim_output
 from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import MalformedFrame, StartupError
+from tokenloom.protocol.relay import skim_output
 from tokenloom.protocol.transport import addresses, sockets
 from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.core.state import RouterState
