@@ -188,8 +188,8 @@ def _prompt(prompt: Any) -> Prompt:
         return TokenPrompt(prompt.tolist())
     if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping):
         items = list(prompt)
-        if items and all(isinstance(item, Mapping) for item in items):
-            return ChatPrompt([dict(item) for item in items])
+        if items and all(issubclass(kind, Mapping) for kind in set(map(type, items))):
+            return ChatPrompt(list(map(dict, items)))
         if all(hasattr(item, "__index__") for item in items):
             return TokenPrompt([operator.index(item) for item in items])
     raise InvalidRequest("a prompt is a string, a list of token ids or a list of chat messages")
