@@ -159,7 +159,8 @@ class Worker:
             try:
                 has_input |= self._read(each)
             except LinkLost as reason:
-                log.warning("lost the router at %s: %s; joining again", each.address, reason)
+                if not self._is_told_to_stop:  # or the whole cluster may just be stopping
+                    log.warning("lost the router at %s: %s; joining again", each.address, reason)
                 self._part_from(each)
                 self._connector.rejoin(each.address)
                 has_input = True

@@ -57,6 +57,7 @@ def test_stopping_the_supervisor_leaves_nothing(tiny_model, number, moment):
         assert supervisor.wait(30) == (-number if number == signal.SIGKILL else 0)
         wait_until(lambda: all(map(is_gone, children)), seconds=30)
         assert not socket_files(cluster) and "Traceback" not in cluster.log
+        assert number == signal.SIGKILL or "lost the router" not in cluster.log
 
 
 def error_of(*arguments):
