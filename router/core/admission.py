@@ -23,7 +23,9 @@ class Admission:
         self.refusals = 0
         self.max_tenant_requests = int(max_requests * OPEN_TO_ALL)
         self._requests = Quota(max_requests, "requests")
-        self._memory = Quota(limits.MAX_OPEN_REQUEST_BYTES, "bytes")
+        # Or raising --max-requests would soon have no effect.
+        scale = max(1, max_requests / limits.MAX_OPEN_REQUESTS)
+        self._memory = Quota(int(scale * limits.MAX_OPEN_REQUEST_BYTES), "bytes")
         self._sizes: dict[Tenant, dict[Call, int]] = {}  # oldest first
         self._recent_endings, self._last_ending = 0.0, 0.0
 

@@ -55,6 +55,14 @@ def test_the_bound_on_open_bytes_is_on_real_memory(monkeypatch, call):
     assert 300_000 < held <= 4_000_000
 
 
+def test_the_bound_on_memory_grows_with_max_requests(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_OPEN_REQUEST_BYTES", 100_000)
+    world = World(workers=0, max_requests=3 * limits.MAX_OPEN_REQUESTS)
+    for peer in range(60):
+        world.ask(0, peer=b"%d" % peer)
+    assert "of 300,000 bytes" in world.replies[b"59"][0].message
+
+
 def test_a_call_that_can_never_fit_is_not_told_to_retry():
     world = World(max_requests=4)
     world.ask(0, n=5)
