@@ -1,6 +1,5 @@
 """What steps cost on this worker, measured as it runs."""
 
-import math
 from collections.abc import Sequence
 from copy import copy
 from typing import Any
@@ -57,14 +56,14 @@ class CostModel:
             self.draft_seconds *= _DRAFT_MEMORY
             speed.step, speed.row = self._decoding.fit(rows, seconds)
         elif 2 * rows >= (LEAST_CHUNK_ROWS if self._own_attention else _STOCK_TILE_ROWS):
-            spent = max(seconds - speed.step, seconds / 8)
+            spent = self._spent_on_rows(seconds)
             self._prefill_seconds = self._prefill_seconds * _PREFILL_MEMORY + spent
             self._prefill_rows = self._prefill_rows * _PREFILL_MEMORY + rows
             speed.prefill_row = self._prefill_seconds / self._prefill_rows
 
     def record_prompts(self, spans: Sequence[Span[Any]], seconds: float) -> None:
         """Learns from a step with prompts what long contexts and rows of logits add to it."""
-        self._prompts.fit(spans, max(seconds - self.speed.step, seconds / 8))
+        self._prompts.fit(spans, self._spent_on_rows(seconds))
 
     def longest_plausible(self, rows: int, context: int) -> float:
         """Returns the seconds beyond which such a step should be taken for a hang."""
@@ -88,12 +87,15 @@ class CostModel:
         """Returns how to feed prompts in, so that running answers pause no longer than allowed."""
         step, row = self.speed.step, self.speed.prefill_row
         rows, tile = int((self._pause_seconds - step) / row), _STOCK_TILE_ROWS
-        costs = self._cells_per_row, self._pauses
+        cells, pauses = self._cells_per_row, self._pauses
         if self._own_attention:
-            return Chunking(max(rows, LEAST_CHUNK_ROWS), 1, math.inf, *costs)
+            return Chunking(max(rows, LEAST_CHUNK_ROWS), cells_per_row=cells, pauses=pauses)
         # Taking turns costs a pass over the weights. Mixing has a tile read the streams' cells.
-        mixed_cells = step / row * self._cells_per_row / tile
-        return Chunking(max(1, rows // tile) * tile, tile, mixed_cells, *costs)
+        mixed_cells = step / row * cells / tile
+        return Chunking(max(1, rows // tile) * tile, tile, mixed_cells, cells, pauses)
+
+    def _spent_on_rows(self, seconds: float) -> float:
+        return max(seconds - self.speed.step, seconds / 8)
 
     def _pauses(self, spans: Sequence[Span[Any]]) -> float:
         for_rows = max(self._pause_seconds - self.speed.step, _LEAST_PAUSE_SECONDS)
