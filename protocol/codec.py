@@ -12,7 +12,7 @@ from tokenloom.protocol.engine.control import (
     TaggedControl,
     UnknownControl,
 )
-from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
+from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, RelayedFrame
 from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.protocol.engine.requests import TokenizedGenerateReqInput
 from tokenloom.protocol.errors import MalformedFrame, one_line
@@ -53,6 +53,7 @@ decode_abort = Decoder[list[str]](list[str])
 
 _Output = BatchTokenIDOutSlim | WorkerReport | ControlReply
 _decode_output = Decoder[_Output](_Output)
+_skim_output = Decoder[_Output](RelayedFrame | WorkerReport | ControlReply)
 _decode_call = Decoder[ControlCall](ControlCall)
 _decode_tagged = Decoder[TaggedControl](TaggedControl)
 _decode_unknown = Decoder[UnknownControl](UnknownControl)
@@ -60,7 +61,15 @@ _decode_unknown = Decoder[UnknownControl](UnknownControl)
 
 def decode_output(payload: bytes) -> _Output:
     """Decodes whatever an engine sends on its output socket, and checks a frame's columns."""
-    message = _decode_output(payload)
+    return _checked(_decode_output(payload))
+
+
+def skim_output(payload: bytes) -> _Output:
+    """Decodes as `decode_output` does, but does not look inside a prompt's likeliest tokens."""
+    return _checked(_skim_output(payload))
+
+
+def _checked(message: _Output) -> _Output:
     if isinstance(message, BatchTokenIDOutSlim):
         message.check_columns()
     return message

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from msgspec import Struct, structs
+from msgspec import Raw, Struct, field, structs
 
 from tokenloom.protocol.errors import (
     InvalidRequest,
@@ -176,6 +176,16 @@ class BatchTokenIDOutSlim(Struct, array_like=True, tag=True):
         """Checks the columns, and returns a view of each request's row."""
         self.check_columns()
         return [RequestOutput(self, row) for row in range(len(self.rids))]
+
+
+class RelayedFrame(BatchTokenIDOutSlim, tag=BatchTokenIDOutSlim.__name__):
+    """A frame for passing on, in which the likeliest tokens at a prompt's positions stay encoded.
+
+    They may be a million numbers, and every stream would wait while those became objects.
+    """
+
+    input_top_logprobs_val: list[list[Raw]] = field(default_factory=list)  # type: ignore[assignment]
+    input_top_logprobs_idx: list[list[Raw]] = field(default_factory=list)  # type: ignore[assignment]
 
 
 class RequestOutput:

@@ -15,8 +15,8 @@ from tokenloom.protocol.detokenizer_wire import (
     ToDetokenizer,
 )
 from tokenloom.protocol.dropped import DroppedFrames
+from tokenloom.protocol.engine.outputs import RelayedFrame
 from tokenloom.protocol.errors import InvalidRequest, MalformedFrame
-from tokenloom.protocol.relay import RelayedFrame
 from tokenloom.protocol.transport import sockets
 from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.detokenizer.state import DetokenizerState

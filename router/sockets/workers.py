@@ -13,7 +13,7 @@ from contextlib import suppress
 import zmq
 
 from tokenloom.protocol import limits
-from tokenloom.protocol.codec import Decoder, decode_output, encode
+from tokenloom.protocol.codec import Decoder, decode_output, encode, skim_output
 from tokenloom.protocol.engine.handshake import (
     Addresses,
     EngineStatus,
@@ -26,7 +26,6 @@ from tokenloom.protocol.engine.outputs import ENGINE_CORE_DEAD, BatchTokenIDOutS
 from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import MalformedFrame, StartupError
-from tokenloom.protocol.relay import skim_output
 from tokenloom.protocol.transport import addresses, sockets
 from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.core.state import RouterState

@@ -9,13 +9,13 @@ from tokenloom.protocol.codec import (
     decode_output,
     decode_request,
     encode,
+    skim_output,
 )
 from tokenloom.protocol.engine import control
 from tokenloom.protocol.engine.handshake import EngineStatus, HandshakeInit, ReadyResponse
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails, RequestOutput
 from tokenloom.protocol.engine.requests import MessageType, SamplingParams
 from tokenloom.protocol.errors import MalformedFrame, RaggedColumns
-from tokenloom.protocol.relay import skim_output
 
 OLDEST = ["BatchTokenIDOutSlim", ["a"], [[5]], [""], [3], [1], [0], [[]], [[]]]
 
