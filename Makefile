@@ -20,8 +20,8 @@ INSTALLED := .venv/.llama-$(BACKEND)
 KERNELS := .venv/.kernels
 NATIVE := $(wildcard worker/kernels/native/*)
 OTHER_NATIVE := $(wildcard benchmarks/*.cpp tests/kernels/*.cpp tests/kernels/*.h)
-# No multimodal library, no TLS, no "common" library.
-UNUSED_PARTS := -DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF \
+# No video, no TLS, no "common" library.
+UNUSED_PARTS := -DMTMD_VIDEO=OFF -DLLAMA_OPENSSL=OFF \
 	-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/library-only.cmake
 # Every build has RPC. Left alone, that would link to libibverbs wherever it found it.
 BACKENDS := $(BACKEND_$(BACKEND)) GGML_RPC=ON GGML_RPC_RDMA=OFF \

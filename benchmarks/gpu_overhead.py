@@ -45,7 +45,7 @@ class _Load:
         self._frontend = self._engine.attach(takes_reports=False)
         self._numbers = itertools.count()
         loaded.context.decode = self._timed_decode
-        if not loaded.uses_cpu:  # as in a worker
+        if not loaded.context.model.uses_cpu:  # as in a worker
             self._engine.stepper.while_computing = self._take_frame
 
     def fill(self, streams: int, sampler: str, answers: range) -> None:

@@ -7,7 +7,7 @@ COPY constraints.txt scripts/library-only.cmake /source/
 # A layer of its own, because it takes minutes and the code changes more often.
 RUN python3 -m venv /opt/tokenloom \
     && CMAKE_ARGS="-DGGML_RPC=ON -DGGML_RPC_RDMA=OFF $CMAKE_ARGS \
-        -DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF \
+        -DMTMD_VIDEO=OFF -DLLAMA_OPENSSL=OFF \
         -DCMAKE_PROJECT_llama.cpp_INCLUDE=/source/library-only.cmake" \
         /opt/tokenloom/bin/pip install --no-cache-dir -c /source/constraints.txt llama-cpp-python
 COPY . /source

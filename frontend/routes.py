@@ -9,7 +9,7 @@ from tokenloom.frontend.api.bodies import Json, fields_of
 from tokenloom.frontend.api.caller import Caller
 from tokenloom.frontend.api.chats import ChatRequest
 from tokenloom.frontend.api.errors import ErrorFormat
-from tokenloom.frontend.api.request import ApiRequest
+from tokenloom.frontend.api.request import ModelRequest
 from tokenloom.frontend.llama_server import state, tokens
 from tokenloom.frontend.llama_server.completion import Completion, Infill
 from tokenloom.frontend.llama_server.errors import describe_error as llama_error
@@ -19,8 +19,11 @@ from tokenloom.frontend.openai.completions import TextCompletion
 from tokenloom.frontend.openai.errors import describe_error as openai_error
 from tokenloom.frontend.responses import stored
 from tokenloom.frontend.responses.response import Response
+from tokenloom.frontend.retrieval.embeddings import LlamaEmbeddings, OpenAiEmbeddings
+from tokenloom.frontend.retrieval.rerank import Rerank
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 
 # It is given a POST's body, or else the parameters of the path and the query.
 Handler = Callable[[Caller, Any], Awaitable[Any]]
@@ -43,10 +46,10 @@ RESPONSES, ANTHROPIC = Api(openai_error), Api(anthropic_error)
 LLAMA_SERVER = Api(llama_error, is_llama_servers=True)
 
 
-class GeneratingRoute(NamedTuple):
-    """A route that generates, over HTTP and in a batch."""
+class ModelRoute(NamedTuple):
+    """A route that has a model do its task, over HTTP and in a batch."""
 
-    request: Any  # a subclass of `ApiRequest`
+    request: Any  # a subclass of `ModelRequest`
     api: Api
 
     @property
@@ -59,9 +62,9 @@ class GeneratingRoute(NamedTuple):
         """The shape of its errors."""
         return self.api.describe_error
 
-    async def read(self, caller: Caller, body: Any) -> ApiRequest:
+    async def read(self, caller: Caller, body: Any) -> ModelRequest:
         """Checks a body, and returns the request that is ready to run."""
-        request: ApiRequest = self.request(caller, body)
+        request: ModelRequest = self.request(caller, body)
         return request
 
 
@@ -76,23 +79,31 @@ async def _apply_template(caller: Caller, body: Any) -> Json:
     return {"prompt": await ChatCompletion(caller, body).prompt_text()}
 
 
-GENERATING = {
-    CHAT: GeneratingRoute(ChatCompletion, OPENAI),
-    COMPLETIONS: GeneratingRoute(TextCompletion, OPENAI),
-    "/v1/responses": GeneratingRoute(Response, RESPONSES),
-    "/v1/messages": GeneratingRoute(Messages, ANTHROPIC),
-    "/chat/completions": GeneratingRoute(ChatCompletion, LLAMA_SERVER),
-    "/responses": GeneratingRoute(Response, RESPONSES.like_llama_server()),
-    "/completion": GeneratingRoute(Completion, LLAMA_SERVER),
-    "/completions": GeneratingRoute(Completion, LLAMA_SERVER),
-    "/infill": GeneratingRoute(Infill, LLAMA_SERVER),
+MODEL_ROUTES = {
+    CHAT: ModelRoute(ChatCompletion, OPENAI),
+    COMPLETIONS: ModelRoute(TextCompletion, OPENAI),
+    "/v1/responses": ModelRoute(Response, RESPONSES),
+    "/v1/messages": ModelRoute(Messages, ANTHROPIC),
+    "/chat/completions": ModelRoute(ChatCompletion, LLAMA_SERVER),
+    "/responses": ModelRoute(Response, RESPONSES.like_llama_server()),
+    "/completion": ModelRoute(Completion, LLAMA_SERVER),
+    "/completions": ModelRoute(Completion, LLAMA_SERVER),
+    "/infill": ModelRoute(Infill, LLAMA_SERVER),
+    EMBEDDINGS: ModelRoute(OpenAiEmbeddings, OPENAI),
+    "/embeddings": ModelRoute(LlamaEmbeddings, LLAMA_SERVER),
+    "/embedding": ModelRoute(LlamaEmbeddings, LLAMA_SERVER),
+    RERANK: ModelRoute(Rerank, OPENAI),
+    "/v2/rerank": ModelRoute(Rerank, OPENAI),
+    "/v1/reranking": ModelRoute(Rerank, LLAMA_SERVER),
+    "/rerank": ModelRoute(Rerank, LLAMA_SERVER),
+    "/reranking": ModelRoute(Rerank, LLAMA_SERVER),
 }
 
 ROUTES: list[tuple[str, str, Handler, Api]] = [
-    *(("POST", path, route.read, route.api) for path, route in GENERATING.items()),
+    *(("POST", path, route.read, route.api) for path, route in MODEL_ROUTES.items()),
     *(
         ("POST", f"{path}/input_tokens", _counting(kind, object="response.input_tokens"), api)
-        for path, (kind, api) in GENERATING.items()
+        for path, (kind, api) in MODEL_ROUTES.items()
         if kind in (ChatCompletion, Response)
     ),
     ("POST", "/v1/messages/count_tokens", _counting(Messages), ANTHROPIC),
@@ -107,4 +118,11 @@ ROUTES: list[tuple[str, str, Handler, Api]] = [
     ("POST", "/apply-template", _apply_template, LLAMA_SERVER),
     ("GET", "/props", state.props, LLAMA_SERVER),
     ("GET", "/slots", state.slots, LLAMA_SERVER),
+    ("GET", "/lora-adapters", state.adapters, LLAMA_SERVER),
 ]
+
+# The routes whose bodies may have images in them.
+_CHATS = [path for path, route in MODEL_ROUTES.items() if issubclass(route.request, ChatRequest)]
+CHAT_PATHS = frozenset(
+    [path for _, path, _, _ in ROUTES if path.startswith((*_CHATS, "/apply-template"))]
+)

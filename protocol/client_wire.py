@@ -1,24 +1,28 @@
 """Between a client and the router. These arrays grow only by appending fields with defaults."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from tokenloom.protocol import errors
+from tokenloom.protocol import errors, limits
 from tokenloom.protocol.chat_format import ChatFormat
 from tokenloom.protocol.engine import adapter
 from tokenloom.protocol.engine.outputs import FinishDetails
 from tokenloom.protocol.engine.requests import SamplingParams
 from tokenloom.protocol.model_info import ModelInfo
-from tokenloom.protocol.options import CallOptions, GenerationOptions
+from tokenloom.protocol.options import CallOptions, EmbeddingOptions, GenerationOptions
 from tokenloom.protocol.status import ClusterStatus
 from tokenloom.protocol.validation import check_size
 
 # From version 2 on, a router takes a `Chat`, and a client is told when its call is `Accepted`.
 # From version 3 on, it fits an answer to the context, reports progress, and reads every `Prompt`.
-VERSION = 3
+# From version 4 on, it takes an `Embed`, images and adapters.
+VERSION = 4
 
 _MOST_TOKEN_BYTES = 5  # in msgpack
+
+# The files for the parts of a chat's messages that are {"type": "image", "number": N}.
+_Images = Annotated[tuple[bytes, ...], Meta(max_length=limits.MAX_IMAGES)]
 
 
 class Message(Struct, array_like=True, tag=True):
@@ -95,6 +99,7 @@ class Generate(Message):
     left_to_model: tuple[str, ...] = ()  # the options that take the model's defaults
     fit_to_context: bool = False  # `max_new_tokens` is only a ceiling
     return_progress: bool = False
+    images: _Images = ()
 
     @classmethod
     def of(
@@ -124,8 +129,9 @@ class Generate(Message):
         return call, options
 
     def check_size(self, size: int) -> None:
-        """Refuses too large a message. The tokens of a resumed answer do not count."""
-        check_size(size - _MOST_TOKEN_BYTES * sum(map(len, (self.resume or {}).values())))
+        """Refuses too large a message. Images and the tokens of a resumed answer do not count."""
+        resumed = _MOST_TOKEN_BYTES * sum(map(len, (self.resume or {}).values()))
+        check_size(size - resumed, self.images)
 
 
 class Tokenize(Message):
@@ -135,6 +141,24 @@ class Tokenize(Message):
     prompt: Prompt
     model: str = ""
     tenant: str = ""
+    images: _Images = ()
+
+
+class Inputs(Message):
+    """Texts or lists of token ids that are each to become a vector. With a `query`, a score."""
+
+    items: list[str | list[int]]
+    query: str | None = None
+
+
+class Embed(Message):
+    """Asks for the vectors or the scores of some inputs, which come as one `Vectors` or several."""
+
+    call_id: int
+    prompt: Inputs
+    task: Literal["embed", "rerank"]
+    call: CallOptions
+    options: EmbeddingOptions
 
 
 class Describe(Message):
@@ -286,6 +310,19 @@ class Tokens(Message):
     fingerprint: str  # of the model's description, which is large, so that a client can keep it
 
 
+class Vectors(Message):
+    """Answers `Embed` for `count` of its inputs, from `start` on, as little-endian float32."""
+
+    call_id: int
+    run: int  # another number means that the call has begun again, on another revision
+    start: int
+    count: int
+    total: int  # of the call's inputs
+    data: bytes
+    prompt_tokens: int
+    origin: Origin
+
+
 class Description(Message):
     """Answers `Describe`."""
 
@@ -300,5 +337,5 @@ class Status(Message):
     cluster: ClusterStatus
 
 
-FromClient = Generate | Cancel | GetStatus | Drain | Ping | Tokenize | Describe
-ToClient = Accepted | Chunks | Failure | Status | Pong | Tokens | Description
+FromClient = Generate | Cancel | GetStatus | Drain | Ping | Tokenize | Describe | Embed
+ToClient = Accepted | Chunks | Failure | Status | Pong | Tokens | Description | Vectors

@@ -12,6 +12,8 @@ from tokenloom.protocol.engine.control import (
     TaggedControl,
     UnknownControl,
 )
+from tokenloom.protocol.engine.embeddings import PooledBatch
+from tokenloom.protocol.engine.images import ImageLayout
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, RelayedFrame
 from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.protocol.engine.requests import TokenizedGenerateReqInput
@@ -51,9 +53,10 @@ class Decoder(Generic[_Message]):
 decode_request = Decoder[TokenizedGenerateReqInput](TokenizedGenerateReqInput)
 decode_abort = Decoder[list[str]](list[str])
 
-_Output = BatchTokenIDOutSlim | WorkerReport | ControlReply
+_Ours = WorkerReport | PooledBatch | ImageLayout
+_Output = BatchTokenIDOutSlim | _Ours | ControlReply
 _decode_output = Decoder[_Output](_Output)
-_skim_output = Decoder[_Output](RelayedFrame | WorkerReport | ControlReply)
+_skim_output = Decoder[_Output](RelayedFrame | _Ours | ControlReply)
 _decode_call = Decoder[ControlCall](ControlCall)
 _decode_tagged = Decoder[TaggedControl](TaggedControl)
 _decode_unknown = Decoder[UnknownControl](UnknownControl)

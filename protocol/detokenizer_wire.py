@@ -4,7 +4,7 @@ from tokenloom.protocol.chat_format import FormatName
 from tokenloom.protocol.client_wire import Message, Origin
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 
-VERSION = 2
+VERSION = 3
 
 
 class DetokenizerHello(Message):
@@ -47,6 +47,7 @@ class OpenStream(Message):
     delivered: list[int]  # tokens whose text the client has
     origin: Origin | None = None
     revision: int = 0  # of its `Vocabulary`
+    model: str = ""  # of that too, since `origin` may name an adapter; read from version 3 on
 
 
 class MoveStream(Message):

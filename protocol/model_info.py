@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tokenloom.protocol.errors import InvalidRequest
+from tokenloom.protocol.tasks import ModelTask
 
 ToolFormat = Literal["hermes", "llama3", "mistral", "mistral-args"]
 
@@ -37,6 +38,8 @@ class ModelInfo(Struct, frozen=True, dict=True):
     chat_template: str | None
     end_ids: tuple[int, ...] = ()  # each of which ends an answer
     sampling_defaults: dict[str, int | float | list[str]] = {}  # for a call with `model_defaults`
+    task: ModelTask = "generate"
+    takes_images: bool = False
 
     def __repr__(self) -> str:
         return f"ModelInfo(name={self.name!r}, max_model_len={self.max_model_len})"

@@ -56,6 +56,17 @@ _LogitBias = Annotated[
         f"{-limits.MAX_LOGIT_BIAS:g} to {limits.MAX_LOGIT_BIAS:g}",
     ),
 ]
+_Adapters = Annotated[
+    dict[
+        Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)],
+        Annotated[float, Meta(ge=-limits.MAX_ADAPTER_SCALE, le=limits.MAX_ADAPTER_SCALE)],
+    ],
+    Meta(
+        max_length=limits.MAX_ADAPTERS,
+        description=f"at most {limits.MAX_ADAPTERS} adapters, each with a scale from "
+        f"{-limits.MAX_ADAPTER_SCALE:g} to {limits.MAX_ADAPTER_SCALE:g}",
+    ),
+]
 _Label = Annotated[
     str,
     Meta(
@@ -108,6 +119,7 @@ class GenerationOptions(_Checked, frozen=True, kw_only=True):
     thinking_markers: tuple[_Marker, _Marker] | None = None
     cache_salt: Annotated[str, Meta(max_length=limits.MAX_SALT_LENGTH)] | None = None
     cache_prompt: bool = True
+    lora: _Adapters | None = None  # by name or number; from a router to a worker, by digest
 
     seed: int | None = None
     temperature: Annotated[float, Meta(ge=0, le=limits.MAX_TEMPERATURE)] = 1.0
@@ -193,6 +205,14 @@ class GenerationOptions(_Checked, frozen=True, kw_only=True):
             raise InvalidRequest(
                 f"thinking_budget could break the output of {names[0]}; leave one of them out"
             )
+
+
+class EmbeddingOptions(_Checked, frozen=True, kw_only=True):
+    """The options of a call that embeds or reranks. docs/embeddings.md says what each one does."""
+
+    truncate: bool | Annotated[int, Meta(ge=1)] = False
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    normalize: bool | Annotated[int, Meta(ge=0, le=16)] = True  # a number chooses the norm
 
 
 OPTION_NAMES = frozenset(CallOptions.__struct_fields__ + GenerationOptions.__struct_fields__)

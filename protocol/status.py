@@ -4,6 +4,8 @@ from bisect import bisect_left
 
 from msgspec import Struct, field
 
+from tokenloom.protocol.tasks import ModelTask
+
 _BOUNDS = tuple(round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 5))
 
 
@@ -57,6 +59,16 @@ class WorkerStatus(Struct):
     is_leaving: bool = False  # once it has finished what no other worker can
     revision: str = ""  # changes with its weights, its vocabulary and its chat template
     is_outdated: bool = False  # a newer revision of its model takes the new calls
+    encoded_images: int = 0
+
+
+class AdapterStatus(Struct):
+    """One of a model's LoRA adapters. Its place in the list is its number."""
+
+    name: str
+    default_scale: float  # for a request that chooses no adapter
+    workers: int  # that have it now
+    requests: int  # that this router has queued with it
 
 
 class ModelStatus(Struct):
@@ -75,6 +87,12 @@ class ModelStatus(Struct):
     # For what an HTTP request leaves out.
     sampling_defaults: dict[str, int | float | list[str]] = {}
     aliases: tuple[str, ...] = ()  # its other names, with * for any
+    task: ModelTask = "generate"
+    dimensions: int = 0  # of its embeddings
+    embedded_inputs: int = 0  # or reranked
+    embedded_tokens: int = 0
+    takes_images: bool = False
+    adapters: list[AdapterStatus] = []
 
 
 class ClusterStatus(Struct):

@@ -1,14 +1,18 @@
 """The checks of a request that need its size, its tokens or its model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.errors import ContextExceeded, InvalidRequest
+from tokenloom.protocol.images import check_image_bytes
 from tokenloom.protocol.options import GenerationOptions
 
 
-def check_size(size: int) -> None:
-    """Refuses a call whose encoded form is too large."""
+def check_size(size: int, images: Sequence[bytes] = ()) -> None:
+    """Refuses a call whose encoded form is too large. Its `images` have limits of their own."""
+    if images:
+        check_image_bytes(images)
+        size -= sum(map(len, images))
     if size > limits.MAX_REQUEST_BYTES:
         raise InvalidRequest(
             f"the request takes {size:,} bytes and the limit is {limits.MAX_REQUEST_BYTES:,}; "
@@ -16,8 +20,17 @@ def check_size(size: int) -> None:
         )
 
 
-def check_prompt(prompt: Collection[int], options: GenerationOptions, vocabulary_size: int) -> None:
+def check_prompt(
+    prompt: Collection[int],
+    options: GenerationOptions,
+    vocabulary_size: int,
+    has_images: bool = False,
+) -> None:
     """Refuses an empty prompt, ids outside the vocabulary, and too many prompt logprobs."""
+    if has_images:
+        if options.logprob_start_len >= 0:
+            raise InvalidRequest("an image has no logprobs; leave logprob_start_len out")
+        prompt = [token for token in prompt if token >= 0]
     if not prompt:
         raise InvalidRequest("the prompt is empty; give at least one token")
     check_in_vocabulary("the prompt", prompt, vocabulary_size)

@@ -149,7 +149,7 @@ class Router:
                 if isinstance(event, Loaded):
                     self._state.vocabulary_loaded(key, event.result)
                 else:
-                    self._state.prompt_encoded(event.job, event.result, event.setup)
+                    self._state.prompt_encoded(event.job, event.result, event.setup, event.parts)
 
     def _load_now(self, own: OwnModel) -> Vocabulary:
         self.load_tokenizer(own.name, own.tokenizer)

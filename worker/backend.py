@@ -1,7 +1,7 @@
 """What the engine needs from the thing that runs the model."""
 
 from collections.abc import Callable, Container
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +10,41 @@ from tokenloom.worker.sampling.sampler import Candidates, Logits
 
 State = bytes | bytearray | memoryview
 Hidden = NDArray[np.float32]
+Vectors = NDArray[np.float32]  # a row for each input
+AdapterSet = tuple[tuple[str, float], ...]  # digests with their scales, sorted
+
+
+class Grid(NamedTuple):
+    """The M-RoPE positions of a chunk's cells, with a row for each of the four axes."""
+
+    from_zero: NDArray[np.int32]
+    follows_start: NDArray[np.int32]  # 1 where a position moves with that of the chunk, else 0
+    extent: int  # the positions that the chunk takes, which may be far fewer than its cells
+
+    def at(self, start: int) -> NDArray[np.int32]:
+        """Returns the positions for a chunk that begins at the position `start`."""
+        return self.from_zero + self.follows_start * start
+
+
+class EncodedChunk(NamedTuple):
+    """One chunk of an image, as the projector has made it."""
+
+    embeddings: Hidden  # a row for each cell
+    grid: Grid | None = None
+    is_causal: bool = True  # or else its cells see each other, and must be in one batch
+
+
+class ImageRows(NamedTuple):
+    """Says that a batch's rows are a chunk's cells, from the cell `first` on."""
+
+    chunk: EncodedChunk
+    first: int
 
 
 class Batch:
     """The rows of one decode, as columns."""
 
-    __slots__ = ("hidden", "outputs", "owners", "positions", "slots", "tokens")
+    __slots__ = ("adapters", "hidden", "image", "outputs", "owners", "positions", "slots", "tokens")
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
@@ -24,6 +53,8 @@ class Batch:
         self.outputs: list[int] = []  # the rows whose logits are wanted, ascending
         self.owners: dict[int, str] = {}  # the request in each slot
         self.hidden: Hidden | None = None  # for a head: a state beside each token
+        self.adapters: AdapterSet = ()
+        self.image: ImageRows | None = None  # then the batch is of one sequence
 
     def add(self, slot: int, start: int, tokens: list[int], outputs: int) -> None:
         """Appends one sequence's tokens, and asks for the logits of the last `outputs` of them."""

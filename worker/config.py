@@ -15,14 +15,18 @@ from tokenloom.protocol.options import GenerationOptions
 from tokenloom.protocol.sampling_defaults import SAMPLING_KEYS, Defaults
 from tokenloom.protocol.template_args import read_template_args, write_template_args
 from tokenloom.protocol.transport.addresses import is_host_and_port
+from tokenloom.worker.adapter_flags import AdapterFlag, read_adapter_flags
 from tokenloom.worker.overrides import metadata_overrides, tensor_overrides
 
 MAX_SEQS = 256  # llama.cpp's own limit
 MAX_TOKENS = 1 << 24
 _MAX_THREADS = 512
 MAX_MEGABYTES = 1 << 30
+NO_PROJECTOR = "none"  # as --mmproj
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _FLAG_OF = {"dry_sequence_breakers": "dry_sequence_breaker"}
+
+Pooling = Literal["mean", "cls", "last", "rank"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +49,17 @@ class WorkerConfig:
     """How hard it thinks, such as low or high, unless a chat says."""
     revision: str | None = None
     """A label that makes workers with different files, such as two quants, share their requests."""
+
+    pooling: Literal["mean", "cls", "last", "rank", "off"] | None = None
+    """How inputs become vectors or, with rank, scores. With off it generates. Default: its own."""
+    lora: tuple[str, ...] = ()
+    """A LoRA adapter that requests choose by its name, as NAME=FILE. May be repeated."""
+    mmproj: str | None = None
+    """The projector with which the model takes images, or none. Default: the one beside it."""
+    image_min_tokens: int | None = None
+    """The fewest tokens for an image, if the projector scales images freely."""
+    image_max_tokens: int | None = None
+    """The most tokens for an image, if the projector scales images freely."""
 
     model_defaults: bool = True
     """Take what an HTTP request leaves out from the sampling settings in the model's file."""
@@ -190,6 +205,7 @@ class WorkerConfig:
         read_template_args(self.template_args)
         tensor_overrides(self.override_tensor)
         metadata_overrides(self.override_kv)
+        adapter_names = {each.name for each in self.adapters}
         needs_draft = self.speculate in ("draft", "eagle3")
         has_proposer = self.draft or self.speculate not in (None, "off")
         conflicts = (
@@ -207,6 +223,14 @@ class WorkerConfig:
                 "--draft needs --speculate draft or eagle3",
             ),
             (self.device_sampling and has_proposer, "--device-sampling needs --speculate off"),
+            (
+                adapter_names.intersection([self.name, *self.aliases]),
+                "an adapter has the model's own name or alias; give it another in --lora NAME=FILE",
+            ),
+            (
+                self.mmproj not in (None, NO_PROJECTOR) and self.has_head,
+                f"--mmproj cannot be used with --speculate {self.speculate}; leave one out",
+            ),
             (self.kv_disk and not self.prefix_cache, "--kv-disk needs the prefix cache"),
             (
                 self.kv_type in ("q8_0", "q4_0") and self.flash_attention == "off",
@@ -236,6 +260,16 @@ class WorkerConfig:
         return tuple(
             sorted({name.strip() for each in self.alias for name in each.split(",")} - {""})
         )
+
+    @property
+    def adapters(self) -> list[AdapterFlag]:
+        """The adapters of --lora. Raises `StartupError`."""
+        return read_adapter_flags(self.lora)
+
+    @property
+    def has_head(self) -> bool:
+        """Whether drafts come from a head, which reads the hidden state of every row of a step."""
+        return self.speculate in ("mtp", "eagle3")
 
     @property
     def first_alias(self) -> str:
@@ -346,6 +380,8 @@ class WorkerConfig:
             ("kv_host_mb", 0, MAX_MEGABYTES),
             ("kv_disk_mb", 1, MAX_MEGABYTES),
             ("draft_tokens", 1, 31),
+            ("image_max_tokens", 1, 1 << 16),
+            ("image_min_tokens", 1, self.image_max_tokens or 1 << 16),
         )
         for name, low, high in ranges:
             value = getattr(self, name)

@@ -19,6 +19,8 @@ from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.connection.connector import Connector
 from tokenloom.worker.connection.handler import MessageHandler
 from tokenloom.worker.connection.link import Link, LinkLost
+from tokenloom.worker.engine.base import BaseEngine
+from tokenloom.worker.startup.embedder import LoadedEmbedder, find_pooling
 from tokenloom.worker.startup.loaded_model import LoadedModel
 
 log = logging.getLogger(__name__)
@@ -50,8 +52,12 @@ class Worker:
         # The wire cannot hand out indexes, and equal ones collide on the gateway's sockets.
         self._index = secrets.randbelow(1 << 16) if index is None else index
         self._key = key
-        self._model = LoadedModel(path, config, self._index)
-        self._engine = self._model.engine
+        self._model: LoadedModel | LoadedEmbedder
+        if pooling := find_pooling(path, config):
+            self._model = LoadedEmbedder(path, config, self._index, pooling)
+        else:
+            self._model = LoadedModel(path, config, self._index)
+        self._engine: BaseEngine[Any] = self._model.engine
         self._dropped = DroppedFrames()
         self._joined: list[_Joined] = []
         self._connector = Connector(self._dial)
@@ -59,11 +65,9 @@ class Worker:
         self._set_aside_since: float | None = None
         self._is_told_to_stop = False
         self._leaving_at: float | None = None  # if it has no requests until then
-        self._engine.stepper.before_long_step = self._warn_of_long_step
-        self._engine.stepper.scheduler.cache.warn_of_long_reads(self._warn_of_long_step)
-        self._overlaps = not self._model.uses_cpu
-        if self._overlaps:  # a step's frame is sent while the GPU works on the next
-            self._engine.stepper.while_computing = self._flush
+        self._engine.warn_of_long_steps(self._warn_of_long_step)
+        # A step's frame is sent while a GPU works on the next.
+        self._overlaps = self._model.overlap(self._flush)
 
     @property
     def fault(self) -> str | None:
@@ -141,7 +145,7 @@ class Worker:
             sources = [source for each in joined for source in each.link.sources]
             idle_ms = _DEVICE_POLL_MS if self._model.remote_gpus else -1
             idle_ms = idle_ms if self._leaving_at is None else _LEAVING_POLL_MS
-            wait_ms = _GRAMMAR_POLL_MS if engine.awaits_grammar else idle_ms
+            wait_ms = _GRAMMAR_POLL_MS if engine.awaits_thread else idle_ms
             wake, self._due_back = self._connector.wake, math.inf
             if wake.fd in sockets.Waiter(wake.fd, *sources).wait(wait_ms):
                 wake.clear()

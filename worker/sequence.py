@@ -1,10 +1,12 @@
 """A run of tokens, as the scheduler and the KV cache see it."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
 
 from tokenloom.protocol.engine.reports import NAMESPACE_BYTES
-from tokenloom.runtime.prefix_tree import TOKEN_BYTES, pack
+from tokenloom.runtime.prefix_tree import TOKEN_BYTES, pack, whole_chunks
 from tokenloom.runtime.tenants import Tenant
+from tokenloom.worker.backend import AdapterSet
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -27,6 +29,9 @@ class Sequence:
     charged: int = field(default=0, init=False)  # tokens that it had computed before a preemption
     is_held: bool = field(default=False, init=False)  # out of steps, though it keeps its slot
     cells_ahead: int = field(default=0, init=False)  # to be free when it starts, if it is alone
+    adapters: AdapterSet = field(default=(), init=False)
+    # Where each chunk of its images' cells begins and ends. No step's rows may cross one of these.
+    image_edges: list[int] = field(default_factory=list, init=False)
     _packed: bytes = field(default=b"", init=False)
 
     @property
@@ -40,6 +45,31 @@ class Sequence:
     def pending(self) -> int:
         """How many of its tokens are not in the KV cache yet."""
         return len(self.tokens) - self.computed
+
+    @property
+    def is_at_image(self) -> bool:
+        """Whether the next of its tokens to be computed is a cell of an image."""
+        return bool(self.image_edges) and self.pending > 0 and self.tokens[self.computed] < 0
+
+    @property
+    def awaits_encoder(self) -> bool:
+        """Whether it is at an image that the projector has yet to encode."""
+        return False
+
+    @property
+    def least_rows(self) -> int:
+        """How many of its next tokens have to be in one step."""
+        return 1
+
+    @property
+    def next_edge(self) -> int:
+        """Where its next step must end at the latest, since cells and text cannot share one."""
+        following = bisect_right(self.image_edges, self.computed)
+        return min(self.image_edges[following : following + 1], default=len(self.tokens))
+
+    def whole_chunks(self, length: int) -> int:
+        """Returns the most of its first `length` tokens that cut no chunk of an image."""
+        return whole_chunks(self.packed, length) if self.image_edges else length
 
     @property
     def first_output(self) -> int:

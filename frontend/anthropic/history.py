@@ -9,6 +9,7 @@ from tokenloom.frontend.api.bodies import Json
 from tokenloom.frontend.api.caller import Caller
 from tokenloom.frontend.api.chats import tool_call
 from tokenloom.frontend.api.errors import unsupported_content
+from tokenloom.frontend.api.images import as_content, image_part
 
 # Claude Code begins its system prompt with a stamp that changes, so no prefix would be cached.
 _BILLING_STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: ?\w+=[^;\s]*;)*\s*")
@@ -53,17 +54,36 @@ def _answer(blocks: list[Json], caller: Caller) -> Json:
 
 def _question(role: str, blocks: list[Json]) -> list[Json]:
     """Returns the tools' results, which must follow their calls, and then the turn's own text."""
-    results, texts = [], []
+    results, parts = [], []
     for block in blocks:
         match block:
             case {"type": "tool_result", "tool_use_id": str(call_id)}:
-                text = _text_of(block.get("content") or "")
-                if block.get("is_error") and not text.lower().startswith("error"):
-                    text = f"Error: {text}"  # no template has a field for it
-                results.append({"role": "tool", "tool_call_id": call_id, "content": text})
+                content = _result(block.get("content") or "", bool(block.get("is_error")))
+                results.append({"role": "tool", "tool_call_id": call_id, "content": content})
             case _:
-                texts.append(_block_text(block))
-    return results + [{"role": role, "content": "\n".join(texts)}] * bool(texts or not results)
+                parts.append(_part(block))
+    return results + [{"role": role, "content": as_content(parts)}] * bool(parts or not results)
+
+
+def _result(content: Any, is_error: bool) -> str | list[Json]:
+    first, *rest = map(_part, content) if isinstance(content, list) else [_text_of(content)]
+    if is_error and not isinstance(first, str):
+        return as_content(["Error:", first, *rest])
+    if is_error and isinstance(first, str) and not first.lower().startswith("error"):
+        first = f"Error: {first}"  # no template has a field for it
+    return as_content([first, *rest])
+
+
+def _part(block: Any) -> str | Json:
+    """Returns a block's text, or the part of a message that is its image."""
+    match block:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return image_part(data)
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return image_part(url)
+        case {"type": "image"}:
+            raise InvalidRequest('an image\'s "source" must be of the type base64 or url')
+    return _block_text(block)
 
 
 def _text_of(content: Any) -> str:
@@ -85,8 +105,8 @@ def _block_text(block: Any) -> str:
         ):
             about = (block.get(key) for key in ("title", "source", "context"))
             return "\n".join([*(each for each in about if isinstance(each, str)), _plain(content)])
-        case {"type": "image" | "document" as kind}:
-            raise unsupported_content(kind)
+        case {"type": "document"}:
+            raise unsupported_content("document")
         case {"type": str(kind)}:
             raise InvalidRequest(f"a {kind[:40]!r} block lacks a field, or does not belong there")
     raise InvalidRequest('a content must be a string, or a list of blocks that each have a "type"')

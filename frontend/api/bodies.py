@@ -49,10 +49,20 @@ def parse_json(data: bytes | str) -> Any:
 
 def memory_when_parsed(data: bytes | bytearray) -> int:
     """Returns the most that a body takes while its request waits, with the copies that are made."""
+    marks = sum(size * data.count(mark) for mark, size in _BYTES_PER_MARK.items())
+    return len(data) * _bytes_per_character(data) + marks
+
+
+def memory_of_images(data: bytes | bytearray) -> int:
+    """Returns the part of `memory_when_parsed` that is for what only images may add to a body."""
+    excess = len(data) - limits.MAX_HTTP_BODY_BYTES
+    return excess * _bytes_per_character(data) if excess > 0 else 0
+
+
+def _bytes_per_character(data: bytes | bytearray) -> int:
     # One wide character makes every character of its string take four bytes, and Python then
     # keeps its UTF-8 beside it.
-    text = len(data) * (3 if data.isascii() and b"\\u" not in data else 7)
-    return text + sum(size * data.count(mark) for mark, size in _BYTES_PER_MARK.items())
+    return 3 if data.isascii() and b"\\u" not in data else 7
 
 
 @functools.cache

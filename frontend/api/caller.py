@@ -22,6 +22,7 @@ class Caller:
     request_id: str
     tenant: str = ""
     store: Store | None = None  # None where nothing is kept between requests
+    image_hosts: frozenset[str] = frozenset()  # from which its images may be fetched
     is_strict: bool = False
     is_llama_servers: bool = False  # where llama-server and OpenAI differ, it expects the former
     ignored: dict[str, None] = field(default_factory=dict)  # each fit for a header and a log

@@ -20,6 +20,7 @@ from tokenloom import (
 )
 from tokenloom.frontend.api.bodies import Body, Json
 from tokenloom.frontend.api.caller import Caller
+from tokenloom.frontend.api.images import fetch_images
 from tokenloom.frontend.api.request import ApiRequest
 from tokenloom.protocol.client_wire import Chat
 from tokenloom.router.client.options import make_chat_call
@@ -61,10 +62,11 @@ class ChatRequest(ApiRequest):
 
     async def tokenize(self) -> Tokenized:
         """Returns the prompt that the request would give the model."""
+        await self._fetch_images()
         options = {name: self._options.get(name) for name in _PROMPT_OPTIONS}
         prompt = cast(Chat, make_chat_call(self._messages, None, options, False).prompt).prompt
         return await self._client.tokenize(
-            prompt.messages,
+            self._messages,
             model=self._model_name,
             tenant=self.caller.tenant,
             tools=prompt.tools,
@@ -72,8 +74,13 @@ class ChatRequest(ApiRequest):
             continue_final_message=prompt.continues,
         )
 
+    async def _fetch_images(self) -> None:
+        if hosts := self.caller.image_hosts:
+            self._messages = await fetch_images(self._messages, hosts, self._grow)
+
     async def _replies(self) -> list[ChatReply[Any]]:
         """Returns all the answers at once."""
+        await self._fetch_images()
         await self._settle_options()
         self.usage.sent_at = time.time()
         first: ChatReply[Any] = await self._client.chat(self._messages, **self._options)
@@ -84,6 +91,7 @@ class ChatRequest(ApiRequest):
 
     async def _steps(self) -> AsyncGenerator[Step, None]:
         """Yields the answers chunk by chunk."""
+        await self._fetch_images()
         await self._settle_options()
         self.usage.sent_at = time.time()
         contents: list[Content] = []

@@ -47,6 +47,6 @@ def classify(error: TokenloomError) -> tuple[int, str | None, str]:
 
 
 def unsupported_content(kind: object) -> InvalidRequest:
-    """Makes the error for a part of a message that is not text."""
+    """Makes the error for a part of a message that is neither text nor an image."""
     name = str(kind)[:40].removeprefix("input_")
-    return InvalidRequest(f"{name} input is not supported; send only text")
+    return InvalidRequest(f"{name} input is not supported; send only text and images")

@@ -31,7 +31,6 @@ _OTHER_NAMES = {
 # Each is refused unless it is off, since the answer would be quite another without it.
 _LACKING = {
     "mirostat": "the Mirostat sampler is not supported; leave mirostat out, and use min_p or top_p",
-    "lora": "LoRA adapters are not supported; leave lora out, and serve a merged model",
 }
 _WHOLE_CONTEXT = 2**31 - 1
 # An option with one of these values gets the other. None is the default.
@@ -69,9 +68,18 @@ def take_options(fields: dict[str, Any]) -> Options:
         options["stop"] = [each for each in stops if each != ""] or None
     if isinstance(base := options.get("dry_base"), int | float) and base < 1:
         del options["dry_base"]
+    if isinstance(adapters := options.get("lora"), list):
+        options["lora"] = _read_adapters(adapters) or None
     if options.get("top_p") == 0:  # only the likeliest
         options |= {"top_p": 1, "top_k": 1}
     return options
+
+
+def _read_adapters(listed: list[Any]) -> dict[str, Any]:
+    """Reads llama-server's list of adapters, in which an entry without a scale is off."""
+    if not all(isinstance(each, dict) and each.keys() & {"id", "name"} for each in listed):
+        raise InvalidRequest('lora must be a list such as [{"id": 0, "scale": 1.0}]')
+    return {str(each.get("name", each.get("id"))): each.get("scale", 0) for each in listed}
 
 
 def as_llama_server_has(given: Options, model: ModelInfo) -> Options:

@@ -1,11 +1,11 @@
-"""A request that generates, in any API, and the frames of its stream."""
+"""A request in any API, and the frames of its stream if it generates."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, ClassVar
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from tokenloom import Chunk, InvalidRequest, ModelInfo
 from tokenloom.frontend.api.bodies import Body, Json, convert
@@ -30,13 +30,34 @@ def typed_frame(data: Json) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), _encode(data))
 
 
-class ApiRequest(ABC):
-    """One request. Making it checks the body, and `whole` or `events` runs it."""
+class ModelRequest(ABC):
+    """One request for a model's work. Making it checks the body, and `whole` runs it."""
 
-    body_type: ClassVar[type[Body]]
+    body_type: ClassVar[type[Struct]]
+    is_streamed = False
+
+    def __init__(self, caller: Caller) -> None:
+        self.caller = caller
+        self._grow: Callable[[int], None] = lambda _: None
+
+    def count_memory(self, grow: Callable[[int], None]) -> None:
+        """Tells `grow`, now and later, of the bytes that it takes beyond those of its body."""
+        self._grow = grow
+        grow(self._extra_bytes())
+
+    @abstractmethod
+    async def whole(self) -> Any:
+        """Returns the reply as one value."""
+
+    def _extra_bytes(self) -> int:
+        return 0
+
+
+class ApiRequest(ModelRequest):
+    """A request that generates. If it is streamed, `events` runs it."""
 
     def __init__(self, caller: Caller, body: Body) -> None:
-        self.caller = caller
+        super().__init__(caller)
         self.is_streamed = body.stream
         self._client = caller.client
         self._model_name = body.model
@@ -54,16 +75,6 @@ class ApiRequest(ABC):
         if not caller.is_llama_servers:  # where it has never had an effect
             self._options.pop("cache_prompt", None)
         self._logprob_bytes = 0
-        self._grow: Callable[[int], None] = lambda _: None
-
-    def count_memory(self, grow: Callable[[int], None]) -> None:
-        """Tells `grow`, now and later, of the bytes that it takes beyond those of its body."""
-        self._grow = grow
-        grow(self._extra_bytes())
-
-    @abstractmethod
-    async def whole(self) -> Any:
-        """Returns the reply as one value."""
 
     @abstractmethod
     def events(self) -> AsyncGenerator[bytes, None]:

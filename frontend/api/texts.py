@@ -153,7 +153,7 @@ def _read_prompt(given: Any) -> Prompt:
         case str():
             return given
         case {"multimodal_data": data} if data:
-            raise InvalidRequest("multimodal_data is not supported; send only text")
+            raise InvalidRequest("multimodal_data is not supported; send images in a chat")
         case {"prompt_string": str(text)}:
             return text
         case list() if (kinds := set(map(type, given))) <= {int, str}:

@@ -36,17 +36,21 @@ def create_app(
     allow_origins: Collection[str] = (),
     strict: bool = False,
     like_llama_server: bool = False,
+    image_hosts: Collection[str] = (),
 ) -> Starlette:
     """Makes the ASGI app that serves the HTTP APIs through `client`.
 
     It needs no start-up or shut-down, so it can be mounted under any path of another app. The last
-    two arguments are the frontend's flags of those names.
+    three arguments are the frontend's flags of those names.
     """
-    api_keys, allow_origins = (
-        [given] if isinstance(given, str) else given for given in (api_keys, allow_origins)
+    api_keys, allow_origins, image_hosts = (
+        [given] if isinstance(given, str) else given
+        for given in (api_keys, allow_origins, image_hosts)
     )
     own, access = _OwnRoutes(), AccessCheck(api_keys, allow_origins)
-    shared = Shared(client or RouterClient(), own.replies, strict)
+    shared = Shared(
+        client or RouterClient(), own.replies, strict, frozenset(map(str.lower, image_hosts))
+    )
 
     def route(
         method: str, path: str, handler: Handler, api: Api = OPENAI, is_open: bool = False

@@ -20,6 +20,8 @@ class FrontendConfig:
     """A key that HTTP clients must send. May be repeated, or list several with commas."""
     allow_origin: tuple[str, ...] = ()
     """A web site whose pages may call the API, such as https://app.example. May be repeated."""
+    image_host: tuple[str, ...] = ()
+    """A HOST or HOST:PORT from which images may be fetched by URL. May be repeated."""
     strict: bool = False
     """Refuse a request with a field that is not known, instead of ignoring that field."""
     like_llama_server: bool = False
@@ -30,7 +32,12 @@ class FrontendConfig:
     @property
     def api_keys(self) -> list[str]:
         """The keys one by one, from repeated flags and from lists with commas."""
-        return [key.strip() for each in self.api_key for key in each.split(",") if key.strip()]
+        return _listed(self.api_key)
+
+    @property
+    def image_hosts(self) -> list[str]:
+        """The hosts of images one by one, from repeated flags and from lists with commas."""
+        return _listed(self.image_host)
 
     @property
     def address(self) -> str:
@@ -48,6 +55,9 @@ class FrontendConfig:
             raise StartupError(f"give a --host, and a --port from 1 to 65535, not {self.address}")
         if not 0 <= self.drain_seconds < math.inf:
             raise StartupError(f"--drain-seconds must be at least 0, not {self.drain_seconds}")
+        for host in self.image_hosts:
+            if "/" in host or "*" in host:
+                raise StartupError(f"--image-host takes a name such as img.example.com, not {host}")
         if self.api_key and not self.api_keys:
             raise StartupError("--api-key is empty; give a key, or leave the flag out")
         if not (self.api_keys or insecure or is_local(f"tcp://{self.address}")):
@@ -55,3 +65,7 @@ class FrontendConfig:
                 f"anybody who can reach {self.url} could use the models; give --api-key, or say "
                 "--insecure"
             )
+
+
+def _listed(values: tuple[str, ...]) -> list[str]:
+    return [item.strip() for each in values for item in each.split(",") if item.strip()]

@@ -14,14 +14,14 @@ from starlette.types import Receive, Scope, Send
 from tokenloom import RouterClient, TokenloomError
 from tokenloom.frontend.api.caller import Caller
 from tokenloom.frontend.api.errors import ApiError
-from tokenloom.frontend.api.request import ApiRequest
+from tokenloom.frontend.api.request import ApiRequest, ModelRequest
 from tokenloom.frontend.api.store import Store
 from tokenloom.frontend.http import tracing
 from tokenloom.frontend.http.ignored import IgnoredFields
 from tokenloom.frontend.http.incoming import AccessCheck, read_json, request_id_for
 from tokenloom.frontend.http.outgoing import Reply, json_response
 from tokenloom.frontend.http.room import Claim, Room
-from tokenloom.frontend.routes import Api, Handler
+from tokenloom.frontend.routes import CHAT_PATHS, Api, Handler
 from tokenloom.protocol import limits
 from tokenloom.protocol.errors import ABANDONED_STATUS
 from tokenloom.protocol.request_ids import log_event
@@ -36,6 +36,7 @@ class Shared:
     client: RouterClient
     replies: Counter
     is_strict: bool
+    image_hosts: frozenset[str] = frozenset()
     room: Room = field(default_factory=Room)
     store: Store = field(default_factory=lambda: Store(limits.MAX_STORED_RESPONSE_BYTES))
     ignored: IgnoredFields = field(default_factory=IgnoredFields)
@@ -54,7 +55,8 @@ class Endpoint:
         """Answers one request, and then counts, logs and traces it."""
         request, started, shared = Request(scope, receive), time.time(), self._shared
         request_id = request_id_for(request)
-        caller = Caller(shared.client, request_id, store=shared.store, is_strict=shared.is_strict)
+        caller = Caller(shared.client, request_id, "", shared.store, shared.image_hosts)
+        caller.is_strict = shared.is_strict
         caller.is_llama_servers = self._api.is_llama_servers
         reply, outcome = Reply(scope, receive, send, caller, self._api.describe_error), None
 
@@ -62,14 +64,14 @@ class Endpoint:
             nonlocal outcome
             outcome = await self._handler(caller, given.pop())  # which keeps only what it needs
             shared.ignored.log(self._route, caller.ignored)
-            if not isinstance(outcome, ApiRequest):
+            if not isinstance(outcome, ModelRequest):
                 await reply.send(
                     outcome if isinstance(outcome, Response) else json_response(outcome)
                 )
                 return
             if claim:
                 outcome.count_memory(claim.grow)
-            if outcome.is_streamed:
+            if isinstance(outcome, ApiRequest) and outcome.is_streamed:
                 await reply.stream(outcome)
             else:
                 await reply.send(json_response(await outcome.whole()))
@@ -78,7 +80,8 @@ class Endpoint:
             caller.tenant = self._access.check(request) if self._access else ""
             if request.method == "POST":
                 with shared.room.claim(caller.tenant) as claim:
-                    await reply.unless_abandoned(answer([await read_json(request, claim)], claim))
+                    body = [await read_json(request, claim, self._route in CHAT_PATHS)]
+                    await reply.unless_abandoned(answer(body, claim))
             else:
                 await reply.unless_abandoned(
                     answer([{**request.query_params, **request.path_params}])
@@ -99,5 +102,5 @@ class Endpoint:
             log_event(
                 "answered", request_id, route=self._route, status=reply.status, seconds=seconds
             )
-        if isinstance(outcome, ApiRequest):
+        if isinstance(outcome, ModelRequest):
             tracing.record(self._route, request.headers, started, reply.status, outcome)

@@ -8,7 +8,7 @@ from typing import Any
 
 from starlette.requests import Request
 
-from tokenloom.frontend.api.bodies import memory_when_parsed, parse_json
+from tokenloom.frontend.api.bodies import memory_of_images, memory_when_parsed, parse_json
 from tokenloom.frontend.api.caller import new_request_id
 from tokenloom.frontend.api.errors import ApiError
 from tokenloom.frontend.http.room import Claim
@@ -50,21 +50,24 @@ def request_id_for(request: Request) -> str:
     return given if request_ids.is_valid(given) else new_request_id()
 
 
-async def read_json(request: Request, claim: Claim) -> Any:
+async def read_json(request: Request, claim: Claim, is_chat: bool) -> Any:
     """Reads and parses a request's body, within the limits of size, time and memory."""
     declared, body = request.headers.get("content-length", ""), bytearray()
-    _check_size(int(declared) if declared.isascii() and declared.isdigit() else 0)
+    limit = limits.MAX_HTTP_CHAT_BYTES if is_chat else limits.MAX_HTTP_BODY_BYTES
+    _check_size(int(declared) if declared.isascii() and declared.isdigit() else 0, limit)
     try:
         async with asyncio.timeout(limits.HTTP_BODY_SECONDS):
             async for piece in request.stream():
                 body += piece
-                _check_size(len(body))
+                _check_size(len(body), limit)
                 claim.grow(len(piece))
     except TimeoutError:
         reason = f"the body did not arrive in {limits.HTTP_BODY_SECONDS:g} seconds"
         raise ApiError(408, "request_timeout", reason) from None
+    if b"image" not in body:
+        _check_size(len(body), limits.MAX_HTTP_BODY_BYTES)
     size = memory_when_parsed(body)
-    if size > limits.MAX_HTTP_PARSED_BYTES:
+    if size - memory_of_images(body) > limits.MAX_HTTP_PARSED_BYTES:
         raise ApiError(
             413,
             "request_too_large",
@@ -76,7 +79,7 @@ async def read_json(request: Request, claim: Claim) -> Any:
     return parse_json(bytes(body).removeprefix(b"\xef\xbb\xbf"))
 
 
-def _check_size(size: int) -> None:
-    if size > limits.MAX_HTTP_BODY_BYTES:
-        reason = f"the body is over the limit of {limits.MAX_HTTP_BODY_BYTES:,} bytes; shorten it"
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        reason = f"the body is over the limit of {limit:,} bytes; shorten it"
         raise ApiError(413, "request_too_large", reason)

@@ -38,6 +38,7 @@ def run_frontend(router: str, key: Path | None, config: FrontendConfig) -> None:
         allow_origins=config.allow_origin,
         strict=config.strict,
         like_llama_server=config.like_llama_server,
+        image_hosts=config.image_hosts,
     )
     listener = listen_on(config.host, config.port, "--port")
     _allow_many_connections()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 
-from tokenloom.frontend.api.request import ApiRequest
+from tokenloom.frontend.api.request import ApiRequest, ModelRequest
 from tokenloom.protocol.errors import StartupError
 
 try:
@@ -41,9 +41,9 @@ def start_exporting() -> Callable[[], object]:
 
 
 def record(
-    route: str, headers: Mapping[str, str], started: float, status: int, request: ApiRequest
+    route: str, headers: Mapping[str, str], started: float, status: int, request: ModelRequest
 ) -> None:
-    """Makes the span of a request that has ended, with one inside it for each phase."""
+    """Makes the span of a request that has ended, with one inside for each phase of an answer."""
     if not _IS_INSTALLED:
         return
     tracer, ended = trace.get_tracer("tokenloom"), time.time()
@@ -55,27 +55,36 @@ def record(
     )
     if not span.is_recording():
         return
-    counts, origin = request.usage.counts(), request.usage.origin
     span.set_attributes(
         {
             "http.route": route,
             "http.response.status_code": status,
+            "tokenloom.request_id": request.caller.request_id,
+        }
+    )
+    if status >= 500:
+        span.set_status(trace.StatusCode.ERROR)
+    if isinstance(request, ApiRequest):
+        _describe_answer(span, request)
+        for (name, start), (_, end) in pairwise([*_phases(started, request), ("", ended)]):
+            inside = trace.set_span_in_context(span)
+            tracer.start_span(name, inside, start_time=_ns(start)).end(_ns(end))
+    span.end(_ns(ended))
+
+
+def _describe_answer(span: "trace.Span", request: ApiRequest) -> None:
+    counts, origin = request.usage.counts(), request.usage.origin
+    span.set_attributes(
+        {
             "gen_ai.usage.input_tokens": counts.prompt,
             "gen_ai.usage.output_tokens": counts.completion,
             "tokenloom.cached_tokens": counts.cached,
-            "tokenloom.request_id": request.caller.request_id,
         }
     )
     if origin:
         span.set_attributes(
             {"gen_ai.response.model": origin.model, "tokenloom.worker": origin.worker}
         )
-    if status >= 500:
-        span.set_status(trace.StatusCode.ERROR)
-    for (name, start), (_, end) in pairwise([*_phases(started, request), ("", ended)]):
-        inside = trace.set_span_in_context(span)
-        tracer.start_span(name, inside, start_time=_ns(start)).end(_ns(end))
-    span.end(_ns(ended))
 
 
 def _phases(started: float, request: ApiRequest) -> list[tuple[str, float]]:

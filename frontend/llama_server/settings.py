@@ -39,5 +39,8 @@ def generation_settings(options: Options) -> Json:
         "top_k": max(values["top_k"], 0),
         "logit_bias": [{"token": k, "bias": None if bias == BAN else bias} for k, bias in biases],
         "mirostat": 0,
-        "lora": [],
+        "lora": [
+            {"id": int(key) if key.isdecimal() else key, "scale": scale}
+            for key, scale in (values["lora"] if isinstance(values["lora"], dict) else {}).items()
+        ],
     }

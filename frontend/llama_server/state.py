@@ -1,8 +1,8 @@
-"""`/props` and `/slots`, which describe a model's workers as if they were one server."""
+"""`/props`, `/slots` and `/lora-adapters`, which describe a model's workers as one server."""
 
 from collections.abc import Mapping
 
-from tokenloom import ClusterStatus, WorkerStatus
+from tokenloom import ClusterStatus, ModelStatus, WorkerStatus
 from tokenloom.frontend.api.bodies import Json
 from tokenloom.frontend.api.caller import Caller
 from tokenloom.frontend.api.errors import ApiError
@@ -22,7 +22,7 @@ async def props(caller: Caller, query: Mapping[str, str]) -> Json:
         "total_slots": sum(worker.max_seqs for worker in workers),
         "model_alias": model.name,
         "model_path": model.name,  # its workers' paths are their own
-        "modalities": {"vision": False, "video": False, "audio": False},
+        "modalities": {"vision": model.takes_images, "video": False, "audio": False},
         "endpoint_slots": True,
         "endpoint_props": False,
         "endpoint_metrics": True,
@@ -52,5 +52,22 @@ async def slots(caller: Caller, query: Mapping[str, str]) -> list[Json]:
     return entries
 
 
+async def adapters(caller: Caller, query: Mapping[str, str]) -> list[Json]:
+    """Answers `/lora-adapters`. A worker's paths are its own, so `path` is the adapter's name."""
+    name = (await caller.client.describe(query.get("model"))).name
+    return [
+        {"id": number, "name": each.name, "path": each.name, "scale": each.default_scale}
+        for model in _models_named(await caller.client.status(), name)
+        for number, each in enumerate(model.adapters)
+    ]
+
+
 def _workers_of(status: ClusterStatus, name: str | None) -> list[WorkerStatus]:
-    return [worker for worker in status.workers if not name or worker.model == name]
+    models = {model.name for model in _models_named(status, name)}
+    return [worker for worker in status.workers if worker.model in models]
+
+
+def _models_named(status: ClusterStatus, name: str | None) -> list[ModelStatus]:
+    """Returns the model with this name or else with such an adapter, or without a name, all."""
+    named = [model for model in status.models if not name or model.name == name]
+    return named or [m for m in status.models if any(each.name == name for each in m.adapters)]

@@ -53,7 +53,8 @@ async def tokenize(caller: Caller, given: Any) -> Json:
         check_in_vocabulary("content", ids, len(model.pieces))
     tokens: list[Any] = ids
     if body.with_pieces:
-        entries = {each: {"id": each, "piece": _piece(model.pieces[each])} for each in set(ids)}
+        pieces = {each: model.pieces[each] if each >= 0 else b"" for each in set(ids)}
+        entries = {each: {"id": each, "piece": _piece(piece)} for each, piece in pieces.items()}
         tokens = [entries[each] for each in ids]
     return {"tokens": tokens, "count": len(ids), "max_model_len": model.max_model_len}
 

@@ -74,7 +74,10 @@ class ChatCompletion(ChatRequest, ChoicesRequest):
         reply = await super().whole()
         if self._body.verbose:
             ids, model = await self.tokenize()
-            reply["__verbose"] = {"prompt": model.decode(ids), "tokens_evaluated": len(ids)}
+            reply["__verbose"] = {
+                "prompt": model.decode(_text_ids(ids)),
+                "tokens_evaluated": len(ids),
+            }
         return reply
 
     async def prompt_text(self) -> str:
@@ -83,7 +86,7 @@ class ChatCompletion(ChatRequest, ChoicesRequest):
             self.tokenize(),
             self._client.tokenize("", model=self._model_name, tenant=self.caller.tenant),
         )
-        return tokenized.model.decode(tokenized.ids[has_added_bos("", empty) :])
+        return tokenized.model.decode(_text_ids(tokenized.ids[has_added_bos("", empty) :]))
 
     async def _choices(self) -> list[Json]:
         scores: defaultdict[int, list[Raw]] = defaultdict(list)
@@ -146,6 +149,11 @@ class ChatCompletion(ChatRequest, ChoicesRequest):
     def _beside(self, scores: list[Raw], finish_reason: str | None = None) -> Json:
         laid_out = {"content": scores, "refusal": None} if self._is_scored else None
         return {"logprobs": laid_out, "finish_reason": finish_reason}
+
+
+def _text_ids(ids: list[int]) -> list[int]:
+    """Leaves out the cells of images, which have no text."""
+    return [token for token in ids if token >= 0]
 
 
 def _continues(body: ChatBody, caller: Caller) -> bool:

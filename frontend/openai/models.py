@@ -11,27 +11,28 @@ _STARTED = int(time.time())
 
 
 async def list_models(caller: Caller, _: Mapping[str, str]) -> Json:
-    """Lists the models that have workers."""
-    cards = [_card(model) for model in await _served(caller)]
+    """Lists the models that have workers, each followed by its adapters."""
+    cards = [card for model in await _served(caller) for card in _cards(model)]
     return {"object": "list", "data": cards, "has_more": False}
 
 
 async def retrieve_model(caller: Caller, query: Mapping[str, str]) -> Json:
     """Describes the model that a name or an alias stands for."""
-    name, served = query["name"], {model.name: model for model in await _served(caller)}
-    if name not in served and any(model.aliases for model in served.values()):
+    name, models = query["name"], await _served(caller)
+    served = {card["id"]: card for model in models for card in _cards(model)}
+    if name not in served and any(model.aliases for model in models):
         name = (await caller.client.describe(name)).name
     if name not in served:
         raise UnknownModel.among(name, served)
-    return _card(served[name])
+    return served[name]
 
 
 async def _served(caller: Caller) -> list[ModelStatus]:
     return [model for model in (await caller.client.status()).models if model.workers]
 
 
-def _card(model: ModelStatus) -> Json:
-    return {
+def _cards(model: ModelStatus) -> list[Json]:
+    card = {
         "id": model.name,
         "object": "model",
         "created": _STARTED,
@@ -44,4 +45,9 @@ def _card(model: ModelStatus) -> Json:
         "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
         "lifecycle": "active",
         "meta": {"n_ctx": model.max_model_len},
+        "task": model.task,
+        "takes_images": model.takes_images,
     }
+    names = [adapter.name for adapter in model.adapters if adapter.workers]
+    adapted = {"parent": model.name, "aliases": ()}
+    return [card, *(card | adapted | {"id": name, "display_name": name} for name in names)]

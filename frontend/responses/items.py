@@ -9,6 +9,7 @@ from tokenloom.frontend.api.bodies import Json
 from tokenloom.frontend.api.caller import Caller
 from tokenloom.frontend.api.chats import tool_call
 from tokenloom.frontend.api.errors import unsupported_content
+from tokenloom.frontend.api.images import as_content, image_part
 from tokenloom.frontend.responses.tools import full_name
 
 _PACKED = "tokenloom-1:"  # begins reasoning that a client keeps for us, with its format's version
@@ -47,7 +48,7 @@ def to_messages(instructions: str | None, items: list[Json], caller: Caller) -> 
             case {"type": "custom_tool_call", "name": str(name), "input": str(text)}:
                 _add_call(messages, item, name, {"input": text})
             case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
-                result = {"tool_call_id": item.get("call_id"), "content": _text_of(output)}
+                result = {"tool_call_id": item.get("call_id"), "content": _content_of(output)}
                 messages.append({"role": "tool", **result})
             case {"type": "additional_tools"}:
                 pass
@@ -56,7 +57,7 @@ def to_messages(instructions: str | None, items: list[Json], caller: Caller) -> 
                     messages.append(answer := {"role": "assistant"})
                 answer["content"] = _text_of(content)
             case {"role": str(role), "content": content}:
-                messages.append({"role": role, "content": _text_of(content)})
+                messages.append({"role": role, "content": _content_of(content)})
             case {"type": str(kind)} if kind not in _KNOWN:  # such as a hosted tool's call
                 caller.ignore(f"input.{kind}", "unsupported item")
             case _:
@@ -88,15 +89,27 @@ def _thought_of(item: Json) -> str:
 
 
 def _text_of(content: Any) -> str:
+    if isinstance(text := _content_of(content), str):
+        return text
+    raise InvalidRequest("an image must be in a user's message, or in a tool's output")
+
+
+def _content_of(content: Any) -> str | list[Json]:
     if isinstance(content, str):
         return content
-    texts = []
+    parts: list[str | Json] = []
     for part in content if isinstance(content, list) else [None]:
         match part:
             case {"text": str(text)} | {"refusal": str(text)}:
-                texts.append(text)
-            case {"type": "input_image" | "input_file" | "input_audio" as kind}:
+                parts.append(text)
+            case {"type": "input_image", "image_url": str(url)}:
+                parts.append(image_part(url))
+            case {"type": "input_image"}:
+                raise InvalidRequest('an input_image needs an "image_url"; no files are stored')
+            case {"type": "input_file" | "input_audio" as kind}:
                 raise unsupported_content(kind)
             case _:
-                raise InvalidRequest("an item's content must be a string or a list of text parts")
-    return "\n".join(texts)
+                raise InvalidRequest(
+                    "an item's content must be a string, or a list of text parts and images"
+                )
+    return as_content(parts)

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from tokenloom import InvalidRequest
-from tokenloom.frontend.api.bodies import Json, memory_when_parsed
+from tokenloom.frontend.api.bodies import Json, memory_of_images, memory_when_parsed
 from tokenloom.frontend.api.caller import Caller
 from tokenloom.frontend.api.errors import ApiError
 from tokenloom.protocol import limits
@@ -37,7 +37,7 @@ class History:
     def __init__(self, caller: Caller, previous_id: str | None, given: list[Json]) -> None:
         self.extra_bytes = 0  # of memory, for what came from the store
         self._caller = caller
-        self._size = 0
+        self._size = self._images_bytes = 0
         self.items: list[Json] = []
         if previous_id:
             entry = _entry(caller, previous_id, 400, "previous_response_not_found")
@@ -56,7 +56,9 @@ class History:
     def _parse(self, value: bytes) -> Any:
         self._size += len(value)
         self.extra_bytes += memory_when_parsed(value)
-        if self._size > limits.MAX_HISTORY_BYTES or self.extra_bytes > limits.MAX_HTTP_PARSED_BYTES:
+        self._images_bytes += memory_of_images(value)
+        others = self.extra_bytes - self._images_bytes
+        if self._size > limits.MAX_HISTORY_BYTES or others > limits.MAX_HTTP_PARSED_BYTES:
             raise InvalidRequest(
                 f"the stored conversation is over the limit of {limits.MAX_HISTORY_BYTES:,} bytes; "
                 "start a new one"

@@ -4,8 +4,12 @@ An option that `SamplingParams` has no field for goes in its `custom_params`, by
 of ours that does not know the name refuses the request, so no option is silently ignored.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
+
+from tokenloom.protocol.engine.images import AttachedImage
 from tokenloom.protocol.engine.requests import SamplingParams, TokenizedGenerateReqInput
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.limits import MAX_RID_LENGTH
@@ -17,6 +21,8 @@ PROMPT_LENGTH = "prompt_length"
 TENANT = "tenant"
 # In `custom_params`: the worker's reports are to say how much of the prompt it has read.
 PROGRESS = "return_progress"
+# In `custom_params`: the images whose cells are in `input_ids`, for a worker with a projector.
+_IMAGES = "images"
 
 _BESIDE = ("return_logprob", "logprob_start_len", "top_logprobs_num")  # not in `SamplingParams`
 _OURS = GenerationOptions.__struct_fields__
@@ -42,6 +48,7 @@ class EngineRequest(NamedTuple):
     options: GenerationOptions
     stream: bool
     tenant: tuple[str, str] = _NOBODY
+    images: Sequence[AttachedImage] = ()
 
 
 class _WithLogprobFields(Protocol):
@@ -79,6 +86,8 @@ def write_request(rid: str, request: EngineRequest) -> TokenizedGenerateReqInput
         params.custom_params = (params.custom_params or {}) | {PROMPT_LENGTH: request.prompt_length}
     if request.tenant != _NOBODY:
         params.custom_params = (params.custom_params or {}) | {TENANT: request.tenant}
+    if request.images:
+        params.custom_params = (params.custom_params or {}) | {_IMAGES: request.images}
     return TokenizedGenerateReqInput(
         rid=rid, input_ids=request.tokens, sampling_params=params, stream=request.stream, **beside
     )
@@ -112,7 +121,7 @@ def read_request(message: TokenizedGenerateReqInput, engine_index: int) -> Engin
         raise InvalidRequest(f"n must be 1 on a worker, not {params.n}; the gateway fans out")
     if params.stop_strings:
         raise InvalidRequest("stop and stop_strs are the gateway's work; a worker sees no text")
-    options = from_wire(params, message, PROMPT_LENGTH, TENANT, PROGRESS)
+    options = from_wire(params, message, PROMPT_LENGTH, TENANT, PROGRESS, _IMAGES)
     length = (params.custom_params or {}).get(PROMPT_LENGTH, len(tokens))
     least = len(tokens) if options.logprob_start_len >= 0 else min(1, len(tokens))
     if type(length) is not int or not least <= length <= len(tokens):
@@ -121,5 +130,13 @@ def read_request(message: TokenizedGenerateReqInput, engine_index: int) -> Engin
         )
     match (params.custom_params or {}).get(TENANT, _NOBODY):
         case [str(group), str(name)] if len(group + name) <= MAX_RID_LENGTH:
-            return EngineRequest(tokens, length, options, message.stream, (group, name))
+            images = _read_images((params.custom_params or {}).get(_IMAGES))
+            return EngineRequest(tokens, length, options, message.stream, (group, name), images)
     raise InvalidRequest(f"{TENANT} must be two short strings, a group and a name")
+
+
+def _read_images(given: object) -> Sequence[AttachedImage]:
+    try:
+        return () if given is None else msgspec.convert(given, list[AttachedImage])
+    except msgspec.ValidationError:
+        raise InvalidRequest(f"only a tokenloom router attaches {_IMAGES}; leave it out") from None

@@ -8,7 +8,10 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-EXTENSION_VERSION = 2
+from tokenloom.protocol.adapters import Adapter
+from tokenloom.protocol.tasks import ModelTask
+
+EXTENSION_VERSION = 3
 
 
 class WorkerFacts(Struct):
@@ -34,6 +37,10 @@ class WorkerFacts(Struct):
     sampling_defaults: dict[str, int | float | list[str]] = {}  # its file's and its flags'
     aliases: tuple[str, ...] = ()  # from --alias
     template_args: str = ""  # JSON, from --chat-template-kwargs and the flags for reasoning
+    task: ModelTask = "generate"
+    dimensions: int = 0  # of its embeddings
+    adapters: tuple[Adapter, ...] = ()  # from --lora
+    projector: str = ""  # a digest of its --mmproj, with the settings that change what it makes
 
 
 class EngineStatus(Struct):

@@ -35,6 +35,7 @@ class Totals(Struct):
     spec_verify_ct: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    encoded_images: int = 0
 
 
 class Prefilled(Struct, array_like=True):
@@ -66,8 +67,13 @@ def cache_namespace(options: GenerationOptions) -> bytes:
     """Returns a digest of all but the tokens that decides whether two requests may share KV state.
 
     Only this digest is stored or reported, because a salt may be a secret. Disk files hold it, so
-    it must stay the same for the same options.
+    it must stay the same for the same options. Their adapters must be named by digest.
     """
-    if options.cache_salt is None:
-        return bytes(NAMESPACE_BYTES)
-    return hashlib.blake2b(options.cache_salt.encode(), digest_size=NAMESPACE_BYTES).digest()
+    namespace = bytes(NAMESPACE_BYTES)
+    if options.cache_salt is not None:
+        namespace = _digest(options.cache_salt)
+    return _digest(repr(sorted(options.lora.items())), namespace) if options.lora else namespace
+
+
+def _digest(text: str, key: bytes = b"") -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=NAMESPACE_BYTES, key=key).digest()

@@ -17,6 +17,8 @@ class MessageType(bytes, Enum):
     DRAIN = b"\x81"  # ours: its requests have moved, and it is to exit
     LIVENESS_CHECK = b"\x82"  # ours: a request id, for its next report to repeat
     SET_ASIDE = b"\x83"  # ours, from version 2: its ailment, or an empty string once it is well
+    EMBED = b"\x84"  # ours: an `EmbedRequest`, for a worker whose task takes one
+    MEASURE_IMAGE = b"\x85"  # ours: a `MeasureImage`, for a worker with a projector
 
 
 class SamplingParams(Struct, array_like=True):

@@ -20,7 +20,7 @@ from tokenloom.protocol.client_wire import (
     TokenPrompt,
     Tokens,
 )
-from tokenloom.protocol.errors import RequestFailed, TokenloomError
+from tokenloom.protocol.errors import InvalidRequest, RequestFailed, TokenloomError
 from tokenloom.protocol.limits import MAX_MODELS, ROUTER_ADDRESS
 from tokenloom.protocol.model_info import ModelInfo, vocabulary_of
 from tokenloom.protocol.status import ClusterStatus
@@ -34,6 +34,17 @@ from tokenloom.router.client.calls import CallMessage, Inbox, OldRouterRefusal, 
 from tokenloom.router.client.chat_reply import ChatReply, join_events
 from tokenloom.router.client.completion import Completion, join_chunks
 from tokenloom.router.client.connection import Connection
+from tokenloom.router.client.embeddings import (
+    Embeddings,
+    EmbedInput,
+    EmbedOptions,
+    Ranking,
+    RerankOptions,
+    join_vectors,
+    make_embed,
+    make_rerank,
+    rank,
+)
 from tokenloom.router.client.options import (
     ChatOptions,
     Messages,
@@ -134,6 +145,24 @@ class RouterClient:
         Leaving the loop aborts the request.
         """
         return self._events(messages, schema, options, stream=True)
+
+    async def embed(self, inputs: EmbedInput, **options: Unpack[EmbedOptions]) -> Embeddings:
+        """Returns a vector for a text or a list of token ids, or for each in a list of those."""
+        return join_vectors(await self._ask(make_embed(inputs, options), list))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> Ranking:
+        """Scores each document against a query, and returns the best `top_n` first."""
+        if not (top_n is None or (isinstance(top_n, int) and top_n >= 0)):
+            raise InvalidRequest("top_n must be a whole number, of at least 0")
+        parts = await self._ask(make_rerank(query, documents, options), list)
+        return rank(join_vectors(parts), top_n)
 
     async def tokenize(self, prompt: PromptInput, **options: Unpack[PromptOptions]) -> Tokenized:
         """Returns the token ids that `generate` would give the model, and that model.

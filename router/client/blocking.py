@@ -5,7 +5,7 @@ import copy
 import os
 import queue
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar, Unpack
 
@@ -23,6 +23,13 @@ from tokenloom.router.client.asynchronous import (
 )
 from tokenloom.router.client.chat_reply import ChatReply
 from tokenloom.router.client.completion import Completion
+from tokenloom.router.client.embeddings import (
+    Embeddings,
+    EmbedInput,
+    EmbedOptions,
+    Ranking,
+    RerankOptions,
+)
 from tokenloom.router.client.options import (
     ChatOptions,
     Messages,
@@ -123,6 +130,21 @@ class BlockingRouterClient:
         yield from self._iterate(
             lambda client: client.stream_chat(messages, schema=schema, **options)
         )
+
+    def embed(self, inputs: EmbedInput, **options: Unpack[EmbedOptions]) -> Embeddings:
+        """Returns a vector for a text or a list of token ids, or for each in a list of those."""
+        return self._wait(lambda client: client.embed(inputs, **options))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> Ranking:
+        """Scores each document against a query, and returns the best `top_n` first."""
+        return self._wait(lambda client: client.rerank(query, documents, top_n=top_n, **options))
 
     def tokenize(self, prompt: PromptInput, **options: Unpack[PromptOptions]) -> Tokenized:
         """Returns the token ids that `generate` would give the model, and that model.

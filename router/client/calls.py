@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec import structs
+
 from tokenloom.protocol.client_wire import (
     Accepted,
     Cancel,
@@ -13,6 +15,7 @@ from tokenloom.protocol.client_wire import (
     Describe,
     Description,
     Drain,
+    Embed,
     Failure,
     Generate,
     GetStatus,
@@ -22,6 +25,7 @@ from tokenloom.protocol.client_wire import (
     ToClient,
     Tokenize,
     Tokens,
+    Vectors,
 )
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.errors import (
@@ -32,12 +36,17 @@ from tokenloom.protocol.errors import (
 )
 from tokenloom.protocol.model_info import vocabulary_of
 from tokenloom.protocol.validation import check_size
-from tokenloom.router.client.old_router import READS_EVERY_PROMPT, misreading
+from tokenloom.router.client.old_router import (
+    READS_EVERY_PROMPT,
+    TAKES_EVERY_TASK,
+    misreading,
+    too_new,
+)
 from tokenloom.router.client.options import encode_call
 
 _MOST_FRUITLESS_TRIES = 16
 
-CallMessage = Generate | GetStatus | Drain | Tokenize | Describe
+CallMessage = Generate | Embed | GetStatus | Drain | Tokenize | Describe
 
 
 class OldRouterRefusal(NamedTuple):
@@ -47,7 +56,8 @@ class OldRouterRefusal(NamedTuple):
     call: Generate
 
 
-Reply = Chunk | Accepted | Status | Tokens | Description | OldRouterRefusal | TokenloomError
+_Whole = Status | Tokens | Description | list[Vectors]
+Reply = Chunk | Accepted | _Whole | OldRouterRefusal | TokenloomError
 
 _decode = Decoder[CallMessage](CallMessage)
 
@@ -64,8 +74,10 @@ class Inbox:
         "misreading",
         "model",
         "on_reply",
+        "parts",
         "payload",
         "replies",
+        "too_new",
         "tries",
     )
 
@@ -77,6 +89,11 @@ class Inbox:
         if isinstance(message, Generate):
             self.answers = message.resume or {index: [] for index in range(message.sampling.n)}
             self.deadline = None if message.deadline is None else now + message.deadline
+        elif isinstance(message, Embed):
+            self.answers, seconds = {0: []}, message.call.deadline
+            self.deadline = None if seconds is None else now + seconds
+        self.parts: list[Vectors] = []  # of an `Embed`, so far
+        self.too_new = too_new(message)  # why a router of an older version would refuse it
         self.misreading: InvalidRequest | None = None  # what ends it on an older router
         if isinstance(message, Generate | Tokenize):
             self.misreading = misreading(message.prompt)
@@ -101,10 +118,13 @@ class Inbox:
             if self.model:
                 message.resume, message.model = self.answers, self.model
                 if self.accepted:
+                    message.model = self.accepted.model  # an older detokenizer names no adapter
                     message.vocabulary = vocabulary_of(self.accepted.fingerprint)
                     message.revision = self.accepted.revision
             if self.deadline is not None:
                 message.deadline = max(self.deadline - now, 1e-3)
+        elif isinstance(message, Embed) and self.deadline is not None:
+            message.call = structs.replace(message.call, deadline=max(self.deadline - now, 1e-3))
         return message
 
 
@@ -122,7 +142,10 @@ class Calls:
         """Gives a call its id, and sends it once there is a router. Raises `InvalidRequest`."""
         message.call_id = next(self._ids)
         payload = encode_call(message)
-        (message.check_size if isinstance(message, Generate) else check_size)(len(payload))
+        if isinstance(message, Generate):
+            message.check_size(len(payload))
+        else:
+            check_size(len(payload), message.images if isinstance(message, Tokenize) else ())
         inbox = self.open[message.call_id] = Inbox(message, payload, self._clock())
         if self._send:
             inbox.tries += 1
@@ -180,6 +203,8 @@ class Calls:
                 if (inbox := self.open.get(message.call_id)) and not inbox.model:
                     inbox.accepted = message
                     inbox.put(message)
+            case Vectors():
+                self._gather(message)
             case Failure():
                 self._fail(message)
             case Status() | Tokens() | Description():
@@ -197,8 +222,17 @@ class Calls:
             inbox.answers = {}
             inbox.put(reply)
 
+    def _gather(self, part: Vectors) -> None:
+        if inbox := self.open.get(part.call_id):
+            inbox.parts = [*(each for each in inbox.parts if each.run == part.run), part]
+            if sum([each.count for each in inbox.parts]) >= part.total:
+                self.end(part.call_id, inbox.parts)
+
     def _fail(self, failure: Failure) -> None:
         error, inbox = failure.exception(), self.open.get(failure.call_id)
+        is_old_refusal = failure.version < TAKES_EVERY_TASK and type(error) is InvalidRequest
+        if inbox and inbox.too_new and is_old_refusal and not inbox.accepted:
+            self.end(failure.call_id, InvalidRequest(inbox.too_new))
         # A detokenizer may be of another version, but a newer router's acceptance comes first.
         if failure.version == 1:
             self.router_version = self.router_version or 1
@@ -234,7 +268,7 @@ class Calls:
                 inbox.call_id, RequestFailed("routers keep losing this request; see their logs")
             )
         elif not self._end_if_late(inbox):
-            message = inbox.remaining_call(self._clock())
+            message, inbox.parts = inbox.remaining_call(self._clock()), []
             # Under a new id, so that nothing of the last try can be taken for this one's.
             del self.open[inbox.call_id]
             inbox.call_id = message.call_id = next(self._ids)

@@ -6,6 +6,7 @@ from tokenloom.protocol.client_wire import (
     Accepted,
     Chat,
     ChatPrompt,
+    Embed,
     Generate,
     InfillPrompt,
     Prompt,
@@ -22,7 +23,15 @@ from tokenloom.router.chat.formats import NAMED
 from tokenloom.router.chat.plan import ChatPlan, find_open_reasoning
 
 READS_EVERY_PROMPT = 3  # the wire version from which a router does
+TAKES_EVERY_TASK = 4  # and from which it takes images too
 _ENDING_TOKENS = 16
+
+
+def too_new(call: object) -> str:
+    """Says why a router before `TAKES_EVERY_TASK` refuses a call, if its own error would not."""
+    has_images = isinstance(call, Generate | Tokenize) and call.images
+    task = call.task if isinstance(call, Embed) else "take images" if has_images else ""
+    return task and f"this router is too old to {task}; upgrade the router"
 
 
 def misreading(prompt: Prompt | Chat) -> InvalidRequest | None:
@@ -42,7 +51,7 @@ def misreading(prompt: Prompt | Chat) -> InvalidRequest | None:
 def tokenize_call(call: Generate) -> Tokenize:
     """Makes the call that tokenizes this one's prompt."""
     prompt = call.prompt.prompt if isinstance(call.prompt, Chat) else call.prompt
-    return Tokenize(0, prompt, call.model, call.tenant)
+    return Tokenize(0, prompt, call.model, call.tenant, call.images)
 
 
 def fit_to_model(call: Generate, ids: list[int], model: ModelInfo) -> Generate:

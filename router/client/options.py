@@ -22,6 +22,7 @@ from tokenloom.protocol.client_wire import (
 from tokenloom.protocol.codec import encode
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.fitting import shortened
+from tokenloom.protocol.images import take_images
 from tokenloom.protocol.model_info import ModelInfo, vocabulary_of
 from tokenloom.protocol.options import OPTION_NAMES, CallOptions, GenerationOptions, check_names
 from tokenloom.protocol.sampling_defaults import SAMPLING_KEYS
@@ -56,6 +57,7 @@ class Options(TypedDict, total=False):
     thinking_markers: tuple[str, str] | None
     cache_salt: str | None
     cache_prompt: bool | None
+    lora: str | Mapping[str, float] | Mapping[int, float] | None
     model_defaults: bool | None
     fit_to_context: bool | None
     return_progress: bool | None
@@ -123,7 +125,7 @@ def make_generate(prompt: PromptInput, options: Mapping[str, Any], stream: bool)
     """Makes the message for `generate` or `stream`. It gets its call id when it is sent."""
     check_names(options, _NAMES)
     with _as_invalid_request():
-        return _generate(_prompt(prompt), options, stream)
+        return _generate(*_prompt(prompt), options, stream)
 
 
 def make_chat_call(
@@ -141,19 +143,19 @@ def make_chat_call(
         if effort := own.get("reasoning_effort"):
             thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
             own["template_args"] = {**thinking, **own.get("template_args", {})}
-        prompt = _prompt(messages)
+        prompt, images = _prompt(messages)
         if not isinstance(prompt, ChatPrompt):
             raise InvalidRequest("a chat is a list of one message or more, each with its role")
         several = msgspec.convert(own.get("parallel_tool_calls", True), bool)
         chat = make_chat(_with_tools(prompt, own), own.get("tool_choice", "auto"), several)
-        return _generate(chat, others, stream)
+        return _generate(chat, images, others, stream)
 
 
 def make_tokenize(prompt: PromptInput, options: Mapping[str, Any]) -> Tokenize:
     """Makes the message for `tokenize`."""
     check_names(options, frozenset(PromptOptions.__annotations__))
     with _as_invalid_request():
-        converted = _prompt(prompt)
+        converted, images = _prompt(prompt)
         if isinstance(converted, ChatPrompt):
             converted = _with_tools(converted, options)
         elif options.get("tools") or options.get("template_args"):
@@ -165,7 +167,7 @@ def make_tokenize(prompt: PromptInput, options: Mapping[str, Any]) -> Tokenize:
         elif options.get("parse_special") is not None:
             raise InvalidRequest("parse_special goes with a text prompt only")
     call = CallOptions.read({name: options.get(name) or "" for name in ("model", "tenant")})
-    return Tokenize(0, converted, call.model, call.tenant)
+    return Tokenize(0, converted, call.model, call.tenant, images)
 
 
 def encode_call(message: object) -> bytes:
@@ -182,7 +184,9 @@ def _as_invalid_request() -> Iterator[None]:
         raise InvalidRequest(f"the request cannot be sent: {error}") from None
 
 
-def _generate(prompt: Prompt | Chat, options: Mapping[str, Any], stream: bool) -> Generate:
+def _generate(
+    prompt: Prompt | Chat, images: tuple[bytes, ...], options: Mapping[str, Any], stream: bool
+) -> Generate:
     values = {name: value for name, value in options.items() if value is not None}
     vocabulary = ""
     if isinstance(model := values.get("model"), ModelInfo):
@@ -202,6 +206,7 @@ def _generate(prompt: Prompt | Chat, options: Mapping[str, Any], stream: bool) -
         left_to_model=left,
         fit_to_context=fits,
         return_progress=wants_progress and stream,
+        images=images,
     )
 
 
@@ -217,8 +222,10 @@ def _plain(name: str, value: Any) -> Any:
         return [value]
     if name in ("json_schema", "structural_tag") and isinstance(value, Mapping):
         return json.dumps(value)
-    if name == "logit_bias" and isinstance(value, Mapping):
-        value = {str(token): bias for token, bias in value.items()}
+    if name == "lora" and isinstance(value, str):
+        return {value: 1.0}
+    if name in ("logit_bias", "lora") and isinstance(value, Mapping):
+        value = {str(key): number for key, number in value.items()}
     try:
         return msgspec.to_builtins(value, enc_hook=_from_numpy)
     except TypeError as error:
@@ -231,19 +238,21 @@ def _from_numpy(value: Any) -> Any:
     raise TypeError(f"{type(value).__name__} cannot be sent")
 
 
-def _prompt(prompt: Any) -> Prompt:
+def _prompt(prompt: Any) -> tuple[Prompt, tuple[bytes, ...]]:
+    """Returns a prompt as the wire has it, and the files of its images."""
     if isinstance(prompt, str):
-        return TextPrompt(prompt)
+        return TextPrompt(prompt), ()
     if isinstance(prompt, InfillPrompt):  # making one checks no types
-        return msgspec.convert(msgspec.to_builtins(prompt), InfillPrompt)
+        return msgspec.convert(msgspec.to_builtins(prompt), InfillPrompt), ()
     if isinstance(prompt, array) and prompt.typecode == "i":
-        return TokenPrompt(prompt.tolist())
+        return TokenPrompt(prompt.tolist()), ()
     if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping):
         items = list(prompt)
         if items and all(issubclass(kind, Mapping) for kind in set(map(type, items))):
-            return ChatPrompt(list(map(dict, items)), reads_any_format=True)
+            messages, images = take_images(items)
+            return ChatPrompt(messages, reads_any_format=True), tuple(images)
         if all(hasattr(item, "__index__") for item in items):
-            return TokenPrompt([operator.index(item) for item in items])
+            return TokenPrompt([operator.index(item) for item in items]), ()
     raise InvalidRequest("a prompt is a string, a list of token ids or a list of chat messages")
 
 

@@ -5,9 +5,10 @@ import sys
 from collections.abc import Iterator
 
 from tokenloom.protocol import limits
+from tokenloom.protocol.client_wire import Describe
 from tokenloom.protocol.errors import InvalidRequest, Overloaded
 from tokenloom.protocol.options import GenerationOptions
-from tokenloom.router.records.calls import Call, GenerateTask, TokenizeTask
+from tokenloom.router.records.calls import Call, GenerateTask
 from tokenloom.runtime.tenants import OPEN_TO_ALL, Quota, Tenant
 
 _RATE_SECONDS = 10.0
@@ -96,11 +97,12 @@ class Admission:
 def memory_of(call: Call, tokens: bytes = b"", options: GenerationOptions | None = None) -> int:
     """Returns the bytes that a waiting call takes, with its tokens and options once it has them."""
     task, size = call.task, _CALL_BYTES + _memory_of_text(call.options.model)
-    if not isinstance(task, GenerateTask | TokenizeTask):
+    if isinstance(task, Describe):
         return size + _memory_of_text(task.fingerprint)
     size += len(task.prompt if isinstance(task.prompt, bytes) else task.prompt.payload)
-    if isinstance(task, TokenizeTask):
-        return size
+    size += sum(map(len, task.images))
+    if not isinstance(task, GenerateTask):
+        return size + len(tokens)
     size += call.answer_count * _REQUEST_BYTES + _memory_of_options(task.options)
     size += _memory_of_text(task.vocabulary) + _memory_of_text(task.revision)
     if tokens is not task.prompt:
@@ -115,6 +117,7 @@ def memory_of(call: Call, tokens: bytes = b"", options: GenerationOptions | None
 def _memory_of_options(options: GenerationOptions) -> int:
     texts = [*options.grammars.values(), *(options.stop or ()), options.cache_salt]
     texts += [*(options.dry_sequence_breakers or ()), *(options.thinking_markers or ())]
+    texts += options.lora or ()
     items = len(options.logit_bias or ()) + len(options.stop_token_ids or ())
     return sum(map(_memory_of_text, texts)) + items * _ITEM_BYTES
 

@@ -1,12 +1,16 @@
 """Calls, from their arrival until they are answered or are requests in a queue, and their endings.
 
 A call waits until its model is known and has a vocabulary. Then it is tokenized, if need be.
+It is postponed while it needs a word from a worker, or a kind of worker that may be yet to join.
 """
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
+
+from msgspec import structs
 
 from tokenloom.protocol import limits, request_ids, validation
 from tokenloom.protocol.client_wire import (
@@ -14,30 +18,40 @@ from tokenloom.protocol.client_wire import (
     Describe,
     Description,
     Failure,
-    Generate,
     ToClient,
-    Tokenize,
     Tokens,
 )
 from tokenloom.protocol.codec import encode
+from tokenloom.protocol.engine.images import AttachedImage
 from tokenloom.protocol.errors import (
     DeadlineExceeded,
     InvalidRequest,
     RequestFailed,
     TokenloomError,
+    UnknownModel,
 )
 from tokenloom.protocol.model_info import vocabulary_of
 from tokenloom.protocol.sampling_defaults import with_defaults
+from tokenloom.router.core import tasks
 from tokenloom.router.core.admission import Admission, memory_of
 from tokenloom.router.core.dispatcher import Dispatcher
 from tokenloom.router.core.effects import Effects
 from tokenloom.router.core.fitting import FlexibleRequest, fit_or_refuse
+from tokenloom.router.core.layouts import with_cells
 from tokenloom.router.core.model import Model
 from tokenloom.router.core.models import ModelRegistry
 from tokenloom.router.core.pool import Pool
-from tokenloom.router.records.calls import Call, GenerateTask, Sender, read_call
+from tokenloom.router.records.calls import (
+    Call,
+    CallMessage,
+    EmbedTask,
+    GenerateTask,
+    Sender,
+    read_call,
+)
+from tokenloom.router.records.parts import Part, split_inputs
 from tokenloom.router.records.requests import Queued, Request, TokenizedCall
-from tokenloom.router.tokenizer.jobs import ChatSetup, PromptSettings
+from tokenloom.router.tokenizer.jobs import ChatSetup, PromptParts
 
 MODEL_CHANGED = "the cluster's model changed during the request"
 
@@ -75,15 +89,14 @@ class CallTable:
         self._unrouted: dict[Call, None] = {}
         self._tokenizing: dict[int, Call] = {}  # by job
         self._deadlines: dict[Call, float] = {}
+        self._postponed: dict[Call, Callable[[float], None]] = {}  # each with its next step
 
     @property
     def oldest(self) -> Call | None:
         """The open call that arrived first."""
         return next(iter(self._routes), None)
 
-    def open(
-        self, sender: Sender, message: Generate | Tokenize | Describe, size: int, now: float
-    ) -> None:
+    def open(self, sender: Sender, message: CallMessage, size: int, now: float) -> None:
         """Checks and admits a new call and sets it going, or refuses it."""
         try:
             if message.call_id in self.by_peer.get(sender.peer, ()):
@@ -141,7 +154,7 @@ class CallTable:
                 self._route(call, now)
 
     def prompt_encoded(
-        self, job: int, result: bytes | str, setup: ChatSetup | None, now: float
+        self, job: int, result: bytes | str, setup: ChatSetup | None, parts: PromptParts, now: float
     ) -> None:
         """Carries on a call with its packed token ids, or with what the tokenizer found wrong."""
         if call := self._tokenizing.pop(job, None):
@@ -151,7 +164,21 @@ class CallTable:
                 if isinstance(result, str):
                     raise InvalidRequest(result)
                 assert route.pool
-                self._use_tokens(call, route.pool, result, setup, now)
+                if isinstance(call.task, EmbedTask):
+                    self._add_parts(call, route.pool, result, parts.lengths, now)
+                elif parts.images:
+                    self._place_images(call, route.pool, result, setup, parts, now)
+                else:
+                    self._use_tokens(call, route.pool, result, setup, now)
+            except TokenloomError as error:
+                self.fail({call: error}, now)
+
+    def retry_postponed(self, now: float) -> None:
+        """Tries the next step of each postponed call, which may postpone it again."""
+        for call in list(self._postponed):
+            try:
+                if step := self._postponed.pop(call, None):  # unless it has just given way
+                    step(now)
             except TokenloomError as error:
                 self.fail({call: error}, now)
 
@@ -165,6 +192,7 @@ class CallTable:
             self.reroute(now)
         reason = "the router has no worker; start one with `tokenloom worker MODEL`"
         self.fail_if_waited_long(self._unrouted, reason, now)
+        self.retry_postponed(now)
 
     def fail_if_waited_long(self, calls: Collection[Call], reason: str, now: float) -> None:
         """Fails those of `calls` that arrived longer ago than a call waits for the cluster."""
@@ -193,6 +221,8 @@ class CallTable:
         self.close(call, now)
 
     def _has_begun(self, call: Call) -> bool:
+        if isinstance(call.task, EmbedTask):  # it can always begin again
+            return False
         requests = self._dispatcher.requests_of(call)
         return 0 < len(requests) < call.answer_count or any(each.has_begun for each in requests)
 
@@ -226,9 +256,7 @@ class CallTable:
 
     def _choose(self, call: Call, now: float) -> Pool | None:
         """Returns the pool for a call, or None if it is to wait. Raises `TokenloomError`."""
-        # When a router starts, one model's workers may be back before another's.
-        wait = limits.CLUSTER_WAIT_SECONDS if call.is_resumed else 0
-        is_patient = now < max(call.arrived + wait, limits.REJOIN_SECONDS)
+        is_patient = _is_patient(call, now)
         route, task = self._routes[call], call.task
         model = self._models.by_name[route.pool.name] if route.pool else None
         if not (model and model.has_workers):
@@ -245,6 +273,8 @@ class CallTable:
         if route.failed_in:  # and the one that was to take it has gone since
             route.failed_in = ()
             return self._choose(call, now)
+        if model.has_adapter(call.options.model) and not (route.vocabulary or revision):
+            raise UnknownModel.among(call.options.model, [model.name])  # a rollout has dropped it
         if not call.is_resumed:
             raise InvalidRequest(
                 f"{model.name!r} no longer has the vocabulary that these token ids are of; "
@@ -258,32 +288,78 @@ class CallTable:
     def _start(self, call: Call, pool: Pool, now: float) -> None:
         route, task = self._routes[call], call.task
         if isinstance(task, Describe):
-            self._answer(call, Description(call.call_id, pool.describe()), now)
+            info = structs.replace(pool.describe(), name=pool.name_for(call))
+            self._answer(call, Description(call.call_id, info), now)
+        elif not _can_start(call, task, pool, now):
+            self._postponed[call] = partial(self._start, call, pool)
         elif isinstance(task.prompt, bytes):
             route.vocabulary = pool.vocabulary_hash  # the ids would be nonsense in another
             self._use_tokens(call, pool, task.prompt, None, now)
         else:
             job = route.job = next(self._serial)
             self._tokenizing[job], prompt = call, task.prompt.payload
-            is_chat = task.prompt.is_chat
-            options = task.options if isinstance(task, GenerateTask) and is_chat else None
-            settings = PromptSettings(pool.template, pool.chat_format, options, pool.template_args)
+            settings = tasks.prompt_settings(task, task.prompt.is_chat, pool)
             self._effects.tokenize(pool.tokenizer, job, call.tenant, prompt, settings)
 
-    def _use_tokens(
-        self, call: Call, pool: Pool, prompt: bytes, setup: ChatSetup | None, now: float
+    def _add_parts(
+        self, call: Call, pool: Pool, tokens: bytes, lengths: list[int], now: float
     ) -> None:
-        task, tokens = call.task, memoryview(prompt).cast("i")
+        if not lengths:
+            raise InvalidRequest("the call has no inputs; give at least one")
+        self._admit(call, memory_of(call, tokens), now)
+        cuts = split_inputs(call, pool.key, tokens, lengths, len(pool.workers), now)
+        run = next(self._serial)
+        for source, inputs in cuts:
+            self._dispatcher.suspects.check(source, now)
+            part = Part(self._new_name(call), source, inputs, lengths, run)
+            if error := pool.refusal(part):
+                raise error
+            self._dispatcher.add(part, self._routes[call].losses)
+
+    def _place_images(
+        self,
+        call: Call,
+        pool: Pool,
+        text: bytes,
+        setup: ChatSetup | None,
+        parts: PromptParts,
+        now: float,
+    ) -> None:
+        assert not isinstance(call.task, Describe)
+        projector, layouts = pool.offers.projector, None
+        if _can_start(call, call.task, pool, now):
+            layouts = pool.layouts.find(parts.images, projector, pool.workers)
+        if layouts is None:
+            if now - call.arrived >= 2 * limits.CLUSTER_WAIT_SECONDS:
+                raise RequestFailed("no worker that takes images answers; see their logs")
+            self._postponed[call] = partial(self._place_images, call, pool, text, setup, parts)
+            return
+        files, context = call.task.images, pool.longest_context
+        prompt, images = with_cells(text, parts.images, layouts, files, projector, context)
+        self._use_tokens(call, pool, prompt, setup, now, images)
+
+    def _use_tokens(
+        self,
+        call: Call,
+        pool: Pool,
+        prompt: bytes,
+        setup: ChatSetup | None,
+        now: float,
+        images: tuple[AttachedImage, ...] = (),
+    ) -> None:
+        task, tokens, name = call.task, memoryview(prompt).cast("i"), pool.name_for(call)
         if not isinstance(task, GenerateTask):
-            self._answer(call, Tokens(call.call_id, list(tokens), pool.name, pool.fingerprint), now)
+            self._answer(call, Tokens(call.call_id, list(tokens), name, pool.fingerprint), now)
             return
         model, options = pool.describe(), setup.options if setup else task.options
         if len(tokens) >= model.max_model_len > 0:  # before any more work is spent on it
             validation.check_fits(len(tokens), options.max_new_tokens, model.max_model_len)
         is_flexible = task.fit_to_context or options.max_new_tokens is None  # as a default is
         options = with_defaults(options, task.left_to_model, pool.sampling_defaults)
+        options = tasks.with_adapters(options, call, pool)
         self._admit(call, memory_of(call, prompt, options), now)
-        source = TokenizedCall(call, pool.key, prompt, options, task.stream, now)
+        projector = pool.offers.projector if images else ""
+        source = TokenizedCall(call, pool.key, prompt, options, task.stream, now, images, projector)
         self._dispatcher.suspects.check(source, now)
         kind = FlexibleRequest if is_flexible else Request
         requests = [
@@ -294,11 +370,12 @@ class CallTable:
             if error := fit_or_refuse(request, pool):
                 raise error
             validation.check_in_vocabulary("resume", request.output, len(model.pieces))
-        validation.check_prompt(tokens, options, len(model.pieces))
+        validation.check_prompt(tokens, options, len(model.pieces), bool(images))
+        pool.count_adapters(options, len(requests))
         for request in requests:
             self._dispatcher.add(request, self._routes[call].losses)
         if task.wants_acceptance:
-            accepted = Accepted(call.call_id, pool.name, model.fingerprint)
+            accepted = Accepted(call.call_id, name, model.fingerprint)
             accepted.revision = str(pool.revision or "")
             if setup:
                 accepted.open_reasoning = setup.open_reasoning
@@ -312,12 +389,33 @@ class CallTable:
     def _withdraw(self, call: Call) -> None:
         route = self._routes[call]
         self._unrouted.pop(call, None)
+        self._postponed.pop(call, None)
         if route.pool and route.job is not None:
             del self._tokenizing[route.job]
             self._effects.cancel_tokenize(route.pool.tokenizer, route.job)
             route.job = None
         for request in list(self._dispatcher.requests_of(call)):
             self._dispatcher.forget(request)
+
+
+def _is_patient(call: Call, now: float) -> bool:
+    """Says whether a call waits for what is missing, since workers rejoin a new router in turn."""
+    wait = limits.CLUSTER_WAIT_SECONDS if call.is_resumed else 0
+    return now < max(call.arrived + wait, limits.REJOIN_SECONDS)
+
+
+def _can_start(call: Call, task: tasks.Prompted, pool: Pool, now: float) -> bool:
+    """Says whether a pool has all that a call needs, or else may yet. Raises `InvalidRequest`."""
+    if not pool.workers and (isinstance(task, EmbedTask) or task.images):
+        return False
+    tasks.check_task(task, pool)
+    try:
+        tasks.check_files(call, task, pool)
+    except InvalidRequest:
+        if pool.workers and not _is_patient(call, now):
+            raise
+        return False
+    return True
 
 
 def _vocabulary_asked(call: Call) -> str:

@@ -9,6 +9,8 @@ import logging
 from collections import deque
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import Origin
 from tokenloom.protocol.codec import encode
@@ -34,7 +36,7 @@ Rows = list[Request | None]  # the request of each row of a frame, or None if it
 class _Detokenizer:
     peer: bytes
     epoch: int
-    keeps_revisions: bool  # one of the first release has only the latest vocabulary of each name
+    version: int
     vocabularies: dict[tuple[str, int], Vocabulary] = field(default_factory=dict)
     streams: dict[Request, int] = field(default_factory=dict)  # to `sent` when each was opened
     sent: int = 0  # frames
@@ -42,7 +44,8 @@ class _Detokenizer:
     last_heard: float = 0.0
 
     def place_of(self, vocabulary: Vocabulary) -> tuple[str, int]:
-        return vocabulary.model, vocabulary.revision * self.keeps_revisions
+        # One of the first release has only the latest vocabulary of each name.
+        return vocabulary.model, vocabulary.revision * (self.version >= 2)
 
 
 class DetokenizerPool:
@@ -60,7 +63,7 @@ class DetokenizerPool:
 
     def add(self, peer: bytes, version: int, vocabularies: list[Vocabulary], now: float) -> None:
         """Takes on a detokenizer, and gives it the vocabularies and any streams that wait."""
-        detokenizer = self.members[peer] = _Detokenizer(peer, next(self._epochs), version >= 2)
+        detokenizer = self.members[peer] = _Detokenizer(peer, next(self._epochs), version)
         self._effects.send_peer(peer, encode(StartOver(detokenizer.epoch)))
         for vocabulary in vocabularies:
             self._teach(detokenizer, vocabulary)
@@ -188,8 +191,10 @@ class DetokenizerPool:
         delivered = len(request.output) - sum([len(frame.output_ids[0]) for frame in backlog])
         origin, vocabulary = self._origins[request]
         self._teach(detokenizer, vocabulary)
+        if detokenizer.version < 3:  # it finds the vocabulary by the origin, and knows no adapters
+            origin = structs.replace(origin, model=vocabulary.model)
         opening = _opening(request, request.output[:delivered], origin)
-        opening.revision = vocabulary.revision
+        opening.revision, opening.model = vocabulary.revision, vocabulary.model
         self._effects.send_peer(detokenizer.peer, encode(opening))
         for frame in backlog:
             frame.rids = [request.rid]

@@ -20,6 +20,7 @@ from tokenloom.router.core.pool import Pool
 from tokenloom.router.core.suspects import Suspects, crash_error
 from tokenloom.router.placement.placer import Placement
 from tokenloom.router.records.calls import Call
+from tokenloom.router.records.parts import Part
 from tokenloom.router.records.requests import (
     Confirming,
     Decoding,
@@ -107,6 +108,27 @@ class Dispatcher:
             between = self._pool_of(next(filter(None, requests))).counters.latencies.between_tokens
             for (since, count), alike in Counter(gaps).items():
                 between.observe((now - since) / count, count * alike)
+
+    def record_vectors(self, rid: str, data: bytes) -> Call | None:
+        """Passes a part's vectors to its client. Returns its call if that is now complete."""
+        part = self._on_workers.get(rid)
+        if not isinstance(part, Part):
+            return None
+        reply, counters = part.answer(data), self._pool_of(part).counters
+        counters.embedded_inputs += reply.count
+        counters.embedded_tokens += reply.prompt_tokens
+        self._effects.send_peer(part.call.peer, encode(reply))
+        self._advance(part, "stop", 0.0)
+        self.forget(part)
+        return None if self.requests_of(part.call) else part.call
+
+    def find_ended_parts(self, frame: BatchTokenIDOutSlim) -> Failures:
+        """Returns the calls whose parts a frame ends, since no detokenizer will tell of those."""
+        return {
+            part.call: (row.finish_details or FinishDetails("abort")).error()
+            for row in frame.outputs()
+            if isinstance(part := self._on_workers.get(row.rid), Part)
+        }
 
     def relay_progress(self, worker: Worker, row: Prefilled) -> None:
         """Tells a client how far a worker has read its prompt. The request's state is unchanged."""
@@ -236,7 +258,10 @@ class Dispatcher:
         pool.counters.latencies.queue.observe(queued)
         log_request("placed", request.rid, worker=worker.name, attempt=request.attempt)
         tokenizing = 0.0 if request.attempt else request.source.tokenized_at - request.call.arrived
-        origin = Origin(pool.name, worker.name, queued, tokenizing)
+        origin = Origin(pool.name_for(request.call), worker.name, queued, tokenizing)
+        if isinstance(request, Part):
+            request.origin = origin
+            return
         assert pool.vocabulary
         self._detokenizers.open(request, origin, pool.vocabulary, worker, stays, now)
 
@@ -256,6 +281,9 @@ class Dispatcher:
 
     def _send(self, request: Request, worker: Worker) -> None:
         request.state = Prefilling(worker)
+        if isinstance(request, Part):
+            self._effects.send_worker(worker.key, MessageType.EMBED, encode(request.as_message()))
+            return
         message = write_request(request.rid, request.for_worker(worker))
         can_report = PROGRESS in worker.capabilities.features
         if request.call.wants_progress and can_report and not request.output:

@@ -9,21 +9,24 @@ import itertools
 import logging
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.codec import encode
 from tokenloom.protocol.engine.adapter import TENANT, EngineRequest, write_request
-from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
+from tokenloom.protocol.engine.embeddings import EmbedRequest
 from tokenloom.protocol.engine.requests import MessageType
-from tokenloom.protocol.options import GenerationOptions
+from tokenloom.protocol.options import EmbeddingOptions, GenerationOptions
 from tokenloom.router.core.effects import Effects
 from tokenloom.router.core.models import ModelRegistry
 from tokenloom.router.records.workers import Ailment, Worker
+from tokenloom.runtime.prefix_tree import pack
 
 log = logging.getLogger(__name__)
 
 _PROBE_PROMPT, _PROBE_ANSWER = 8, 4  # tokens
+_PROBE_TENANT = ("a probe", "")  # so that it does not queue behind another router's requests
 _PROBE_GAP_SECONDS = 1.0
 _MOST_STRIKES = 3
 _FORGIVEN_SECONDS = 120.0
@@ -83,10 +86,13 @@ class Health:
             if is_habit and not worker.ailment:
                 self._fall_ill(worker, "failing", now)
 
-    def take_frame(self, worker: Worker, frame: BatchTokenIDOutSlim, now: float) -> None:
-        """Reads the outcome of an unwell worker's probe, or of a request that nobody else took."""
+    def take_endings(self, worker: Worker, reasons: Iterable[tuple[str, str]], now: float) -> None:
+        """Reads the outcome of an unwell worker's probe, or of a request that nobody else took.
+
+        `reasons` has request ids, each with its finish reason if it has ended.
+        """
         history = self._histories[worker]
-        for rid, reason in zip(frame.rids, frame.finished_reasons, strict=True):
+        for rid, reason in reasons:
             if reason and rid == history.probe:
                 history.probe, history.due = "", now + _PROBE_GAP_SECONDS
                 if reason == "abort":
@@ -161,10 +167,15 @@ class Health:
         if worker.is_in_doubt:
             history.due = now + limits.PROBE_SECONDS
         tokens = [0] * min(_PROBE_PROMPT, context // 2)
+        if worker.task != "generate":
+            inputs = pack(tokens), [len(tokens)]
+            message = EmbedRequest(history.probe, *inputs, EmbeddingOptions(), _PROBE_TENANT)
+            self._effects.send_worker(worker.key, MessageType.EMBED, encode(message))
+            return
         most = min(_PROBE_ANSWER, context - len(tokens))
         options = GenerationOptions(max_new_tokens=most, temperature=0, ignore_eos=True)
         probe = EngineRequest(tokens, len(tokens), options, stream=False)
-        if TENANT in features:  # so that it does not queue behind another router's requests
-            probe = probe._replace(tenant=("a probe", ""))
+        if TENANT in features:
+            probe = probe._replace(tenant=_PROBE_TENANT)
         payload = encode(write_request(history.probe, probe))
         self._effects.send_worker(worker.key, MessageType.ADD, payload)

@@ -34,6 +34,10 @@ class Model:
         facts = (worker.ready.tokenloom for pool in self.pools for worker in pool.workers)
         return {alias for each in facts if each for alias in each.aliases} - {self.name}
 
+    def has_adapter(self, name: str) -> bool:
+        """Says whether any revision has, or has had, an adapter of this name."""
+        return any(name in pool.offers.adapters for pool in self.pools)
+
     @property
     def current(self) -> Pool:
         """The newest revision that is ready, or failing that, the one that will be soonest."""
@@ -54,6 +58,8 @@ class Model:
         suitable = [p for p in self.pools if p.has(vocabulary, revision) and p not in avoided]
         if len(self.pools) == 1:
             return next(iter(suitable), None)
+        if self.has_adapter(call.options.model):
+            suitable = [pool for pool in suitable if call.options.model in pool.offers.adapters]
         if taking := [pool for pool in suitable if pool.takes(call)]:
             newest, *older = (pool.placer for pool in taking)
             if newest.crowding >= _FULL_TURN and newest.slots < sum(each.slots for each in older):
@@ -65,6 +71,7 @@ class Model:
 
     def status(self, unqueued: int) -> ModelStatus:
         """Describes the model. `unqueued` requests wait for its vocabulary or its tokenizer."""
+        offers = self.current.offers
         return ModelStatus(
             name=self.name,
             ready=self.current.is_ready,
@@ -75,4 +82,10 @@ class Model:
             latencies=self.counters.latencies,
             sampling_defaults=self.current.sampling_defaults,
             aliases=tuple(sorted(self.aliases)),
+            task=offers.task,
+            dimensions=offers.dimensions,
+            embedded_inputs=self.counters.embedded_inputs,
+            embedded_tokens=self.counters.embedded_tokens,
+            takes_images=bool(offers.projector),
+            adapters=offers.adapter_status(self.counters.adapter_requests),
         )

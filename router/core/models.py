@@ -19,6 +19,7 @@ from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import InvalidRequest, StartupError, UnknownModel
 from tokenloom.protocol.template_args import read_template_args
 from tokenloom.router.core.effects import Effects
+from tokenloom.router.core.layouts import Layouts
 from tokenloom.router.core.model import Model
 from tokenloom.router.core.pool import Pool
 from tokenloom.router.placement.placer import Placer
@@ -92,11 +93,13 @@ class ModelRegistry:
     def choose(self, name: str, is_patient: bool) -> Model | None:
         """Returns the model for a call, or None if it is to wait for more workers.
 
-        A real name beats an alias, and an alias beats `*`. Raises `InvalidRequest`.
+        A real name beats an adapter's, that beats an alias, and that beats `*`.
+        Raises `InvalidRequest`.
         """
         if model := self.by_name.get(name):
             return model
-        aliased = self._with_alias(name)
+        aliased = [each for each in self.by_name.values() if name and each.has_adapter(name)]
+        aliased = aliased or self._with_alias(name)
         if not aliased and not (name and is_patient):  # its own model may be yet to rejoin
             aliased = self._with_alias(ANY_NAME)
         if len(aliased) == 1:
@@ -104,7 +107,7 @@ class ModelRegistry:
         if aliased and name:
             raise InvalidRequest(
                 f"{name[:80]!r} could mean any of {_listed(aliased)}; name one of those, or take "
-                "the --alias from the others"
+                "the --alias or the --lora from the others"
             )
         models = list(self.by_name.values())
         served = [model for model in models if model.is_served or model.name in self._expected]
@@ -113,7 +116,8 @@ class ModelRegistry:
         if not served or (name and is_patient):
             return None
         if name:
-            raise UnknownModel.among(name, (model.name for model in served))
+            names = ((model.name, *model.current.offers.adapters) for model in served)
+            raise UnknownModel.among(name, itertools.chain.from_iterable(names))
         raise InvalidRequest(f"this cluster serves several models; name one of {_listed(served)}")
 
     def add_worker(self, key: WorkerKey, ready: ReadyResponse, now: float) -> Pool | None:
@@ -226,7 +230,8 @@ class ModelRegistry:
         key = f"{name} {number}" if model.pools else name
         while key in self.pools:
             key += "+"
-        pool = self.pools[key] = Pool(name, key, number, self._new_placer(), model.counters)
+        parts = self._new_placer(), model.counters, Layouts(self._effects)
+        pool = self.pools[key] = Pool(name, key, number, *parts)
         if self._fixed and name == self.fixed_name:
             pool.tokenizer, pool.vocabulary_hash = name, self._fixed_hash
             pool.set_vocabulary(self._fixed)

@@ -14,9 +14,12 @@ from tokenloom.protocol.engine.adapter import PROMPT_LENGTH
 from tokenloom.protocol.engine.handshake import WorkerFacts
 from tokenloom.protocol.errors import ContextExceeded, InvalidRequest, RequestFailed, TokenloomError
 from tokenloom.protocol.model_info import ModelInfo
+from tokenloom.protocol.options import GenerationOptions
 from tokenloom.protocol.sampling_defaults import Defaults, usable
 from tokenloom.protocol.status import Latencies
 from tokenloom.protocol.template_args import read_template_args
+from tokenloom.router.core.layouts import Layouts
+from tokenloom.router.core.offers import Offers
 from tokenloom.router.placement.placer import Placer
 from tokenloom.router.records.calls import Call
 from tokenloom.router.records.requests import Request
@@ -33,19 +36,24 @@ class Counters:
 
     latencies: Latencies = field(default_factory=Latencies)
     generated_tokens: int = 0
+    embedded_inputs: int = 0
+    embedded_tokens: int = 0
+    adapter_requests: Counter[str] = field(default_factory=Counter)  # by name
 
 
 class Pool:
     """The workers that can carry on each other's answers. The first of ours sets the revision."""
 
     def __init__(
-        self, name: str, key: str, number: int, placer: Placer, counters: Counters
+        self, name: str, key: str, number: int, placer: Placer, counters: Counters, layouts: Layouts
     ) -> None:
         self.name = name
         self.key = key
         self.number = number  # by which the detokenizers know its vocabulary
         self.placer = placer
         self.counters = counters
+        self.layouts = layouts
+        self.offers = Offers()
         self.workers = placer.loads.keys()
         self.leaving: dict[Worker, None] = {}
         self.tokenizer = key  # the one that it uses
@@ -76,7 +84,8 @@ class Pool:
         vocabulary = self.vocabulary
         ends = (vocabulary.bos_id, vocabulary.eos_id) if vocabulary else ()
         defaults = sorted(self.sampling_defaults.items()) or ""
-        rest = crc32(f"{ends}{self.template}{self.chat_format or ''}{defaults}".encode())
+        kind = self.offers.task.removeprefix("generate") + "images" * bool(self.offers.projector)
+        rest = crc32(f"{ends}{self.template}{self.chat_format or ''}{defaults}{kind}".encode())
         return f"{self.vocabulary_hash}-{self.longest_context}-{rest:x}"
 
     @property
@@ -90,6 +99,10 @@ class Pool:
     def chat_format(self) -> FormatName | None:
         """The format that --chat-format names, on its workers or else on the router."""
         return self._workers_format or (self.vocabulary.chat_format if self.vocabulary else None)
+
+    def name_for(self, call: Call) -> str:
+        """Returns the name under which it answers a call: its model's, or that of an adapter."""
+        return call.options.model if call.options.model in self.offers.adapters else self.name
 
     def takes(self, call: Call) -> bool:
         """Says whether it can answer a call, if only on a worker that is about to leave."""
@@ -119,7 +132,7 @@ class Pool:
         if not offers or any(offer.cover(needs) for offer in offers):
             return None
         if contexts := [offer.context for offer in offers if needs.features <= offer.features]:
-            tokens = len(request.source.tokens) + len(request.output)
+            tokens = min(len(request.source.tokens) + len(request.output), needs.context)
             return ContextExceeded(max(contexts), tokens, needs.context - tokens)
         lacking = min((needs.features - offer.features for offer in offers), key=len)
         if PROMPT_LENGTH in lacking:
@@ -127,16 +140,23 @@ class Pool:
                 "its worker was lost, and only a tokenloom worker can carry on a grammar or a "
                 "penalty; send the request again"
             )
-        return InvalidRequest(
+        return self.offers.explain_lack(self.name, min(lacking)) or InvalidRequest(
             f"no worker of {self.name!r} supports {min(lacking)}; leave it out, or add a "
             "tokenloom worker as new as the router"
         )
+
+    def count_adapters(self, options: GenerationOptions, requests: int) -> None:
+        """Counts new requests for each adapter that their options have."""
+        for adapter in self.offers.adapters.values() if options.lora else ():
+            if adapter.digest in (options.lora or ()):
+                self.counters.adapter_requests[adapter.name] += requests
 
     def add_worker(self, worker: Worker, started: float) -> None:
         """Adds a worker, which started at that time by the router's clock."""
         self.started = min(self.started, started) if self.workers else started
         self._capabilities[worker.capabilities] += 1
         self.placer.add_worker(worker)
+        self.offers.update(self.workers)
         self._description = None
 
     def remove_worker(self, worker: Worker) -> bool:
@@ -144,6 +164,7 @@ class Pool:
         self._capabilities -= Counter([worker.capabilities])
         self.leaving.pop(worker, None)
         self.placer.remove_worker(worker)
+        self.offers.update(self.workers)
         self._description = None
         return worker.capabilities not in self._capabilities
 
@@ -163,7 +184,8 @@ class Pool:
     def set_vocabulary(self, vocabulary: Vocabulary) -> Vocabulary:
         """Takes the vocabulary that its tokenizer has loaded, and returns it with its name."""
         self.vocabulary = structs.replace(vocabulary, model=self.name, revision=self.number)
-        if vocabulary.template_problem and not self._workers_template:
+        has_chats = self.offers.task == "generate"
+        if vocabulary.template_problem and has_chats and not self._workers_template:
             log.warning("%r: %s", self.name, vocabulary.template_problem)
         self._description = None
         return self.vocabulary
@@ -185,5 +207,7 @@ class Pool:
             chat_template=self.template,
             end_ids=tuple(vocabulary.end_ids),
             sampling_defaults=self.sampling_defaults,
+            task=self.offers.task,
+            takes_images=bool(self.offers.projector),
         )
         return self._description

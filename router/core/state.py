@@ -15,6 +15,7 @@ from tokenloom.protocol.client_wire import (
     Cancel,
     Describe,
     Drain,
+    Embed,
     Failure,
     FromClient,
     Generate,
@@ -32,12 +33,15 @@ from tokenloom.protocol.detokenizer_wire import (
     Vocabulary,
 )
 from tokenloom.protocol.dropped import DroppedFrames
+from tokenloom.protocol.engine.embeddings import PooledBatch
 from tokenloom.protocol.engine.handshake import ReadyResponse
+from tokenloom.protocol.engine.images import ImageLayout
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import InvalidRequest, MalformedFrame, RequestFailed
 from tokenloom.protocol.status import ClusterStatus, WorkerStatus
+from tokenloom.protocol.tasks import ModelTask
 from tokenloom.router.core.admission import Admission
 from tokenloom.router.core.calls import MODEL_CHANGED, CallTable
 from tokenloom.router.core.detokenizer_pool import DetokenizerPool
@@ -50,7 +54,7 @@ from tokenloom.router.placement.load import Load
 from tokenloom.router.placement.placer import Placer, Policy
 from tokenloom.router.records.calls import Sender
 from tokenloom.router.records.workers import Worker, WorkerKey
-from tokenloom.router.tokenizer.jobs import ChatSetup
+from tokenloom.router.tokenizer.jobs import NO_PARTS, ChatSetup, PromptParts
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +121,7 @@ class RouterState:
                     self._deliver(message)
                 if not (message.finished or message.failed):
                     return
-            case Generate() | Tokenize() | Describe():
+            case Generate() | Embed() | Tokenize() | Describe():
                 sender = Sender(peer, f"{self._name}-{peer.hex()}", client_key)
                 self._calls.open(sender, message, size, self.now)
             case Cancel():
@@ -151,6 +155,7 @@ class RouterState:
         if pool and len(pool.workers) == 1:
             self._calls.reroute(self.now)
             self._calls.fail(self.dispatcher.find_unservable(pool), self.now)
+        self._calls.retry_postponed(self.now)
         self._dispatch()
 
     def worker_lost(self, key: WorkerKey) -> None:
@@ -186,11 +191,33 @@ class RouterState:
             worker.record_frame(frame, tokens)
             worker.allow_silence(self.now)
             if has_endings and not worker.is_sound:
-                self._health.take_frame(worker, frame, self.now)
+                reasons = zip(frame.rids, frame.finished_reasons, strict=True)
+                self._health.take_endings(worker, reasons, self.now)
             if has_endings and "abort" in frame.finished_reasons:
                 self._retry_elsewhere(worker, frame)
+            if worker.task != "generate":
+                self._calls.fail(self.dispatcher.find_ended_parts(frame), self.now)
         self.dispatcher.record_frame(frame, payload, self.now)
         if has_endings or self.dispatcher.suspects.requests:
+            self._dispatch()
+
+    def worker_vectors(self, key: WorkerKey, batch: PooledBatch) -> None:
+        """Passes on the vectors of the parts that a step has finished."""
+        if worker := self.models.workers.get(key):
+            worker.allow_silence(self.now)
+            if not worker.is_sound:
+                reasons = ((rid, "stop") for rid, _ in batch.rows)
+                self._health.take_endings(worker, reasons, self.now)
+        for rid, data in batch.rows:
+            if call := self.dispatcher.record_vectors(rid, data):
+                self._calls.close(call, self.now)
+        self._dispatch()
+
+    def worker_layout(self, key: WorkerKey, layout: ImageLayout) -> None:
+        """Takes a worker's word on how images of one size are laid out."""
+        if worker := self.models.workers.get(key):
+            self.models.pool_of(worker).layouts.learn(worker, layout)
+            self._calls.retry_postponed(self.now)
             self._dispatch()
 
     def vocabulary_loaded(self, key: str, result: Vocabulary | str) -> None:
@@ -205,9 +232,15 @@ class RouterState:
         self._calls.reroute(self.now)
         self._dispatch()
 
-    def prompt_encoded(self, job: int, result: bytes | str, setup: ChatSetup | None = None) -> None:
-        """Takes a prompt's packed token ids and a chat's setup, or the reason why it has none."""
-        self._calls.prompt_encoded(job, result, setup, self.now)
+    def prompt_encoded(
+        self,
+        job: int,
+        result: bytes | str,
+        setup: ChatSetup | None = None,
+        parts: PromptParts = NO_PARTS,
+    ) -> None:
+        """Takes a prompt's packed token ids and what goes with them, or why it has none."""
+        self._calls.prompt_encoded(job, result, setup, parts, self.now)
         self._dispatch()
 
     def tick(self) -> None:
@@ -237,7 +270,7 @@ class RouterState:
             model.status(unqueued.pop(name, 0)) for name, model in self.models.by_name.items()
         ]
         return ClusterStatus(
-            ready=bool(self.detokenizers.members) and any(model.ready for model in models),
+            ready=any(each.ready and self._has_helpers(each.task) for each in models),
             workers=list(map(self._status_of, self.models.workers.values())),
             detokenizers=len(self.detokenizers.members),
             open_requests=self._admission.open_requests,
@@ -263,9 +296,12 @@ class RouterState:
         requests = len(self._load_of(worker).requests)
         log.log(level, "worker %r %s %d requests", worker.name[:80], event, requests)
 
+    def _has_helpers(self, task: ModelTask) -> bool:
+        return task != "generate" or bool(self.detokenizers.members)
+
     def _missing(self, pool: Pool) -> str | None:
         lacking = pool.missing()
-        if lacking is None and not self.detokenizers.members:
+        if lacking is None and not self._has_helpers(pool.offers.task):
             return "the router has no detokenizer; start one with `tokenloom detokenizer`"
         return lacking
 

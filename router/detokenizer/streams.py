@@ -116,7 +116,7 @@ class Streams:
 
     def open(self, opening: OpenStream) -> None:
         """Starts a stream with its stops, and replays any tokens that its client already has."""
-        name = opening.origin.model if opening.origin else ""
+        name = opening.model or (opening.origin.model if opening.origin else "")
         model = self._models.get((name, opening.revision), _UNKNOWN)
         vocabulary = model.vocabulary
         ids = frozenset(opening.stop_token_ids)

@@ -183,9 +183,11 @@ class Placer:
         self._placed += 1
         if not request.attempt:  # a move is no wish of the tenant's
             self._count(request, uncached)
-            self.charge(request)
+            if request.source.options.max_new_tokens != 0:
+                self.charge(request)
         load.requests[request], load.last_placed = uncached, self._placed
         load.unprefilled += uncached
+        load.adapter_sets[request.adapters] += 1
         if request.is_on_trial:
             load.trial = request
         if self._policy == "cache-aware":
@@ -215,6 +217,9 @@ class Placer:
         """Frees a request's slot."""
         load = self.loads[worker]
         load.unprefilled -= load.requests.pop(request)
+        load.adapter_sets[request.adapters] -= 1
+        if not load.adapter_sets[request.adapters]:
+            del load.adapter_sets[request.adapters]
         self._running -= 1
         self._held.add(request.call.tenant, -1)
         self.index.remove_request(request)
@@ -365,7 +370,8 @@ class Placer:
                 cached = end
             speed, rows = load.speed, min(len(load.requests) + 1, load.slots)
             seconds = ((length - cached) * _PREFILL_WEIGHT + load.unprefilled) * speed.prefill_row
-            seconds += answer * (speed.step + rows * speed.row)
+            steps = len(load.adapter_sets) + (request.adapters not in load.adapter_sets)
+            seconds += answer * (steps * speed.step + rows * speed.row)
             if load.last_placed < neglected and not load.requests:
                 seconds = seconds / _BENEFIT_OF_DOUBT
             is_busy = load not in self._places

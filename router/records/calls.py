@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenloom.protocol import validation
-from tokenloom.protocol.client_wire import Describe, Generate, Tokenize
-from tokenloom.protocol.options import CallOptions, GenerationOptions
+from tokenloom.protocol.client_wire import Describe, Embed, Generate, Tokenize
+from tokenloom.protocol.options import CallOptions, EmbeddingOptions, GenerationOptions
 from tokenloom.protocol.sampling_defaults import SAMPLING_KEYS
-from tokenloom.router.records.prompts import EncodedPrompt, read_prompt
+from tokenloom.protocol.tasks import ModelTask
+from tokenloom.router.records.prompts import EncodedPrompt, read_inputs, read_prompt
 from tokenloom.runtime.tenants import Tenant
 
 
@@ -24,6 +25,7 @@ class GenerateTask(NamedTuple):
     left_to_model: tuple[str, ...] = ()  # the options that take the model's defaults
     fit_to_context: bool = False
     return_progress: bool = False
+    images: tuple[bytes, ...] = ()
 
     @property
     def answers(self) -> dict[int, list[int]]:
@@ -35,10 +37,21 @@ class TokenizeTask(NamedTuple):
     """A prompt's token ids."""
 
     prompt: EncodedPrompt | bytes
+    images: tuple[bytes, ...] = ()
+
+
+class EmbedTask(NamedTuple):
+    """A vector or a score for each input. Once they are tokenized, they are cut into parts."""
+
+    prompt: EncodedPrompt
+    name: ModelTask
+    options: EmbeddingOptions
+    images: tuple[()] = ()
 
 
 # The router answers the last two by itself, with one message.
-Task = GenerateTask | TokenizeTask | Describe
+Task = GenerateTask | EmbedTask | TokenizeTask | Describe
+CallMessage = Generate | Embed | Tokenize | Describe
 
 
 class Sender(NamedTuple):
@@ -88,9 +101,7 @@ class Call:
         return isinstance(self.task, GenerateTask) and bool(self.task.resume)
 
 
-def read_call(
-    sender: Sender, message: Generate | Tokenize | Describe, size: int, now: float
-) -> Call:
+def read_call(sender: Sender, message: CallMessage, size: int, now: float) -> Call:
     """Checks all that can be checked of a call without its model. Raises `InvalidRequest`."""
     task: Task
     if isinstance(message, Generate):
@@ -99,12 +110,16 @@ def read_call(
         rest = message.stream, message.resume, message.vocabulary, message.revision
         left = tuple(name for name in SAMPLING_KEYS if name in message.left_to_model)
         wishes = message.version >= 2, left, message.fit_to_context, message.return_progress
-        task = GenerateTask(read_prompt(message.prompt), generation, *rest, *wishes)
+        task = GenerateTask(read_prompt(message.prompt), generation, *rest, *wishes, message.images)
+    elif isinstance(message, Embed):  # decoding it has checked its options
+        validation.check_size(size)
+        options = message.call
+        task = EmbedTask(read_inputs(message.prompt), message.task, message.options)
+    elif isinstance(message, Tokenize):
+        validation.check_size(size, message.images)
+        options = CallOptions.read({"model": message.model, "tenant": message.tenant})
+        task = TokenizeTask(read_prompt(message.prompt), message.images)
     else:
         validation.check_size(size)
-        tenant = message.tenant if isinstance(message, Tokenize) else ""
-        options = CallOptions.read({"model": message.model, "tenant": tenant})
-        task = (
-            message if isinstance(message, Describe) else TokenizeTask(read_prompt(message.prompt))
-        )
+        options, task = CallOptions.read({"model": message.model}), message
     return Call(sender.peer, message.call_id, options, task, sender.tenant(options.tenant), now)

@@ -13,8 +13,10 @@ from tokenloom.protocol.client_wire import (
     Chat,
     Describe,
     Drain,
+    Embed,
     Generate,
     GetStatus,
+    Inputs,
     Ping,
     Prompt,
     Tokenize,
@@ -38,9 +40,14 @@ class LazyTokenize(Tokenize, tag="Tokenize"):
     prompt: Raw  # type: ignore[assignment]
 
 
-FromPeer = (
-    LazyGenerate | LazyTokenize | Describe | Cancel | GetStatus | Drain | Ping | FromDetokenizer
-)
+class LazyEmbed(Embed, tag="Embed"):
+    """An `Embed` whose inputs are left encoded."""
+
+    prompt: Raw  # type: ignore[assignment]
+
+
+_Call = LazyGenerate | LazyTokenize | LazyEmbed | Describe
+FromPeer = _Call | Cancel | GetStatus | Drain | Ping | FromDetokenizer
 decode_peer = Decoder[FromPeer](FromPeer)
 
 
@@ -57,6 +64,11 @@ class EncodedPrompt(NamedTuple):
 
     payload: bytes
     is_chat: bool
+
+
+def read_inputs(inputs: Inputs | Raw) -> EncodedPrompt:
+    """Returns the inputs of an `Embed` as they are kept."""
+    return EncodedPrompt(bytes(inputs) if isinstance(inputs, Raw) else encode(inputs), False)
 
 
 def read_prompt(prompt: Prompt | Chat | Raw) -> EncodedPrompt | bytes:

@@ -16,13 +16,14 @@ from typing import NamedTuple
 from msgspec import structs
 
 from tokenloom.protocol.engine.adapter import FEATURES, PROMPT_LENGTH, TENANT, EngineRequest
+from tokenloom.protocol.engine.images import AttachedImage
 from tokenloom.protocol.engine.reports import cache_namespace
 from tokenloom.protocol.engine.requests import seed_from
 from tokenloom.protocol.options import GenerationOptions
 from tokenloom.protocol.request_ids import attempt_id
 from tokenloom.protocol.validation import tokens_needed
 from tokenloom.router.records.calls import Call
-from tokenloom.router.records.workers import Capabilities, Worker
+from tokenloom.router.records.workers import Capabilities, Worker, files_as_features
 from tokenloom.runtime.prefix_tree import pack
 
 _SEED_RANGE = 2**63
@@ -97,6 +98,8 @@ class TokenizedCall(NamedTuple):
     options: GenerationOptions  # for a chat, with the grammar that suits its model
     stream: bool = True
     tokenized_at: float = 0.0
+    images: tuple[AttachedImage, ...] = ()
+    projector: str = ""  # that their cells are laid out for
 
     @property
     def tokens(self) -> Sequence[int]:
@@ -113,6 +116,7 @@ class Request:
         self.call = source.call
         self.index = index
         self.namespace = cache_namespace(source.options)
+        self.adapters = frozenset((source.options.lora or {}).items())
         self.output = output  # the journal: every token so far
         self.state: State = Queued(source.call.arrived)
         self.last_token_at: float | None = None
@@ -146,6 +150,8 @@ class Request:
         self.key = self.source.prompt  # the packed prompt, and then the answer so far
         context = tokens_needed(length, options.max_new_tokens)
         features = FEATURES.intersection(options.given())
+        if options.lora or self.source.projector:
+            features |= files_as_features(options.lora or (), self.source.projector)
         if self.output:
             with suppress(struct.error):  # a faulty engine's token, which the detokenizer refuses
                 self.key += pack(self.output)
@@ -181,5 +187,6 @@ class Request:
                 max_new_tokens=None if most is None else max(0, most - done),
             )
         # Stop strings are found in the text, so the sooner it comes the less is wasted.
-        sent = EngineRequest(tokens, prompt_length, asked, self.source.stream or bool(options.stop))
+        stream = self.source.stream or bool(options.stop)
+        sent = EngineRequest(tokens, prompt_length, asked, stream, images=self.source.images)
         return sent._replace(tenant=self.call.tenant) if TENANT in features else sent

@@ -1,9 +1,11 @@
 """A worker as the router knows it: what it can do, and what it has last said."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from tokenloom.protocol import limits
-from tokenloom.protocol.engine.handshake import ReadyResponse
+from tokenloom.protocol import adapters, limits
+from tokenloom.protocol.engine import images
+from tokenloom.protocol.engine.handshake import ReadyResponse, WorkerFacts
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 from tokenloom.protocol.engine.reports import Totals
 from tokenloom.protocol.status import WorkerStatus
@@ -23,11 +25,17 @@ class Capabilities(NamedTuple):
     """What a worker offers, or what a request needs of one."""
 
     context: int  # in tokens
-    features: frozenset[str]  # of those in `adapter.FEATURES`
+    features: frozenset[str]  # those in `adapter.FEATURES`, a task, adapters and a projector
 
     def cover(self, needs: "Capabilities") -> bool:
         """Says whether a worker with these can run a request with those needs."""
         return needs.context <= self.context and needs.features <= self.features
+
+
+def files_as_features(adapter_digests: Iterable[str], projector: str) -> frozenset[str]:
+    """Returns the features of having these adapters, and this projector unless it is empty."""
+    names = [adapters.FEATURE_PREFIX + digest for digest in adapter_digests]
+    return frozenset(names + [images.FEATURE_PREFIX + projector] * bool(projector))
 
 
 class Worker:
@@ -39,8 +47,11 @@ class Worker:
         self.model = model
         self.pool = pool  # its key
         self.is_ours = bool(ready.tokenloom)  # and not an engine that has only the plain wire
-        features = ready.tokenloom.features if ready.tokenloom else ()
-        self.capabilities = Capabilities(ready.max_model_len, frozenset(features))
+        facts = ready.tokenloom or WorkerFacts(features=())
+        self.task, self.projector = facts.task, facts.projector
+        features = files_as_features([each.digest for each in facts.adapters], facts.projector)
+        features |= {*facts.features, facts.task} - {"generate"}  # which no request names
+        self.capabilities = Capabilities(ready.max_model_len, features)
         self.ailment: Ailment = ""
         self.is_in_doubt = False  # it has failed a request, and not yet answered a probe
         self.is_set_aside = False
@@ -117,4 +128,5 @@ class Worker:
             draft_acceptance=totals.accepted_tokens / max(totals.drafted_tokens, 1),
             drafted_tokens=totals.drafted_tokens,
             accepted_tokens=totals.accepted_tokens,
+            encoded_images=totals.encoded_images,
         )

@@ -110,10 +110,10 @@ class ClientSocket:
         try:
             is_detokenizer = peer.number in self._state.detokenizers.members
             if len(payload) > limits.MAX_REQUEST_BYTES and not is_detokenizer:
-                # Decoded, it could fill the memory. Only the tokens of resumed answers may be many.
+                # Decoded, it could fill the memory. Only images and resumed answers may be large.
                 head = _decode_head(payload)
-                is_generate = head.kind == "Generate"
-                size = len(head.prompt) + len(head.sampling) if is_generate else len(payload)
+                may_have_those = head.kind in ("Generate", "Tokenize")
+                size = len(head.prompt) + len(head.sampling) if may_have_those else len(payload)
                 validation.check_size(size)
             return decode_peer(payload)
         except InvalidRequest as error:

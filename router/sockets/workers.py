@@ -14,6 +14,7 @@ import zmq
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.codec import Decoder, decode_output, encode, skim_output
+from tokenloom.protocol.engine.embeddings import PooledBatch
 from tokenloom.protocol.engine.handshake import (
     Addresses,
     EngineStatus,
@@ -22,6 +23,7 @@ from tokenloom.protocol.engine.handshake import (
     RouterFacts,
     engine_identity,
 )
+from tokenloom.protocol.engine.images import ImageLayout
 from tokenloom.protocol.engine.outputs import ENGINE_CORE_DEAD, BatchTokenIDOutSlim
 from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.protocol.engine.requests import MessageType
@@ -167,11 +169,16 @@ class WorkerSockets:
                 self._state.worker_lost(next(iter(pair.workers.values())))
             return
         message = skim_output(payload)
-        if isinstance(message, BatchTokenIDOutSlim | WorkerReport):
-            key = WorkerKey(pair.number, engine_identity(message.engine_index % 2**16))
-            if isinstance(message, WorkerReport):
-                self._state.worker_report(key, message)
-                return
+        if not isinstance(message, BatchTokenIDOutSlim | WorkerReport | PooledBatch | ImageLayout):
+            return
+        key = WorkerKey(pair.number, engine_identity(message.engine_index % 2**16))
+        if isinstance(message, WorkerReport):
+            self._state.worker_report(key, message)
+        elif isinstance(message, PooledBatch):
+            self._state.worker_vectors(key, message)
+        elif isinstance(message, ImageLayout):
+            self._state.worker_layout(key, message)
+        else:
             if message.input_top_logprobs_val and not self._is_ours(key):
                 decode_output(payload)  # or a client would be the first to find it malformed
             self._state.worker_frame(key, message, payload)

@@ -1,23 +1,26 @@
 """A tokenizer process. Its first job is the source, which it answers with the vocabulary.
 
-Each later one is a prompt and its settings. It answers with the packed token ids and, for a chat,
-its setup. To either, a string says what was wrong.
+Each later one is a prompt and its settings. It answers with the packed token ids, a chat's
+setup, and the prompt's parts. To either, a string says what was wrong.
 """
+
+from itertools import chain
 
 from msgspec import structs
 
 from tokenloom.models.load_tokenizer import load_tokenizer
 from tokenloom.models.tokenizer import TokenizerSource
-from tokenloom.protocol.client_wire import Chat, ChatPrompt, InfillPrompt, TextPrompt
+from tokenloom.protocol.client_wire import Chat, ChatPrompt, InfillPrompt, Inputs, TextPrompt
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.errors import MalformedFrame, TokenloomError
 from tokenloom.router.chat.plan import ChatPlan, find_open_reasoning
 from tokenloom.router.tokenizer.encoder import PromptEncoder
-from tokenloom.router.tokenizer.jobs import ChatSetup, PromptSettings
+from tokenloom.router.tokenizer.inputs import InputEncoder
+from tokenloom.router.tokenizer.jobs import NO_PARTS, ChatSetup, PromptParts, PromptSettings
 from tokenloom.runtime.helpers import serve_parent
 from tokenloom.runtime.prefix_tree import pack
 
-_Given = TextPrompt | InfillPrompt | ChatPrompt | Chat
+_Given = TextPrompt | InfillPrompt | ChatPrompt | Chat | Inputs
 
 _decode_source = Decoder[TokenizerSource](TokenizerSource)
 _decode_prompt = Decoder[_Given](_Given)
@@ -27,16 +30,17 @@ _decode_settings = Decoder[PromptSettings](PromptSettings)
 class _Jobs:
     def __init__(self) -> None:
         self._encoder: PromptEncoder | None = None
+        self._inputs: InputEncoder  # once it has loaded
         self._controls = frozenset[str]()
 
     def answer(self, payload: bytes, settings: bytes = b"") -> bytes:
         if self._encoder is None:
             return self._load(payload)
         try:
-            ids, setup = self._prepare(
+            ids, setup, parts = self._prepare(
                 self._encoder, _decode_prompt(payload), _decode_settings(settings)
             )
-            return encode((pack(ids), setup))
+            return encode((pack(ids), setup, parts))
         except MalformedFrame as error:
             return encode(f"the request does not decode: {error}")
         except TokenloomError as error:
@@ -46,23 +50,31 @@ class _Jobs:
 
     def _prepare(
         self, encoder: PromptEncoder, given: _Given, settings: PromptSettings
-    ) -> tuple[list[int], ChatSetup | None]:
+    ) -> tuple[list[int], ChatSetup | None, PromptParts]:
+        if isinstance(given, Inputs):
+            each = self._inputs.encode(given, settings.input_limit, settings.truncate)
+            return list(chain.from_iterable(each)), None, PromptParts(lengths=list(map(len, each)))
         if isinstance(given, TextPrompt):
-            return encoder.encode_text(given.text, given.parse_special), None
+            return encoder.encode_text(given.text, given.parse_special), None, NO_PARTS
         if isinstance(given, InfillPrompt):
-            return encoder.encode_infill(given), None
+            return encoder.encode_infill(given), None, NO_PARTS
         prompt = given.prompt if isinstance(given, Chat) else given
         arguments = settings.template_args | (prompt.template_args or {})
-        ids, chat_format, ending = encoder.encode_chat(
+        chat = encoder.encode_chat(
             structs.replace(prompt, template_args=arguments),
             settings.template,
             settings.chat_format,
         )
+        (ids, chat_format, ending, _), parts = chat, NO_PARTS
+        if chat.images or settings.images:
+            from tokenloom.router.tokenizer.images import place_images  # and with it, Pillow
+
+            parts = PromptParts(place_images(chat, settings.images))
         if not (isinstance(given, Chat) and settings.options):
-            return ids, None
+            return ids, None, parts
         open_reasoning = find_open_reasoning(chat_format, ending)
         plan = ChatPlan(given, settings.options, chat_format, open_reasoning, self._controls)
-        return ids, ChatSetup(plan.final_options(ending), chat_format, open_reasoning)
+        return ids, ChatSetup(plan.final_options(ending), chat_format, open_reasoning), parts
 
     def _load(self, source: bytes) -> bytes:
         try:
@@ -70,6 +82,7 @@ class _Jobs:
         except Exception as error:  # `tokenizers` raises plain Exception
             return encode(str(error))
         self._encoder, self._controls = PromptEncoder(tokenizer), frozenset(tokenizer.controls)
+        self._inputs = InputEncoder(tokenizer)
         vocabulary = tokenizer.vocabulary()
         vocabulary.template_problem = self._encoder.own_template_problem()
         return encode(vocabulary)

@@ -9,6 +9,7 @@ from tokenloom.protocol import limits
 from tokenloom.protocol.chat_format import ChatFormat, FormatName
 from tokenloom.protocol.client_wire import ChatPrompt, InfillPrompt
 from tokenloom.protocol.errors import InvalidRequest
+from tokenloom.router.chat.contents import IMAGE_PLACE
 from tokenloom.router.chat.formats import USUAL_REASONING
 from tokenloom.router.chat.markers import all_markers
 from tokenloom.router.chat.prefill import read_prefill
@@ -32,6 +33,7 @@ class EncodedChat(NamedTuple):
     ids: list[int]
     format: ChatFormat
     ending: str
+    images: tuple[tuple[int, int], ...] = ()  # the number of each, and the ids before it
 
 
 class PromptEncoder:
@@ -70,8 +72,12 @@ class PromptEncoder:
             prefill = prefill._replace(thought=guard.disarm(prefill.thought))
             text = template.prefill_writer.lead_in(text, prefill)
             begun = prefill.thought if prefill.is_reasoning else guard.disarm(prefill.text)
-        ids = self._with_bos(guard.encode(text + begun))
-        return EncodedChat(ids, template.format, text[-ENDING:])
+        first, *rest = IMAGE_PLACE.split(text + begun)  # then a number, a text, and so on
+        ids, images = self._with_bos(guard.encode(first)), []
+        for number, following in zip(rest[::2], rest[1::2], strict=True):
+            images.append((int(number), len(ids)))
+            ids += guard.encode(following)
+        return EncodedChat(ids, template.format, text[-ENDING:], tuple(images))
 
     def template(
         self, source: str | None, name: FormatName | None, has_tools: bool

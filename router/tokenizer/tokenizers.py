@@ -11,18 +11,20 @@ from tokenloom.protocol import limits
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.detokenizer_wire import Vocabulary
 from tokenloom.protocol.transport.sockets import Wake
-from tokenloom.router.tokenizer.jobs import ChatSetup, PromptSettings
+from tokenloom.router.tokenizer.jobs import NO_PARTS, ChatSetup, PromptParts, PromptSettings
 from tokenloom.runtime.helpers import Helper, HelperCrashed, HelperTimedOut, JobCancelled
 from tokenloom.runtime.lanes import Lane
 from tokenloom.runtime.tenants import Tenant
 
 _LONG_PROMPT_BYTES = 16 << 10
+_IMAGE_BYTES_PER_BYTE = 64  # that take as long to hash as a byte of text does to tokenize
 _LONG_PROCESSES = 2  # a tenant has only one at a time, so another's prompt finds one free
 _LOAD_SECONDS = 120.0
 _TRIES = 2  # a crash may be no fault of the prompt's
 
 _decode_vocabulary = Decoder[Vocabulary | str](Vocabulary | str)
-_decode_ids = Decoder[tuple[bytes, ChatSetup | None] | str](tuple[bytes, ChatSetup | None] | str)
+_Reply = tuple[bytes, ChatSetup | None, PromptParts] | str
+_decode_ids = Decoder[_Reply](_Reply)
 
 
 class Loaded(NamedTuple):
@@ -37,6 +39,7 @@ class Encoded(NamedTuple):
     job: int
     result: bytes | str
     setup: ChatSetup | None = None  # of a chat
+    parts: PromptParts = NO_PARTS
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -139,7 +142,8 @@ class Tokenizers:
         self._long.close()
 
     def _lane_of(self, job: _Job) -> Lane[_Job]:
-        return self._long if len(job.prompt) > _LONG_PROMPT_BYTES else self._short
+        size = len(job.prompt) + sum(map(len, job.settings.images)) // _IMAGE_BYTES_PER_BYTE
+        return self._long if size > _LONG_PROMPT_BYTES else self._short
 
     def _post(self, result: Loaded | Encoded) -> None:
         self._results.append(result)

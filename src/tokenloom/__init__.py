@@ -12,7 +12,7 @@ from tokenloom.protocol.errors import (
     UnknownModel,
 )
 from tokenloom.protocol.model_info import ModelInfo
-from tokenloom.protocol.status import ClusterStatus, ModelStatus, WorkerStatus
+from tokenloom.protocol.status import AdapterStatus, ClusterStatus, ModelStatus, WorkerStatus
 from tokenloom.router.chat.events import (
     ChatEnd,
     ChatEvent,
@@ -27,8 +27,10 @@ from tokenloom.router.client.asynchronous import RouterClient, Tokenized
 from tokenloom.router.client.blocking import BlockingRouterClient
 from tokenloom.router.client.chat_reply import ChatReply, ToolCall
 from tokenloom.router.client.completion import Completion
+from tokenloom.router.client.embeddings import Embeddings, Ranked, Ranking
 
 __all__ = [
+    "AdapterStatus",
     "BlockingRouterClient",
     "ChatEnd",
     "ChatEvent",
@@ -39,6 +41,7 @@ __all__ = [
     "ClusterStatus",
     "Completion",
     "DeadlineExceeded",
+    "Embeddings",
     "FinishDetails",
     "InfillPrompt",
     "InvalidRequest",
@@ -47,6 +50,8 @@ __all__ = [
     "Origin",
     "Overloaded",
     "PromptProgress",
+    "Ranked",
+    "Ranking",
     "ReasoningDelta",
     "RequestFailed",
     "RouterClient",

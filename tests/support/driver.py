@@ -44,7 +44,7 @@ class Driver:
 
     def run(self):
         self.step()
-        while self.engine.has_work or self.engine.awaits_grammar:
+        while self.engine.has_work or self.engine.awaits_thread:
             self.step()
         return self
 

@@ -62,7 +62,12 @@ class Poison(Plugin):
 
 def pretend_to_have_a_gpu():
     """So that frames are sent during the next decode, as they are there."""
-    LoadedModel.uses_cpu = property(lambda _: False, lambda *_: None)
+
+    def overlap(loaded, work):
+        loaded.engine.stepper.while_computing = work
+        return True
+
+    LoadedModel.overlap = overlap
     return Plugin()
 
 

@@ -57,7 +57,8 @@ class Checkpoints(ReusingCache):
         `parting` is where the sequence differs from an earlier request, as a third may well do too.
         """
         last = sequence.computed
-        for position in (parting, len(sequence.tokens) - PROMPT_TAIL):
+        for wanted in (parting, len(sequence.tokens) - PROMPT_TAIL):
+            position = sequence.whole_chunks(max(wanted, 0))
             if position >= last + self.least_gain:
                 sequence.checkpoints.append(last := position)
 

@@ -12,7 +12,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tokenloom.runtime.prefix_tree import Node, PrefixTree, pack
+from tokenloom.runtime.prefix_tree import Node, PrefixTree, pack, whole_chunks
 from tokenloom.worker.backend import Memory, State
 from tokenloom.worker.cache.checkpoints import LEAST_GAIN, PROMPT_TAIL, Checkpoints
 from tokenloom.worker.cache.disk import Label
@@ -149,7 +149,7 @@ class IdleSlots(Checkpoints):
         """
         in_slots = {slot: end for end, slots in self._slots.match(namespace, key) for slot in slots}
         for slot, end in in_slots.items():
-            shared = min(end, length := self._length(slot))
+            shared = whole_chunks(key, min(end, length := self._length(slot)))
             can_cut = bool(self._window) and self._memory.has_window_at(slot, shared)
             yield slot, shared, shared == length or can_cut
         stored = {

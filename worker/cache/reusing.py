@@ -46,7 +46,7 @@ class ReusingCache(KvCache):
         key = reusable_key(sequence)
         enough = self._reusable(sequence.namespace, key) + self.least_gain
         for leader in leaders:
-            shared = common_length(key, leader.packed)
+            shared = sequence.whole_chunks(common_length(key, leader.packed))
             if shared >= enough and self._will_offer(leader, shared):
                 sequence.follows = leader, shared
                 return True

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from tokenloom.runtime.prefix_tree import TOKEN_BYTES, Node, PrefixTree, pack
+from tokenloom.runtime.prefix_tree import TOKEN_BYTES, Node, PrefixTree, pack, whole_chunks
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.disk import Label
 from tokenloom.worker.cache.events import CacheEvents
@@ -155,10 +155,10 @@ class SharedCells(ReusingCache):
         return length
 
     def _publish(self, sequence: Sequence) -> None:
-        start = self._running[sequence].length
-        if sequence.computed == start:
+        start, length = self._running[sequence].length, sequence.whole_chunks(sequence.computed)
+        if length == start:
             return
-        key = pack(sequence.tokens[: sequence.computed])
+        key = pack(sequence.tokens[:length])
         end, owner = self._longest(sequence.namespace, key)
         if end > start:  # computed twice: give up ours, so that the count of cells stays exact
             self._memory.remove(sequence.slot, start, end)
@@ -205,7 +205,7 @@ class SharedCells(ReusingCache):
     def _trim_oldest(self, cells: int) -> bool:
         """Evicts just the last cells of the oldest entry, if that leaves it a piece of its own."""
         owner, (namespace, key, node, number) = next(iter(self._idle.items()))
-        kept = len(key) // TOKEN_BYTES - cells
+        kept = whole_chunks(key, max(len(key) // TOKEN_BYTES - cells, 0))
         if kept < _PIECE_CELLS or kept - self._shared_length(namespace, key) < _PIECE_CELLS:
             return False
         self._spill(owner, namespace, key, first=kept)

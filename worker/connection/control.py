@@ -8,7 +8,7 @@ from typing import Any
 from tokenloom.protocol import control as wire
 from tokenloom.protocol import limits
 from tokenloom.protocol.errors import MalformedFrame
-from tokenloom.worker.engine.engine import Engine
+from tokenloom.worker.engine.base import BaseEngine
 
 _PAUSE_MODES = ("abort", "wait", "keep")
 _CALLS_BY_METHOD: dict[str, Callable[[], wire.TaggedControl]] = {
@@ -26,7 +26,9 @@ class Controller:
     Calls take effect at once. Replies keep their order, so a pause holds up later ones.
     """
 
-    def __init__(self, engine: Engine, index: int, facts: Callable[[], dict[str, Any]]) -> None:
+    def __init__(
+        self, engine: BaseEngine[Any], index: int, facts: Callable[[], dict[str, Any]]
+    ) -> None:
         self._engine = engine
         self._index = index
         self._facts = facts

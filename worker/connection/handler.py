@@ -5,14 +5,18 @@ from typing import Any
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.codec import Decoder, decode_abort, decode_control, decode_request, encode
+from tokenloom.protocol.engine.embeddings import EmbedRequest, PooledBatch
+from tokenloom.protocol.engine.images import ImageLayout, MeasureImage
 from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import MalformedFrame, StartupError
 from tokenloom.worker.connection.control import Controller
-from tokenloom.worker.engine.engine import Engine
+from tokenloom.worker.engine.base import BaseEngine
 
 _HEARTBEAT_SECONDS = 1.0
 
 _decode_text = Decoder[str](str)
+_decode_embed = Decoder[EmbedRequest](EmbedRequest)
+_decode_size = Decoder[MeasureImage](MeasureImage)
 
 
 class MessageHandler:
@@ -20,7 +24,7 @@ class MessageHandler:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: BaseEngine[Any],
         index: int,
         send: Callable[[bytes], None],
         is_our_router: bool,
@@ -55,6 +59,11 @@ class MessageHandler:
                         f"a request has no id, or one over {limits.MAX_RID_LENGTH:,} characters"
                     )
                 self._engine.add(self._gateway, request.rid, request)
+            case [MessageType.EMBED, payload] if self._is_our_router:
+                self._engine.embed(self._gateway, _decode_embed(payload))
+            case [MessageType.MEASURE_IMAGE, payload] if self._is_our_router:
+                size = _decode_size(payload)
+                self._send(encode(ImageLayout(self._index, size, self._engine.lay_out(size))))
             case [MessageType.ABORT, payload, *_]:
                 self._engine.abort(self._gateway, decode_abort(payload))
             case [MessageType.CONTROL, payload, *_]:
@@ -76,6 +85,9 @@ class MessageHandler:
         is_quiet = bool(self._gateway.requests) and now - self._last_said > _HEARTBEAT_SECONDS
         while self._report(force=is_quiet or bool(self._liveness_checks)):
             is_quiet, self._last_said = False, now
+        if rows := self._engine.take_vectors(self._gateway):
+            self._last_said = now
+            self._send(encode(PooledBatch(self._index, rows)))
         frame = self._engine.take_frame(self._gateway, only_if_urgent)
         if frame is not None:
             frame.engine_index, self._last_said = self._index, now

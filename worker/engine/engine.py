@@ -1,17 +1,21 @@
 """The worker's requests, from their arrival to their last frame."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from tokenloom.protocol import limits
 from tokenloom.protocol.engine.adapter import PROGRESS, asks_for_progress
+from tokenloom.protocol.engine.embeddings import EmbedRequest
+from tokenloom.protocol.engine.images import MeasureImage
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
 from tokenloom.protocol.engine.reports import Prefilled, Totals, WorkerReport
 from tokenloom.protocol.engine.requests import TokenizedGenerateReqInput
-from tokenloom.protocol.errors import ABANDONED_STATUS, InvalidRequest, Overloaded, TokenloomError
+from tokenloom.protocol.errors import ABANDONED_STATUS, InvalidRequest, TokenloomError
 from tokenloom.protocol.request_ids import log_request
+from tokenloom.protocol.tasks import wrong_task
 from tokenloom.worker.cache.events import CacheEvents, Subscription
+from tokenloom.worker.engine.base import BaseEngine, check_room, share_of_slots
 from tokenloom.worker.engine.request_factory import RequestFactory
 from tokenloom.worker.engine.step import Stepper
 from tokenloom.worker.grammar.masks import BackgroundMasks
@@ -44,13 +48,11 @@ class Gateway:
         return rows
 
 
-class Engine:
-    """Runs the requests of all a worker's gateways, and gathers each one's frames and reports."""
+class Engine(BaseEngine[Gateway]):
+    """Generates the answers of all a worker's gateways, and gathers their frames and reports."""
 
     def __init__(self, stepper: Stepper, factory: RequestFactory, events: CacheEvents) -> None:
         self.stepper = stepper
-        self.starts_requests = True
-        self.decodes = True
         self._scheduler = stepper.scheduler
         self._factory = factory
         self._events = events
@@ -68,7 +70,7 @@ class Engine:
         return self.decodes and self._scheduler.has_work and not self._are_all_held
 
     @property
-    def awaits_grammar(self) -> bool:
+    def awaits_thread(self) -> bool:
         """Whether a request will go on as soon as another thread is done with its grammar."""
         return self._are_all_held or (self.starts_requests and bool(self._unstarted))
 
@@ -76,6 +78,11 @@ class Engine:
     def is_drained(self) -> bool:
         """Whether no request that has started is left."""
         return not self._scheduler.has_work
+
+    def warn_of_long_steps(self, warn: Callable[[float], None]) -> None:
+        """Has `warn` told how long a step, or a read from the disk tier, might take."""
+        self.stepper.before_long_step = warn
+        self._scheduler.cache.warn_of_long_reads(warn)
 
     def attach(self, takes_reports: bool) -> Gateway:
         """Adds a gateway. Only our own router takes reports."""
@@ -92,12 +99,7 @@ class Engine:
     def add(self, gateway: Gateway, rid: str, message: TokenizedGenerateReqInput) -> None:
         """Takes a new request, or puts the reason why not in the gateway's next frame."""
         try:
-            if rid in gateway.requests:
-                raise InvalidRequest("duplicate id: a request with this rid is running")
-            if len(self._owners) >= limits.MAX_WORKER_REQUESTS:
-                raise Overloaded(f"the worker is full, with {len(self._owners)} requests")
-            if gateway.is_closing:
-                raise Overloaded("the worker is stopping")
+            check_room(gateway, rid, self._owners)
             is_watched = asks_for_progress(message)
             if is_watched and gateway.subscription is None:
                 raise InvalidRequest(f"only a tokenloom router takes {PROGRESS}; leave it out")
@@ -108,6 +110,15 @@ class Engine:
             self._unstarted[request] = None
         except TokenloomError as error:
             gateway.frame.add_row(rid, [], FinishDetails.of_error(error), len(message.input_ids))
+
+    def embed(self, gateway: Gateway, message: EmbedRequest) -> None:
+        """Refuses a request for vectors."""
+        refusal = wrong_task("this model", "generate", "embed")
+        gateway.frame.add_row(message.rid, [], FinishDetails.of_error(refusal))
+
+    def lay_out(self, size: MeasureImage) -> list[int]:
+        """Returns the pieces of an `ImageLayout` for this size, or none without a projector."""
+        return self.stepper.images.lay_out(size) if self.stepper.images else []
 
     def abort(self, gateway: Gateway, rids: list[str]) -> None:
         """Ends those of a gateway's requests that have these ids."""
@@ -121,13 +132,17 @@ class Engine:
             self._abort(request, reason)
 
     def flush_caches(self) -> None:
-        """Empties the prefix cache and forgets the compiled grammars."""
+        """Empties the prefix cache and forgets the compiled grammars and encoded images."""
+        if self.stepper.images:
+            self.stepper.images.clear()
         self._factory.grammars.clear()
         self._scheduler.release_finished()
         self._scheduler.cache.clear()
 
     def close(self) -> None:
         """Closes the prefix cache, which saves what it is to keep."""
+        if self.stepper.images:
+            self.stepper.images.cancel()
         self._scheduler.release_finished()
         self._scheduler.cache.close()
 
@@ -157,7 +172,7 @@ class Engine:
         if gateway.subscription is None:
             return None
         slots, others = self._scheduler.slots, len(self._owners) - len(gateway.requests)
-        room = self._scheduler.out_of_kv, max(slots - others, slots // len(self._gateways), 1)
+        room = self._scheduler.out_of_kv, share_of_slots(slots, others, len(self._gateways))
         speed, is_slow = self.stepper.costs.speed, self.stepper.pace.is_slow
         progress = gateway.take_progress() if gateway.watched else []
         if not (force or progress or gateway.subscription or (room, is_slow) != gateway.reported):
@@ -209,6 +224,7 @@ class Engine:
         totals = Totals(
             stepper.prefilled_tokens, dict(self._events.hits), self._scheduler.preemptions
         )
+        totals.encoded_images = stepper.images.count if stepper.images else 0
         if speculator := stepper.speculator:
             totals.spec_verify_ct = speculator.rounds
             totals.drafted_tokens, totals.accepted_tokens = speculator.drafted, speculator.accepted

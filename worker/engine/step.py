@@ -6,8 +6,10 @@ from collections.abc import Callable
 
 from tokenloom.protocol.engine.outputs import FinishDetails
 from tokenloom.worker.backend import Backend, Batch, DeviceSampler
+from tokenloom.worker.engine.base import LONG_STEP_SECONDS
 from tokenloom.worker.engine.step_sampling import StepSampling
 from tokenloom.worker.errors import DecodeError, NoKvCacheSlot
+from tokenloom.worker.images.encoding import ImageEncodings
 from tokenloom.worker.sampling.sampler import Sampler
 from tokenloom.worker.scheduling.cost_model import CostModel
 from tokenloom.worker.scheduling.pace import Pace
@@ -18,8 +20,6 @@ from tokenloom.worker.speculation.proposer import Drafts
 from tokenloom.worker.speculation.speculator import Speculator
 
 log = logging.getLogger(__name__)
-
-_LONG_STEP_SECONDS = 3.0
 
 
 class Stepper:
@@ -38,6 +38,7 @@ class Stepper:
         self.scheduler = scheduler
         self.costs = costs
         self.speculator = speculator
+        self.images: ImageEncodings | None = None
         self.pace = Pace()
         self.steps = 0
         self.prefilled_tokens = 0
@@ -56,6 +57,8 @@ class Stepper:
         Those that have finished are no longer running.
         """
         spans = self.scheduler.schedule(self.costs.chunking())
+        if self.images and (failed := self._encode(self.images, bool(spans))) is not None:
+            return failed
         if not spans:
             return []
         spans.sort(key=_slot)  # with a stream for each slot, any other order costs extra passes
@@ -64,9 +67,8 @@ class Stepper:
         batch = _batch(spans, drafts)
         sampling = StepSampling(self._sampler, self._device_sampler, spans, drafts, batch)
         size = len(batch.tokens), max(batch.positions)
-        at_worst = self.costs.longest_plausible(*size)
-        if at_worst > _LONG_STEP_SECONDS and self.before_long_step:
-            self.before_long_step(at_worst)
+        weight = 1 + len(batch.adapters)  # each may cost as much again as a small model does
+        self._warn(weight * self.costs.longest_plausible(*size))
         prompt_rows, beside = 0, 0.0
 
         def meanwhile() -> None:
@@ -86,18 +88,37 @@ class Stepper:
         except DecodeError as error:
             return self._recover(spans, error)
         # Only the model's own time counts, or a dear grammar would make the worker look sick.
-        self.pace.record(self._clock() - started - beside, self.costs.expected_when_well(*size))
+        turns = self.scheduler.turns
+        if is_usual := not (turns and turns.has_changed):
+            expected = weight * self.costs.expected_when_well(*size)
+            self.pace.record(self._clock() - started - beside, expected)
         sampling.draw(logits)
         self.steps += 1
         self.prefilled_tokens += prompt_rows
         seconds = self._clock() - started
-        self.costs.record(len(batch.tokens), prompt_rows > 0, seconds, bool(drafts))
+        if turns:
+            turns.spend(seconds)
+        if is_usual or prompt_rows:
+            self.costs.record(len(batch.tokens), prompt_rows > 0, seconds, bool(drafts))
         if prompt_rows:
             self.costs.record_prompts(spans, seconds)
         if self.speculator:
             self.speculator.learn(spans, drafts)
         self._settle(spans, drafts)
         return [span.sequence for span in spans]
+
+    def _encode(self, images: ImageEncodings, steps_wait: bool) -> list[Request] | None:
+        """Gives the projector its turn, if it is due, and returns the requests that it failed."""
+        if self.while_computing and any(each.awaits_encoder for each in self.scheduler.running):
+            self.while_computing()
+        failed = images.take_turn(self.scheduler.running, steps_wait, self._warn)
+        for request in failed or ():
+            self.scheduler.remove(request)
+        return failed
+
+    def _warn(self, seconds: float) -> None:
+        if seconds > LONG_STEP_SECONDS and self.before_long_step:
+            self.before_long_step(seconds)
 
     def _settle(self, spans: list[Span[Request]], drafts: Drafts) -> None:
         for request, _, end, _ in [s for s in spans if s.sequence.finish or s.sequence in drafts]:
@@ -123,6 +144,7 @@ class Stepper:
 def _batch(spans: list[Span[Request]], drafts: Drafts) -> Batch:
     batch = Batch()
     batch.owners = {request.slot: request.rid for request, _, _, _ in spans}
+    batch.adapters, batch.image = spans[0].sequence.adapters, spans[0].sequence.image_rows
     if not drafts and all(outputs == end - start == 1 for _, start, end, outputs in spans):
         batch.tokens = [request.tokens[start] for request, start, _, _ in spans]
         batch.positions = [span.start for span in spans]

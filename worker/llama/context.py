@@ -15,6 +15,8 @@ from tokenloom.models.llama.library import take_error
 from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.backend import Batch
 from tokenloom.worker.errors import NoKvCacheSlot, NTokensZero, Unknown
+from tokenloom.worker.llama.adapters import Adapters
+from tokenloom.worker.llama.batches import NativeBatch
 from tokenloom.worker.llama.graph import Observer, evaluation_callback
 from tokenloom.worker.llama.memory import LlamaMemory
 from tokenloom.worker.llama.model import Model
@@ -79,14 +81,16 @@ class Context:
         """
         self.model = model
         self.shape = shape
-        self._params = _params(shape, model.rope)  # kept, because it keeps the callback alive
+        self._params = context_params(
+            shape, model.rope
+        )  # kept, because it keeps the callback alive
         if observer:
             self._params.cb_eval = evaluation_callback(observer)
         if target:
             self._params.ctx_other = target.handle
         # Our kernels know weights that have no memory only by their names.
         names = model.in_our_layout if model.is_outline else set()
-        with model.kernels.loading(names), _attention_for(model):
+        with model.kernels.loading(names), attention_for(model):
             self.handle: Any = llama_cpp.llama_init_from_model(model.handle, self._params)
         if not self.handle:
             raise StartupError(
@@ -98,9 +102,10 @@ class Context:
         self.vocabulary_size = model.vocabulary_size
         self.max_outputs = int(self._params.n_outputs_max)
         self._max_rows = llama_cpp.llama_n_batch(self.handle)
-        self._batch = _NativeBatch(self._max_rows)
+        self._batch = NativeBatch(self._max_rows)
         self._logits: Logits = np.empty((0, self.vocabulary_size), np.float32)
         self._logits_address = 0
+        self.adapters: Adapters | None = None  # of which each batch chooses its own
 
     @property
     def rewind_tokens(self) -> float:
@@ -115,7 +120,13 @@ class Context:
         # llama.cpp reports bad tokens, slots and positions, but aborts on these.
         if rows > self._max_rows or outputs > self.max_outputs or min(batch.positions) < 0:
             raise Unknown(_INVALID_BATCH, "too many rows or outputs, or a negative position")
+        if self.adapters:
+            self.adapters.apply(self.handle, batch.adapters)
+        if sees_ahead := bool(batch.image and not batch.image.chunk.is_causal):
+            llama_cpp.llama_set_causal_attn(self.handle, False)
         code = llama_cpp.llama_decode(self.handle, self._batch.fill(batch))
+        if sees_ahead:
+            llama_cpp.llama_set_causal_attn(self.handle, True)
         if code == NoKvCacheSlot.code:
             raise NoKvCacheSlot
         if code:
@@ -141,7 +152,7 @@ class Context:
 
 
 @contextmanager
-def _attention_for(model: Model) -> Iterator[None]:
+def attention_for(model: Model) -> Iterator[None]:
     """Turns off attention over lists of cells while a context is made, if any device is remote.
 
     An RPC device claims to have every operation, though Vulkan and ROCm lack that one.
@@ -156,7 +167,8 @@ def _attention_for(model: Model) -> Iterator[None]:
             del os.environ[_NO_LISTS]
 
 
-def _params(shape: ContextShape, rope: dict[str, str | float]) -> Any:
+def context_params(shape: ContextShape, rope: dict[str, str | float]) -> Any:
+    """Returns llama.cpp's parameters for a context of this shape."""
     params: Any = llama_cpp.llama_context_default_params()
     params.n_batch = params.n_ubatch = rows = max(shape.batch_tokens, shape.batch_ids)
     params.n_ctx = max(shape.kv_tokens, rows)
@@ -175,39 +187,3 @@ def _params(shape: ContextShape, rope: dict[str, str | float]) -> Any:
         else:
             setattr(params, name, value)
     return params
-
-
-class _NativeBatch:
-    """A `llama_batch` over arrays that are allocated once. Each row has one sequence id."""
-
-    def __init__(self, capacity: int) -> None:
-        column: Any = ctypes.c_int32 * capacity
-        self._tokens, self._positions, self._slots = column(), column(), column()
-        self._wants_logits = (ctypes.c_int8 * capacity)()
-        self._last_outputs: list[int] = []
-        first_slot = ctypes.addressof(self._slots)
-        slot_pointers = (ctypes.c_void_p * capacity)(
-            *range(first_slot, first_slot + 4 * capacity, 4)
-        )
-        self._struct: Any = llama_cpp.llama_batch(
-            token=self._tokens,
-            pos=self._positions,
-            n_seq_id=column(*[1] * capacity),
-            seq_id=ctypes.cast(slot_pointers, ctypes.POINTER(ctypes.POINTER(ctypes.c_int32))),
-            logits=self._wants_logits,
-        )
-
-    def fill(self, batch: Batch) -> Any:
-        rows = self._struct.n_tokens = len(batch.tokens)
-        self._tokens[:rows] = batch.tokens
-        self._positions[:rows] = batch.positions
-        self._slots[:rows] = batch.slots
-        if batch.hidden is not None:
-            self._hidden = np.ascontiguousarray(batch.hidden)  # alive until the next batch
-            self._struct.embd = self._hidden.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        if batch.outputs != self._last_outputs:
-            ctypes.memset(self._wants_logits, 0, len(self._wants_logits))
-            for row in batch.outputs:
-                self._wants_logits[row] = 1
-            self._last_outputs = list(batch.outputs)
-        return self._struct

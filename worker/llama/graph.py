@@ -15,6 +15,7 @@ _DTYPES = {0: np.float32, 1: np.float16, 26: np.int32, 27: np.int64}  # by ggml_
 
 _name = c_function("ggml_get_name", c_char_p, c_void_p)
 _size = c_function("ggml_nbytes", c_size_t, c_void_p)
+_operation_name = c_function("ggml_op_name", c_char_p, ctypes.c_int)
 _copy_out = c_function("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
 
 
@@ -26,6 +27,7 @@ class _TensorHead(ctypes.Structure):
         ("buffer", c_void_p),
         ("extents", ctypes.c_int64 * 4),
         ("strides", c_size_t * 4),
+        ("operation", ctypes.c_int),
     )
 
 
@@ -64,6 +66,12 @@ def evaluation_callback(observer: Observer) -> Any:
         return not asking
 
     return llama_cpp.ggml_backend_sched_eval_callback(on_node)
+
+
+def is_dear(node: int) -> bool:
+    """Says whether a node is a matrix product or attention, in which a graph spends its time."""
+    name = _operation_name(_TensorHead.from_address(node).operation)
+    return name in (b"MUL_MAT", b"MUL_MAT_ID", b"FLASH_ATTN_EXT", b"CONV_2D")
 
 
 def _read(tensor: int) -> NDArray[Any]:

@@ -115,6 +115,11 @@ class Model:
         return int(llama_cpp.llama_model_n_ctx_train(self.handle))
 
     @property
+    def cells_per_row(self) -> float:
+        """How many cells a row attends to, when that is as much arithmetic as all the rest."""
+        return float(self.parameters / (2 * self.width * self.layers))
+
+    @property
     def target_layers(self) -> list[int]:
         """The target's layers whose inputs this model reads, if it is an EAGLE-3 head."""
         layers: Any = llama_cpp.llama_model_target_layer_ids(self.handle)

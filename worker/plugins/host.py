@@ -165,7 +165,7 @@ def _by_sequence(batch: Batch) -> Iterator[Batch]:
     for slot, group in groupby(range(len(batch.slots)), batch.slots.__getitem__):
         rows = list(group)
         part = Batch()
-        part.owners = batch.owners
+        part.owners, part.adapters, part.image = batch.owners, batch.adapters, batch.image
         tokens = batch.tokens[rows[0] : rows[-1] + 1]
         part.add(slot, batch.positions[rows[0]], tokens, len(outputs.intersection(rows)))
         yield part

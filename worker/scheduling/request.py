@@ -13,6 +13,7 @@ from tokenloom.protocol.engine.reports import cache_namespace
 from tokenloom.protocol.engine.requests import seed_from
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.runtime.tenants import Tenant
+from tokenloom.worker.backend import ImageRows
 from tokenloom.worker.grammar.compiler import Compilation
 from tokenloom.worker.grammar.constraint import GrammarConstraint
 from tokenloom.worker.sampling.logprobs import LogprobRecord, score, score_certain, score_draw
@@ -26,6 +27,7 @@ from tokenloom.worker.sampling.sampler import (
     Sampler,
 )
 from tokenloom.worker.sampling.stages import Setup, make_stages
+from tokenloom.worker.scheduling.images import PromptImages
 from tokenloom.worker.scheduling.thinking import ThinkingBudget
 from tokenloom.worker.sequence import Sequence
 
@@ -46,6 +48,9 @@ class Request(Sequence):
         prompt = asked.tokens[: self.prompt_length]
         super().__init__(prompt, cache_namespace(options), Tenant(*asked.tenant))
         self.rid = rid
+        self.adapters = tuple(sorted((options.lora or {}).items()))
+        self.images = PromptImages(prompt, asked.images) if asked.images else None
+        self.image_edges = self.images.edges if self.images else []
         self.finish: FinishDetails | None = None
         self._sent = self._received = len(asked.tokens)
         # An answer that another worker began is read again, as if it were being generated here.
@@ -66,7 +71,9 @@ class Request(Sequence):
             self._stop_ids |= frozenset(model.end_ids)
 
         self._stages = make_stages(
-            Setup(options, self.tokens, self._stop_ids, model.suppressed_ids, self._seed, model)
+            Setup(
+                options, self.text_tokens, self._stop_ids, model.suppressed_ids, self._seed, model
+            )
         )
         self._draw_options = options
         for stage in self._stages:
@@ -89,6 +96,28 @@ class Request(Sequence):
     def generated(self) -> int:
         """How many tokens its answer has."""
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def text_tokens(self) -> list[int]:
+        """Its tokens, without the cells of images."""
+        return [token for token in self.tokens if token >= 0] if self.images else self.tokens
+
+    @property
+    def awaits_encoder(self) -> bool:
+        """Whether it is at an image that the projector has yet to encode."""
+        images = self.images
+        return bool(images and self.is_at_image and not images.is_encoded_at(self.computed))
+
+    @property
+    def image_rows(self) -> ImageRows | None:
+        """The embeddings of its next cells, if it is at an image. That must have been encoded."""
+        return self.images.rows_at(self.computed) if self.images and self.is_at_image else None
+
+    @property
+    def least_rows(self) -> int:
+        """How many of its next tokens have to be in one step."""
+        rows = self.image_rows
+        return len(rows.chunk.embeddings) if rows and not rows.chunk.is_causal else 1
 
     @property
     def tokens_left(self) -> int:
@@ -144,7 +173,7 @@ class Request(Sequence):
     @property
     def takes_drafts(self) -> bool:
         """Whether a step may guess at its next tokens."""
-        return self.options.cache_prompt and not self.has_dear_grammar
+        return self.options.cache_prompt and not (self.has_dear_grammar or self.images)
 
     @property
     def is_plain(self) -> bool:

@@ -134,6 +134,8 @@ class RowPlanner(Generic[S]):
                 start = sequence.computed
                 first_output = max(start, sequence.first_output)
                 end = min(start + share, first_output + 1 + spare_rows, *sequence.checkpoints[:1])
+                if sequence.image_edges and share:
+                    end = min(max(end, start + sequence.least_rows), sequence.next_edge)
                 outputs = max(0, end - first_output)
                 spare_rows -= max(0, outputs - 1)
                 budget -= end - start

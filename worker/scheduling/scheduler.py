@@ -15,6 +15,7 @@ from typing import Generic
 from tokenloom.runtime.tenants import Tally, Tenant, Usage
 from tokenloom.worker.cache.base import KvCache
 from tokenloom.worker.scheduling.rows import Chunking, RowPlanner, S, Span, count_rows
+from tokenloom.worker.scheduling.turns import Turns
 
 _MEMORY_STEPS = 8  # full ones, after which a tenant's tokens count for half
 _COMPANY_STEPS = 64  # full ones, for which a tenant that has gone is expected back
@@ -38,6 +39,7 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         self.preemptions = 0
         self.out_of_kv = False
+        self.turns: Turns[S] | None = None  # for a worker with adapters or a projector
         self._batch_tokens = batch_tokens
         self._scored_rows = scored_rows
         self._free_slots = list(range(slots))
@@ -110,7 +112,11 @@ class Scheduler(Generic[S]):
         if self.waiting and (self._admitting or not self.running):
             self._admit()
             claimed = self._claimed()
-        spans = self._planner.plan(self.running, claimed, chunking, self.is_shared)
+        able, is_awaited = self.running, self.is_shared
+        if self.turns:
+            able = self.turns.choose(able)
+            is_awaited |= self.turns.groups > 1
+        spans = self._planner.plan(able, claimed, chunking, is_awaited)
         self._cells_per_row = chunking.cells_per_row if chunking else math.inf
         self.cache.reserve(count_rows(spans))
         return spans
@@ -257,6 +263,8 @@ class Scheduler(Generic[S]):
         return newest is not None
 
     def _release(self, sequence: S, intact: bool) -> None:
+        kept = sequence.whole_chunks(sequence.computed)
+        intact, sequence.computed = intact and kept == sequence.computed, kept
         self.cache.release(sequence, intact)
         self._free_slots.append(sequence.slot)
         sequence.computed = 0

@@ -27,6 +27,10 @@ class Budget:
             # A share of the whole card is the same whoever started first.
             self._room[gpu] = min(free, total * config.gpu_share)
 
+    def set_aside(self, gpu: Gpu | None, size: int) -> None:
+        """Counts memory that is taken on a GPU, or on the host, beside the model and its cache."""
+        self._room[gpu] -= size
+
     def weight_of(self, gpu: Gpu) -> float:
         """Returns the GPU's weight in a split of the layers, which is its usable bytes."""
         return max(self._usable(gpu), 1)

@@ -44,10 +44,19 @@ def keeps_idle_cells(context: Context, config: WorkerConfig, own_attention: bool
 
 
 def open_cache(
-    context: Context, head: Context | None, config: WorkerConfig, pooled: bool, events: CacheEvents
+    context: Context,
+    head: Context | None,
+    config: WorkerConfig,
+    pooled: bool,
+    events: CacheEvents,
+    memory: Memory,
 ) -> KvCache:
-    """Builds the KV cache that suits the context and the settings, with its host and disk tiers."""
-    memory: Memory = MirroredMemory(context.memory, head.memory) if head else context.memory
+    """Builds the KV cache that suits the context and the settings, with its host and disk tiers.
+
+    `memory` is the context's own, or its `MropePositions`, whose saved state has another format.
+    """
+    view = b"" if memory is context.memory else b"mrope-1"
+    memory = MirroredMemory(memory, head.memory) if head else memory
     if not config.prefix_cache:
         return KvCache(memory)
     host_bytes = host_cache_bytes(config.memory_share)
@@ -60,7 +69,7 @@ def open_cache(
         host_bytes = 0
     disk = None
     if config.kv_disk:
-        disk = Disk(config.kv_disk, _fingerprint(context, head), config.kv_disk_mb << 20)
+        disk = Disk(config.kv_disk, _fingerprint(context, head, view), config.kv_disk_mb << 20)
     store, shape, model = Store(events, host_bytes, disk), context.shape, context.model
     keeps_slots = pooled and model.has_partial_state
     kind = "idle slots" if keeps_slots else "checkpoints"
@@ -87,7 +96,7 @@ def _least_saved(context: Context) -> int:
     return _LEAST_SAVED_FROM_GPU
 
 
-def _fingerprint(context: Context, head: Context | None) -> bytes:
+def _fingerprint(context: Context, head: Context | None, view: bytes) -> bytes:
     """Returns a digest of all that saved state depends on, including the model's files.
 
     llama.cpp would load another model's state without an error.
@@ -95,7 +104,7 @@ def _fingerprint(context: Context, head: Context | None) -> bytes:
     shape = context.shape
     streams = 1 if shape.unified else shape.slots
     layout = (STATE_VERSION, shape.kv_type, shape.flash_attention, streams, shape.shares_cells)
-    digest = hashlib.sha256(repr((*layout, head is not None)).encode())
+    digest = hashlib.sha256(repr((*layout, head is not None)).encode() + view)
     if overrides := sorted((context.model.rope | context.model.overrides).items()):
         digest.update(repr(overrides).encode())
     for path in dict.fromkeys(each.model.path for each in (context, head) if each):

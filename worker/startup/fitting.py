@@ -1,6 +1,6 @@
 """Fitting a model into memory: where its layers go, its slots, and the size of its KV cache.
 
-Nothing is estimated. A trial has llama.cpp lay out the model and a context without allocating
+The model is not estimated. A trial has llama.cpp lay out the model and a context without allocating
 them, and reads the sizes of the buffers. `doctor`, `serve` and the worker all ask here.
 """
 
@@ -21,6 +21,7 @@ from tokenloom.worker.llama.model import Model
 from tokenloom.worker.llama.placement import Placement, expert_layers, given_placement
 from tokenloom.worker.llama.sizing import wanted_shape
 from tokenloom.worker.startup.budget import Budget
+from tokenloom.worker.startup.projection import find_projector
 from tokenloom.worker.startup.proposers import load_draft, open_draft_context, rewind_needed
 
 _GRAIN = 256  # llama.cpp rounds a cache up to this
@@ -28,6 +29,7 @@ _SLOTS_SHARE = 0.5  # of the state, for what slots take whatever their length
 _KEPT_SHARE = 0.85  # of a small cache's tokens, however many slots they could buy
 _QUICK_TRIAL_TOKENS = 1 << 16  # a trial takes time and memory for each token
 _GOLDEN_RATIO = 0.618
+_PROJECTOR_FILES = 2  # that are allowed for one: its weights, and as much again for its graph
 
 
 class Size(NamedTuple):
@@ -96,6 +98,7 @@ class _Trials:
         self.expert_layers = expert_layers(tensors)
         given = given_placement(config, tensors)
         self.budget = Budget(given.gpus, config)
+        self.budget.set_aside(next(iter(given.gpus), None), _companion_bytes(path, config))
         if not given.shares and config.split_mode != "tensor":
             given = replace(given, shares=tuple(map(self.budget.weight_of, given.gpus)))
         self.given = given
@@ -154,6 +157,13 @@ class _Trials:
                 self._outlines.callback(draft.close)
             self._latest = model, draft
         return self._latest
+
+
+def _companion_bytes(model: Path, config: WorkerConfig) -> int:
+    """Estimates what the adapters and the projector take, which no trial lays out."""
+    adapters = [each.path for each in config.adapters]
+    projectors = filter(None, [find_projector(model, config)] * _PROJECTOR_FILES)
+    return sum(path.stat().st_size for path in (*adapters, *projectors) if path.is_file())
 
 
 def _offload(trials: _Trials, size: Size) -> Placement | None:

@@ -3,26 +3,25 @@
 import logging
 import os
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from msgspec import structs
-
-from tokenloom.models.llama.header import without_tensors
 from tokenloom.models.llama.library import return_freed_memory
-from tokenloom.models.parts import sample_of
 from tokenloom.models.template_file import read_template
-from tokenloom.models.tokenizer import short_hash, vocabulary_hash
 from tokenloom.protocol.engine.adapter import FEATURES
-from tokenloom.protocol.engine.handshake import HandshakeInit, ReadyResponse, WorkerFacts
+from tokenloom.protocol.engine.handshake import HandshakeInit, ReadyResponse
 from tokenloom.protocol.errors import StartupError
 from tokenloom.runtime.lifecycle import worker_name
-from tokenloom.worker.backend import Backend
+from tokenloom.worker.backend import Backend, Memory
 from tokenloom.worker.cache.events import CacheEvents
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.engine.engine import Engine
 from tokenloom.worker.engine.request_factory import RequestFactory
 from tokenloom.worker.engine.step import Stepper
+from tokenloom.worker.images.encoding import ImageEncodings
+from tokenloom.worker.images.mrope import MropePositions
+from tokenloom.worker.llama.adapters import Adapters
 from tokenloom.worker.llama.buffers import describe_footprint
 from tokenloom.worker.llama.context import Context, ContextShape
 from tokenloom.worker.llama.device_sampling import TopTokensOnDevice
@@ -35,22 +34,23 @@ from tokenloom.worker.scheduling.cost_model import CostModel
 from tokenloom.worker.scheduling.pace import Pace
 from tokenloom.worker.scheduling.request import Request
 from tokenloom.worker.scheduling.scheduler import Scheduler
+from tokenloom.worker.scheduling.turns import Turns
 from tokenloom.worker.speculation.speculator import Speculator
 from tokenloom.worker.startup.caches import keeps_idle_cells, open_cache
 from tokenloom.worker.startup.calibration import has_own_attention, measure_speed, warm_up
 from tokenloom.worker.startup.fitting import BARE, Fit, fit
+from tokenloom.worker.startup.identity import Identity
+from tokenloom.worker.startup.projection import open_projector
 from tokenloom.worker.startup.proposers import open_proposer
 
 log = logging.getLogger(__name__)
 
-_HEADS = ("mtp", "eagle3")  # they read the hidden states of a step that was decoded in one piece
-
 
 class LoadedModel:
-    """A model that is loaded and measured, with the engine that runs it."""
+    """A model that generates, loaded and measured, with the engine that runs it."""
 
     def __init__(self, path: Path, config: WorkerConfig, index: int) -> None:
-        self._started = time.monotonic()
+        started = time.monotonic()
         self._index = index
         self._config = config
         self._template = read_template(config.chat_template) if config.chat_template else None
@@ -59,24 +59,20 @@ class LoadedModel:
         fitted = fit(path, config)
         return_freed_memory()
         self._model = model = Model(path, config, fitted.placement)
-        # Read now, because an upgrade may put another file at the same path.
-        self._header = without_tensors(path, model.overrides)
-        settings = repr(sorted((model.rope | model.overrides).items()))
-        label = config.revision and short_hash(config.revision.encode())
-        self.names = WorkerFacts(
-            model=config.first_alias or model.name,
-            name=config.name or "",
-            header_hash=label or short_hash(self._header),
-            weights_hash=label or short_hash(sample_of(path) + settings.encode()),
-        )
+        adapters = Adapters(model, config.adapters) if config.lora else None
+        self._adapters = adapters.offered if adapters else ()
+        always = sorted((a.digest, a.default_scale) for a in self._adapters if a.default_scale)
+        self._identity = Identity(path, model, config, started, repr(always) if always else "")
+        self.names = self._identity.names
+        self._projector = projector = open_projector(model, config, fitted.shape.threads)
         self.context = context = _open_context(model, fitted.shape, config, tap)
+        context.adapters = adapters
         self._shape = shape = context.shape
         self._max_model_len = _longest_request(model, shape, config)
-        self.uses_cpu = model.uses_cpu
         self.remote_gpus = [gpu for gpu in model.placement.gpus if gpu.is_remote]
         self._announce(fitted)
 
-        if tap and (model.is_recurrent or not shape.unified) and config.speculate in _HEADS:
+        if tap and (model.is_recurrent or not shape.unified) and config.has_head:
             raise StartupError(
                 "tensor callbacks on this model need --speculate off, ngram or draft"
             )
@@ -89,26 +85,40 @@ class LoadedModel:
         pooled = keeps_idle_cells(context, config, own_attention)
         proposer, head = open_proposer(context, config, speed)
         events = CacheEvents()
-        cache = open_cache(context, head, config, pooled, events)
         backend: Backend = context
+        memory: Memory = context.memory
+        if projector and projector.uses_mrope:
+            backend = memory = MropePositions(backend, memory)
+        cache = open_cache(context, head, config, pooled, events, memory)
         if plugins:
-            backend = PluginHost(context, plugins, tap, model.is_recurrent or not shape.unified)
-        cells_per_row = model.parameters / (2 * model.width * model.layers)
+            backend = PluginHost(backend, plugins, tap, model.is_recurrent or not shape.unified)
+        pause = config.max_pause_ms / 1000
         stepper = Stepper(
             backend,
             Scheduler[Request](
                 cache, shape.slots, shape.kv_tokens, shape.batch_tokens, shape.scored_rows
             ),
-            CostModel(speed, config.max_pause_ms / 1000, cells_per_row, own_attention),
+            CostModel(speed, pause, model.cells_per_row, own_attention),
             open_sampler(context, context.vocabulary_size),
             Speculator(proposer, speed, config.draft_tokens) if proposer else None,
             TopTokensOnDevice(context) if config.device_sampling else None,
         )
         stepper.pace = Pace(is_calibrated=not plugins)
-        self.engine = Engine(
-            stepper, RequestFactory(model.tokenizer, self._max_model_len, index), events
+        if adapters or projector:
+            stepper.scheduler.turns = Turns(pause)
+        if projector:
+            stepper.images = ImageEncodings(projector, pause, shape.batch_tokens, time.perf_counter)
+        factory = RequestFactory(
+            model.tokenizer, self._max_model_len, index, self._adapters, bool(projector)
         )
+        self.engine = Engine(stepper, factory, events)
         return_freed_memory()
+
+    def overlap(self, work: Callable[[], object]) -> bool:
+        """Has `work` done while a GPU computes each step, or returns False if the CPU does that."""
+        if not self._model.uses_cpu:
+            self.engine.stepper.while_computing = work
+        return not self._model.uses_cpu
 
     def ready_response(self, init: HandshakeInit | None = None) -> ReadyResponse:
         """Describes its capacity to a gateway, and adds our facts if that is our router."""
@@ -127,21 +137,15 @@ class LoadedModel:
         )
         if init and init.tokenloom:
             tokenizer = self._model.tokenizer
-            if init.tokenloom.version < 2 and (self._config.aliases or self._config.template_args):
-                log.warning("upgrade the router: it ignores aliases and the template's arguments")
-            ready.tokenloom = structs.replace(
-                self.names,
+            ready.tokenloom = self._identity.facts_for(
+                init.tokenloom,
                 chat_template=self._template,
                 chat_format=self._config.chat_format or "",
                 sampling_defaults=self._config.sampling_defaults(tokenizer.sampling_defaults),
-                aliases=self._config.aliases,
                 template_args=self._config.template_args,
                 features=tuple(sorted(FEATURES)),
-                device=self._model.describe_placement(),
-                kernels=self._model.kernels.name,
-                vocabulary_hash=vocabulary_hash(tokenizer.pieces),
-                vocabulary=self._header if init.tokenloom.needs_vocabulary else b"",
-                age_seconds=time.monotonic() - self._started,
+                adapters=self._adapters,
+                projector=self._projector.digest if self._projector else "",
             )
         return ready
 

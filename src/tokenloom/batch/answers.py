@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import msgspec
+
 from tokenloom.frontend.api.bodies import Json
 
 Reply = Json | list[Json]  # llama-server's routes give a list for several answers
@@ -23,8 +25,14 @@ def error_of(body: Reply) -> Json | None:
 
 def read_answers(body: Reply) -> list[Answer]:
     """Returns a reply's answers, of which there are several if it had several prompts or `n`."""
+    if isinstance(body, list) and all("score" in each for each in body):
+        return [_as_json(body)]
     if isinstance(body, list):
         return [answer for each in body for answer in read_answers(each)]
+    if "embedding" in body or "results" in body:
+        return [_as_json(body.get("embedding", body.get("results")))]
+    if "data" in body:
+        return read_answers(body["data"])
     if "choices" in body:
         return [_of_choice(choice) for choice in body["choices"]]
     if "output" in body:
@@ -32,6 +40,10 @@ def read_answers(body: Reply) -> list[Answer]:
     if "stop_reason" in body:
         return [_of_message(body)]
     return [Answer(body.get("content", ""), body.get("stop_type", ""))]  # see response_fields
+
+
+def _as_json(value: object) -> Answer:
+    return Answer(value if isinstance(value, str) else msgspec.json.encode(value).decode())
 
 
 def _of_choice(choice: Json) -> Answer:

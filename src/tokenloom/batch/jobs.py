@@ -70,6 +70,7 @@ def read_jobs(
     defaults: Json,
     prompt_column: str | None = None,
     keep_columns: bool = False,
+    embeds: bool = False,
 ) -> Batch:
     """Reads a batch file into a job for each entry. A bad entry becomes a job with a `fault`.
 
@@ -77,7 +78,7 @@ def read_jobs(
     """
     lines, reader, batch = (
         read_lines(path),
-        RequestReader(as_chat, prompt_column, defaults),
+        RequestReader(as_chat, prompt_column, defaults, embeds),
         Batch(),
     )
     if layout != "text":

@@ -9,11 +9,11 @@ from tokenloom.batch.json_entries import is_chat
 from tokenloom.batch.lines import listed
 from tokenloom.batch.tables import name_key
 from tokenloom.frontend.api.bodies import Json
-from tokenloom.frontend.routes import CHAT, COMPLETIONS, GENERATING
+from tokenloom.frontend.routes import CHAT, COMPLETIONS, EMBEDDINGS, MODEL_ROUTES, RERANK
 from tokenloom.protocol.errors import InvalidRequest, StartupError
 
 _ENVELOPE = ("method", "url", "body")
-_FIELDS = GENERATING[CHAT].fields | GENERATING[COMPLETIONS].fields
+_FIELDS = MODEL_ROUTES[CHAT].fields | MODEL_ROUTES[COMPLETIONS].fields
 # These change no answer, so columns of such names are the user's own.
 _LABELS = {"user", "metadata", "store", "prediction", "service_tier"}
 _COLUMNS = {name_key(name): name for name in (*_FIELDS - _LABELS, "custom_id", "system")} | {
@@ -37,7 +37,10 @@ class Request:
 class RequestReader:
     """Reads entries under the command's flags. `defaults` fill in what a request leaves out."""
 
-    def __init__(self, as_chat: bool, prompt_column: str | None, defaults: Json) -> None:
+    def __init__(
+        self, as_chat: bool, prompt_column: str | None, defaults: Json, embeds: bool = False
+    ) -> None:
+        self._embeds = embeds
         self._as_chat, self.prompt_column, self._defaults = as_chat, prompt_column, defaults
         self.prompt_keys = {name_key(prompt_column)} if prompt_column else {"prompt", "messages"}
         self._fields: dict[str, str] = {}  # by the file's own names for them
@@ -107,6 +110,9 @@ class RequestReader:
             )
         return notes
 
+    def _gives_prompt(self, name: str) -> bool:
+        return self._field_of(name) in ("prompt", "messages")
+
     def _field_of(self, title: str) -> str | None:
         key = name_key(title)
         if self.prompt_column and key in self.prompt_keys:
@@ -120,6 +126,10 @@ class RequestReader:
         is_envelope = isinstance(given.get("body"), dict) or {*_ENVELOPE} <= given.keys()
         if is_envelope and not self.prompt_column:
             self._read_envelope(request, given)
+            return
+        if {"query", "documents"} <= given.keys() and not any(map(self._gives_prompt, given)):
+            request.url = RERANK
+            self._finish(request, given)
             return
         body = self._fields_of_row(request, given)
         may_mean_chat = self._as_chat or "system" in body
@@ -151,15 +161,21 @@ class RequestReader:
             raise InvalidRequest('"body" must be a JSON object')
         request.url = str(given.get("url", CHAT if "messages" in body else COMPLETIONS))
         method = str(given.get("method", "POST"))
-        if request.url not in GENERATING or method != "POST":
+        if request.url not in MODEL_ROUTES or method != "POST":
             raise InvalidRequest(
                 f"{listed([f'{method} {request.url}'])} cannot be run, only POST to one of "
-                f"{', '.join(GENERATING)}"
+                f"{', '.join(MODEL_ROUTES)}"
             )
         self._finish(request, body)
 
     def _finish_bare(self, request: Request, given: Json, as_chat: bool) -> None:
         """Finishes a request that names no route. A chat's `system` becomes its first message."""
+        if self._embeds and given.get("prompt", given.get("input")) is not None:
+            request.url = EMBEDDINGS
+            self._finish(request, {"input" if k == "prompt" else k: v for k, v in given.items()})
+            return
+        if self._embeds and given.get("messages") is not None:
+            raise InvalidRequest("--embed takes texts, and not messages")
         body = {name: value for name, value in given.items() if name != "system"}
         system = given.get("system")
         prompt, messages = body.pop("prompt", None), body.pop("messages", None)
@@ -184,7 +200,7 @@ class RequestReader:
             )
 
     def _finish(self, request: Request, given: Json) -> None:
-        fields = GENERATING[request.url].fields
+        fields = MODEL_ROUTES[request.url].fields
         request.extra |= {name: value for name, value in given.items() if name not in fields}
         self._pass(request.extra, fields)
         # These stay in the body too, since stored results have ids that were made with them.
@@ -193,7 +209,8 @@ class RequestReader:
             name: value for name, value in given.items() if name in fields and value is not None
         }
         overridden = TOKEN_LIMITS if TOKEN_LIMITS & body.keys() else frozenset()
-        request.body = {k: v for k, v in self._defaults.items() if k not in overridden} | body
+        defaults = {k: v for k, v in self._defaults.items() if k in fields and k not in overridden}
+        request.body = defaults | body
 
     def _pass(self, extra: Json, fields: frozenset[str]) -> None:
         self._passed |= dict.fromkeys(extra, fields)

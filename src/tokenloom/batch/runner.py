@@ -7,7 +7,7 @@ from tokenloom import Overloaded, RequestFailed, RouterClient, RouterUnavailable
 from tokenloom.batch.answers import Reply
 from tokenloom.batch.jobs import Job
 from tokenloom.frontend.api.caller import Caller, new_request_id
-from tokenloom.frontend.routes import CHAT, GENERATING, GeneratingRoute
+from tokenloom.frontend.routes import CHAT, MODEL_ROUTES, ModelRoute
 from tokenloom.protocol.errors import InvalidRequest
 
 Report = Callable[[Job, int, str, Reply], None]  # with the status, the request's id and the body
@@ -41,7 +41,7 @@ async def _work(
     client: RouterClient, waiting: Iterator[Job], report: Report, ignored: dict[str, None]
 ) -> None:
     for job in waiting:
-        route = GENERATING.get(job.url, GENERATING[CHAT])  # a line with a fault may have none
+        route = MODEL_ROUTES.get(job.url, MODEL_ROUTES[CHAT])  # a line with a fault may have none
         caller = Caller(client, new_request_id(), ignored=ignored)
         caller.is_llama_servers = route.api.is_llama_servers
         try:
@@ -55,7 +55,7 @@ async def _work(
         report(job, status, caller.request_id, body)
 
 
-async def _answer(route: GeneratingRoute, caller: Caller, job: Job) -> Reply:
+async def _answer(route: ModelRoute, caller: Caller, job: Job) -> Reply:
     if job.fault:
         raise job.fault
     refusals = 0

@@ -23,6 +23,7 @@ def batch(
     format: Literal["auto", "csv", "jsonl", "text"] = "auto",
     prompt_column: str | None = None,
     chat: Switch = False,
+    embed: Switch = False,
     model: ModelName = None,
     max_new_tokens: int | None = None,
     temperature: float | None = None,
@@ -46,6 +47,8 @@ def batch(
         The column, or the JSON field, that holds the prompts. Default: prompt.
     chat
         Send each bare prompt as a user's message.
+    embed
+        Make an embedding of each bare prompt, instead of an answer.
     max_new_tokens
         For lines that do not say. Default: 16 for a text prompt, as in OpenAI's API.
     temperature
@@ -64,10 +67,12 @@ def batch(
     from tokenloom.batch.runner import run_jobs
     from tokenloom.batch.sheets import Sheet, is_sheet, journal_of
 
+    if chat and embed:
+        raise TokenloomError("give --chat or --embed, not both")
     flags = {"model": model, "max_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     defaults = {name: value for name, value in flags.items() if value is not None}
     sheet_path = output if output and is_sheet(output) else None
-    given = read_jobs(file, format, chat, defaults, prompt_column, keep_columns=bool(sheet_path))
+    given = read_jobs(file, format, chat, defaults, prompt_column, bool(sheet_path), embed)
     if given.delimiter and not output:
         sheet_path = file.with_suffix(".results.tsv" if given.delimiter == "\t" else ".results.csv")
     jobs, sheet = given.jobs, sheet_path and Sheet(sheet_path, file, given)

@@ -22,6 +22,8 @@ def doctor(model: str | None = None, *, config: WorkerFlags = None) -> None:
     from tokenloom.models.resolve import resolve_model
     from tokenloom.worker.kernels.selection import load_kernels
     from tokenloom.worker.llama.devices import backends, cpu_features, find_gpus
+    from tokenloom.worker.startup.embedder import LoadedEmbedder, find_pooling
+    from tokenloom.worker.startup.projection import find_projector
 
     config = config or WorkerConfig()
     gpus, memory = find_gpus(config), available_memory()
@@ -35,8 +37,13 @@ def doctor(model: str | None = None, *, config: WorkerFlags = None) -> None:
         check_gpus(backends(), gpus, find_cards()),
     ]
     if model:
-        path = resolve_model(model)
-        findings += [check_fit(path, config), *check_chat(path, config)]
+        path = resolve_model(model, with_projector=not config.mmproj)
+        if pooling := find_pooling(path, config):
+            findings.append(Finding("model", LoadedEmbedder(path, config, 0, pooling).description))
+        else:
+            findings += [check_fit(path, config), *check_chat(path, config)]
+            if projector := find_projector(path, config):
+                findings.append(Finding("images", f"the projector is {projector}"))
     else:
         findings.append(Finding("model", "name one to see whether it fits: tokenloom doctor MODEL"))
     for subject, text, fix in findings:

@@ -64,8 +64,9 @@ def serve(
     frontend.check(routing.insecure or not http)
     if http:
         listen_on(frontend.host, frontend.port, "--port").close()
+    config = config or WorkerConfig()
     supervisor.Supervisor(routing, frontend if http else None, key, frontend.drain_seconds).run(
-        pull(model), workers, config or WorkerConfig()
+        pull(model, with_projector=not config.mmproj), workers, config
     )
 
 
@@ -184,7 +185,9 @@ def worker(
     from tokenloom.models.resolve import resolve_model
     from tokenloom.worker.process import Worker
 
-    loaded = Worker(resolve_model(model), config or WorkerConfig(), engine_index, loaded_key)
+    config = config or WorkerConfig()
+    path = resolve_model(model, with_projector=not config.mmproj)
+    loaded = Worker(path, config, engine_index, loaded_key)
     if probe:
         from tokenloom.runtime.probe import serve_probe, verdict
 

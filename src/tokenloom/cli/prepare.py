@@ -28,8 +28,14 @@ def keygen(
     print(*generate_keys(folder, clients), sep="\n")
 
 
-def pull(model: Model = DEFAULT_MODEL) -> None:
-    """Download and convert a model, and print the path of its GGUF file."""
+def pull(model: Model = DEFAULT_MODEL, *, projector: bool = True) -> None:
+    """Download and convert a model, and print the path of its GGUF file.
+
+    Parameters
+    ----------
+    projector
+        Download the projector for images too, if the model's repo has one.
+    """
     from tokenloom.models.resolve import resolve_model
 
-    sys.stdout.buffer.write(os.fsencode(resolve_model(model).absolute()) + b"\n")
+    sys.stdout.buffer.write(os.fsencode(resolve_model(model, projector).absolute()) + b"\n")

@@ -43,12 +43,13 @@ def check_alive(children: Iterable[Child]) -> None:
             raise StartupError(child.describe_exit())
 
 
-def pull(model: str) -> Path:
+def pull(model: str, with_projector: bool) -> Path:
     """Downloads and converts a model as needed, and returns the path of its GGUF file.
 
     A child does the work, so that the libraries for it do not stay in this process's memory.
     """
-    child = Child("the download", "tokenloom", ["pull", "--", model], stdout=subprocess.PIPE)
+    arguments = ["pull", f"--projector={with_projector}", "--", model]
+    child = Child("the download", "tokenloom", arguments, stdout=subprocess.PIPE)
     try:
         path, _ = child.process.communicate()
         if child.process.returncode:

@@ -56,6 +56,10 @@ class HfTokenizer(Tokenizer):
         self._tokenizer.encode_special_tokens = not parse_control
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
+    def encode_framed(self, text: str) -> list[int]:
+        """Tokenizes with the tokens that the tokenizer's post-processor adds."""
+        return list(self._tokenizer.encode(text).ids)
+
 
 def _find_fim(added: dict[str, int]) -> FimTokens | None:
     optional = [

@@ -27,6 +27,7 @@ from huggingface_hub.errors import (
 from tokenloom.models.cache import cache_folder
 from tokenloom.models.gguf_names import Catalog, ends_with
 from tokenloom.models.hf_folder import SHARD_INDEX, weight_files
+from tokenloom.models.projectors import choose_projector
 from tokenloom.protocol.errors import StartupError
 
 _OPTIONAL_FILES = (
@@ -106,6 +107,15 @@ class Repo:
             self._saved.default = entry.stem
             self._save()
         return path
+
+    def fetch_projector(self, model: Path) -> None:
+        """Downloads the projector of a model from `fetch_gguf`, if it has one, to lie beside it."""
+        snapshot = next((s for s, _ in self._snapshots() if model.is_relative_to(s)), None)
+        name = choose_projector(model.name, self._saved.sizes or ())
+        if snapshot and name and not (snapshot / name).exists():
+            result = self._download(name, revision=snapshot.name)
+            if isinstance(result, _Failure):
+                log.warning("the model will take no images: %s", self._cannot_fetch(name, result))
 
     def fetch_tokenizer(self) -> Path:
         """Downloads the config, the tokenizer and any chat templates, and returns their folder."""
@@ -223,9 +233,9 @@ class Repo:
             raise self._cannot_fetch(name, result)
         return result
 
-    def _download(self, name: str) -> Path | _Failure:
+    def _download(self, name: str, revision: str | None = None) -> Path | _Failure:
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, name))
+            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=revision))
         except Exception as error:  # the hub's client has no common base for its failures
             return _diagnose(error)
 

@@ -11,11 +11,19 @@ from tokenloom.protocol.errors import StartupError
 _REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def resolve_model(model: str) -> Path:
-    """Returns the model's GGUF file (the first, if split), downloaded and converted as needed."""
-    parts = model_parts(_gguf_for(*_parse(model)))
+def resolve_model(model: str, with_projector: bool = False) -> Path:
+    """Returns the model's GGUF file (the first, if split), downloaded and converted as needed.
+
+    `with_projector`, any that its repo has for it is downloaded too.
+    """
+    source, quant = _parse(model)
+    parts = model_parts(_gguf_for(source, quant))
     for part in parts:
         check_complete(part)
+    if with_projector and isinstance(source, str):
+        from tokenloom.models.hub import Repo
+
+        Repo(source).fetch_projector(parts[0])
     return parts[0]
 
 

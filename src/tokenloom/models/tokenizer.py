@@ -52,6 +52,8 @@ class Tokenizer(ABC):
     fim: FimTokens | None = None
     chat_template: str | None
     tool_template: str | None = None  # for chats with tools, if it has one apart
+    rerank_template: str | None = None  # with {query} and {document} in it
+    pair_separator: Sequence[int] = ()  # after a reranker's framed query
     sampling_defaults: Mapping[str, int | float] = MappingProxyType({})  # that its makers advise
 
     @abstractmethod
@@ -60,6 +62,18 @@ class Tokenizer(ABC):
 
         Unless `parse_control`, a control token's spelling is plain text.
         """
+
+    def encode_framed(self, text: str) -> list[int]:
+        """Returns the ids of `text`, with the special tokens that the model has around a text."""
+        has_bos = self.adds_bos and self.bos_id is not None
+        return [self.bos_id or 0] * has_bos + self.encode(text, False)
+
+    @cached_property
+    def framing(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a text that is to be embedded."""
+        bare, framed = self.encode("a", False), self.encode_framed("a")
+        start = next(n for n in range(len(framed) + 1) if framed[n : n + len(bare)] == bare)
+        return framed[:start], framed[start + len(bare) :]
 
     def encode_continuation(self, text: str) -> list[int]:
         """Returns the ids of plain text that goes on from other text, so without a dummy space."""

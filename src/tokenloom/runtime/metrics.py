@@ -29,6 +29,8 @@ _OF_MODEL: _Table = (
     (Gauge, "workers", "workers", "Connected workers."),
     (Gauge, "queued_requests", "queued_requests", "Requests that wait in the router."),
     (Counter, "generated_tokens", "generated_tokens", "Tokens generated through this router."),
+    (Counter, "embedded_inputs", "embedded_inputs", "Inputs that were embedded or reranked."),
+    (Counter, "embedded_tokens", "embedded_tokens", "The tokens of those inputs."),
 )
 _OF_WORKER: _Table = (
     (Gauge, "worker_requests", "requests", "This router's requests on the worker."),
@@ -42,6 +44,7 @@ _OF_WORKER: _Table = (
     (Counter, "drafted_tokens", "drafted_tokens", "Draft tokens that were verified."),
     (Counter, "accepted_draft_tokens", "accepted_tokens", "Draft tokens that were kept."),
     (Counter, "preemptions", "preemptions", "Requests paused for lack of KV cells."),
+    (Counter, "encoded_images", "encoded_images", "Images that its projector has encoded."),
 )
 _LATENCIES = (
     ("queue_seconds", "queue", "From arriving, or losing a worker, to being sent to one."),
@@ -79,6 +82,13 @@ class _Collector:
                     [worker.model, worker.name, tier], worker.cached_tokens.get(tier, 0)
                 )
         yield hits
+        adapted = Counter(
+            "tokenloom_adapter_requests", "Requests with an adapter.", labels=["model", "adapter"]
+        )
+        for model in status.models:
+            for adapter in model.adapters:
+                adapted.add_metric([model.name, adapter.name], adapter.requests)
+        yield adapted
         for name, field, text in _LATENCIES:
             family = HistogramMetricFamily(f"tokenloom_{name}", text, labels=["model"])
             for model in status.models:

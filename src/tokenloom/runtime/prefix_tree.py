@@ -1,11 +1,14 @@
 """A radix tree over token ids that says who holds which stretch of which prompt.
 
 Keys are packed tokens, so that comparing a long prefix is one `memcmp`. Each cache namespace has
-its own root.
+its own root. A match never ends inside a chunk of an image's cells, which is reused whole or not
+at all.
 """
 
 import struct
 from typing import Generic, TypeVar
+
+from tokenloom.protocol.engine.images import INNER_CELL_BITS
 
 TOKEN_BYTES = 4
 
@@ -28,6 +31,13 @@ def common_length(one: bytes, other: bytes) -> int:
         else:
             high = middle - 1
     return low
+
+
+def whole_chunks(key: bytes, length: int) -> int:
+    """Returns `length`, or if that would cut a chunk of an image's cells, where that begins."""
+    while length and key[length * TOKEN_BYTES - 1] >= INNER_CELL_BITS:
+        length -= 1
+    return length
 
 
 class Node(Generic[Holder]):
@@ -56,18 +66,18 @@ class PrefixTree(Generic[Holder]):
 
     def match(self, namespace: bytes, key: bytes) -> list[tuple[int, dict[Holder, int]]]:
         """Returns the stretches along `key`, from its start: where each ends, and who holds it."""
-        path = []
-        node = self._roots.get(namespace)
+        path: list[tuple[int, dict[Holder, int]]] = []
+        node, reached = self._roots.get(namespace), 0
         while node:
             offset = node.end * TOKEN_BYTES
             child = node.children.get(key[offset : offset + TOKEN_BYTES])
             if child is None:
                 break
-            if not key.startswith(child.edge, offset):
-                path.append((node.end + common_length(child.edge, key[offset:]), child.holders))
-                break
-            path.append((child.end, child.holders))
-            node = child
+            goes_on = key.startswith(child.edge, offset)
+            end = child.end if goes_on else node.end + common_length(child.edge, key[offset:])
+            if (end := whole_chunks(key, end)) > reached:
+                path.append((reached := end, child.holders))
+            node = child if goes_on else None
         return path
 
     def match_length(self, namespace: bytes, key: bytes) -> int:

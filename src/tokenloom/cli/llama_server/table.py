@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenloom.cli.llama_server.answers import Ours, Refused, Row, Unneeded, Variable
 from tokenloom.protocol.errors import StartupError
-from tokenloom.worker.config import MAX_MEGABYTES, MAX_TOKENS
+from tokenloom.worker.config import MAX_MEGABYTES, MAX_TOKENS, NO_PROJECTOR
 
 FILE_OF_REPO = "--hf-file"  # which becomes a part of --model
 
@@ -22,7 +22,8 @@ _IS_DEFAULT = Unneeded("it is our default")
 _FITS = Unneeded("every size that you do not set is fitted to the memory")
 _LOADING = Unneeded("the worker maps or copies the weights, as suits the free memory")
 _DRAFTS = Unneeded("the length of drafts adapts, unless --draft-tokens fixes it")
-_NO_MMPROJ = Refused("tokenloom has no images, audio or video yet")
+_NO_MEDIA = Refused("tokenloom takes no audio or video, and reads no files for a request")
+_WITH_MODEL = Refused("the projector goes on the model's first GPU; leave it out")
 _NO_MIROSTAT = Refused("tokenloom has no Mirostat; use --min-p or --top-n-sigma")
 _NO_LOCKING = Refused("tokenloom does not lock its memory; leave it out")
 _NO_TOOLS = Refused("tokenloom runs no tools or MCP servers itself; the client runs them")
@@ -385,19 +386,26 @@ _HTTP = [
 ]
 
 _OTHER_KINDS = [
+    Row("-mm --mmproj FILE", Ours("--mmproj")),
+    *_same("--image-min-tokens --image-max-tokens", "-1"),
+    Row("-mmu --mmproj-url URL", Refused("download the projector, and give it as --mmproj")),
+    Row("--no-mmproj --no-mmproj-auto", Ours("--mmproj", NO_PROJECTOR)),
+    Row("--mmproj-auto --mmproj-offload", _IS_DEFAULT),
+    Row("--no-mmproj-offload", _WITH_MODEL),
+    Row("-mmdev --mmproj-device DEVICE", _WITH_MODEL),
+    Row("--mtmd-batch-max-tokens N", Unneeded("images are encoded in slices between the steps")),
+    Row("--media-allow-private-urls", Refused("list the hosts of images with --image-host")),
     Row(
-        "-mm --mmproj -mmu --mmproj-url -mmdev --mmproj-device --image-min-tokens "
-        "--image-max-tokens --mtmd-batch-max-tokens --video-fps --video-timestamp-interval "
-        "--video-ffmpeg-dir --media-path --tts-lang --tts-voice N",
-        _NO_MMPROJ,
+        "--video-fps --video-timestamp-interval --video-ffmpeg-dir --media-path --tts-lang "
+        "--tts-voice N",
+        _NO_MEDIA,
     ),
-    Row("--mmproj-auto --mmproj-offload --media-allow-private-urls", _NO_MMPROJ),
-    Row("--no-mmproj --no-mmproj-auto --no-mmproj-offload", Unneeded("no projector is loaded")),
-    Row("--embedding --embeddings", Refused("tokenloom has no embeddings yet")),
-    Row("--pooling --embd-normalize HOW", Refused("tokenloom has no embeddings yet")),
-    Row("--rerank --reranking", Refused("tokenloom has no reranking yet")),
-    Row("--lora --lora-scaled FILE", Refused("tokenloom has no LoRA yet; merge it into the model")),
-    Row("--lora-init-without-apply", Refused("tokenloom has no LoRA yet")),
+    Row("--embedding --embeddings", Unneeded("a model's file, or --pooling, says that it embeds")),
+    Row("--pooling HOW", Ours("--pooling"), {"none": Refused("every input gets one vector")}),
+    Row("--embd-normalize N", _in_requests("embd_normalize"), {"2": _IS_DEFAULT}),
+    Row("--rerank --reranking", Ours("--pooling", "rank")),
+    Row("--lora --lora-scaled FILE", Ours("--lora")),
+    Row("--lora-init-without-apply", Refused("give each adapter as --lora NAME=FILE")),
     Row(
         "--control-vector --control-vector-scaled FILE", Refused("tokenloom has no control vectors")
     ),

@@ -36,6 +36,12 @@ _tensor_type = c_function("gguf_get_tensor_type", c_int, c_void_p, c_int64)
 _find_key = c_function("gguf_find_key", c_int64, c_void_p, c_char_p)
 _key_type = c_function("gguf_get_kv_type", c_int, c_void_p, c_int64)
 _VALUE_TYPES: dict[int, type] = {6: float, 7: bool, 8: str, 9: list, 12: float}  # the rest are int
+_GETTERS: dict[int, Any] = {  # by ggml's number for the type
+    4: c_function("gguf_get_val_u32", c_uint32, c_void_p, c_int64),
+    5: c_function("gguf_get_val_i32", c_int, c_void_p, c_int64),
+    7: c_function("gguf_get_val_bool", c_bool, c_void_p, c_int64),
+    8: c_function("gguf_get_val_str", c_char_p, c_void_p, c_int64),
+}
 _SETTERS: dict[type, Any] = {
     int: c_function("gguf_set_val_u32", None, c_void_p, c_char_p, c_uint32),
     float: c_function("gguf_set_val_f32", None, c_void_p, c_char_p, c_float),
@@ -62,6 +68,22 @@ def list_tensors(path: Path) -> list[TensorInfo]:
                 kind, size = _tensor_type(header, index), _tensor_size(header, index)
                 tensors.append(TensorInfo(name, kind, size))
     return tensors
+
+
+def read_values(path: Path, *keys: str) -> list[int | str | None]:
+    """Returns the number, truth value or text under each key of a file's metadata, or None.
+
+    In a key, `{arch}` stands for the file's architecture.
+    """
+    with _header(path) as header:
+
+        def read(key: str) -> int | str | None:
+            index = _find_key(header, key.encode())
+            getter = _GETTERS.get(_key_type(header, index)) if index >= 0 else None
+            value = getter(header, index) if getter else None
+            return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+        return [read(key.replace("{arch}", str(read("general.architecture")))) for key in keys]
 
 
 def check_complete(path: Path) -> None:

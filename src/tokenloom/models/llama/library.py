@@ -30,7 +30,14 @@ def _on_log(level: int, text: bytes, _user_data: Any) -> None:
 
 
 _log_callback = llama_cpp.llama_log_callback(_on_log)
-llama_cpp.llama_log_set(_log_callback, ctypes.c_void_p())
+
+
+def capture_log(set_callback: Any) -> None:
+    """Has a library's log come here, given its function that sets a callback."""
+    set_callback(_log_callback, ctypes.c_void_p())
+
+
+capture_log(llama_cpp.llama_log_set)
 
 
 def take_error() -> str:

@@ -51,6 +51,9 @@ class LlamaTokenizer(Tokenizer):
         self.fim = _read_fim(vocab, ids)
         self.chat_template = _read_template(model, None) or _implied_template(model)
         self.tool_template = _read_template(model, b"tool_use")
+        self.rerank_template = _read_template(model, b"rerank")
+        if llama_cpp.llama_vocab_get_add_sep(vocab):
+            self.pair_separator = [llama_cpp.llama_vocab_sep(vocab)]
         self.sampling_defaults = _read_sampling(model)
 
     @classmethod
@@ -85,6 +88,10 @@ class LlamaTokenizer(Tokenizer):
                 start, known = cut.start(), 1
         return ids + self._encode(text[start:], parse_control)[known:]
 
+    def encode_framed(self, text: str) -> list[int]:
+        """Tokenizes a short text, with the special tokens that llama.cpp adds."""
+        return self._encode(text, parse_control=False, add_special=True)
+
     @cached_property
     def _special_ids(self) -> dict[str, int]:
         return self.controls | {self.spell(i): i for i in self.added_ids if self.pieces[i]}
@@ -93,13 +100,13 @@ class LlamaTokenizer(Tokenizer):
     def _special(self) -> re.Pattern[str]:
         return re.compile(any_of(self._special_ids))
 
-    def _encode(self, text: str, parse_control: bool) -> list[int]:
+    def _encode(self, text: str, parse_control: bool, add_special: bool = False) -> list[int]:
         data = text.encode()
         capacity = len(data) + 1
         while True:
             ids = (llama_cpp.llama_token * capacity)()
             count = llama_cpp.llama_tokenize(
-                self._vocab, data, len(data), ids, capacity, False, parse_control
+                self._vocab, data, len(data), ids, capacity, add_special, parse_control
             )
             if count >= 0:
                 return ids[:count]

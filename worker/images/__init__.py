@@ -1,0 +1,1 @@
+"""Images on the worker: encoding them between steps, and the positions of their cells."""

@@ -1,0 +1,63 @@
+"""A model's LoRA adapters, which llama.cpp applies to a whole context at a time."""
+
+import ctypes
+import hashlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import llama_cpp
+
+from tokenloom.models.llama.header import check_complete
+from tokenloom.models.llama.library import take_error
+from tokenloom.protocol.adapters import Adapter
+from tokenloom.protocol.errors import StartupError
+from tokenloom.worker.adapter_flags import AdapterFlag
+from tokenloom.worker.backend import AdapterSet
+from tokenloom.worker.llama.model import Model
+
+
+class Adapters:
+    """The adapters of --lora, loaded beside a model."""
+
+    def __init__(self, model: Model, flags: Sequence[AdapterFlag]) -> None:
+        """Loads each file, or raises `StartupError` if it is not an adapter for this model."""
+        self.offered = tuple(map(describe_adapter, flags))
+        self._handles = {
+            adapter.digest: _load(model, flag)
+            for adapter, flag in zip(self.offered, flags, strict=True)
+        }
+        self._applied: AdapterSet = ()
+
+    def apply(self, context: Any, adapters: AdapterSet) -> None:
+        """Has the context's next batches computed with these adapters."""
+        if adapters != self._applied:
+            handles = (ctypes.c_void_p * len(adapters))(*(self._handles[d] for d, _ in adapters))
+            scales = (ctypes.c_float * len(adapters))(*(scale for _, scale in adapters))
+            llama_cpp.llama_set_adapters_lora(context, handles, len(adapters), scales)
+            self._applied = adapters
+
+
+def describe_adapter(flag: AdapterFlag) -> Adapter:
+    """Returns what routers are told of an adapter. Raises `StartupError` for a bad file."""
+    if flag.path.is_dir() or flag.path.suffix == ".safetensors":
+        raise StartupError(
+            f"--lora takes a GGUF file; make one from {flag.path} with llama.cpp's "
+            "convert_lora_to_gguf.py"
+        )
+    check_complete(flag.path)
+    with flag.path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return Adapter(flag.name, digest, flag.default_scale)
+
+
+def _load(model: Model, flag: AdapterFlag) -> int:
+    handle: Any = llama_cpp.llama_adapter_lora_init(model.handle, os.fsencode(flag.path))
+    if not handle:
+        raise StartupError(
+            f"cannot load the adapter {flag.path} ({take_error()}); give --lora one that was "
+            f"trained on {model.name}"
+        )
+    if llama_cpp.llama_adapter_get_alora_n_invocation_tokens(handle):
+        raise StartupError(f"{flag.path} is an activated LoRA, which cannot be used; leave it out")
+    return ctypes.cast(handle, ctypes.c_void_p).value or 0
