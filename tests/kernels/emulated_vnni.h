@@ -62,3 +62,12 @@ template <class Vector>
         return sum;
     });
 }
+
+template <class Vector>
+[[gnu::noinline]] Vector vpdpwssd(const Vector& sums, const Vector& a, const Vector& b) {
+    return emulated::each<Vector, uint32_t>([&](int i) {
+        uint32_t sum = sums[i];
+        for (int k = 2 * i; k < 2 * i + 2; k++) sum += LANE(int16_t, a, k) * LANE(int16_t, b, k);
+        return sum;
+    });
+}

@@ -17,7 +17,7 @@ using namespace tokenloom;
 
 namespace {
 
-enum Operation { MUL_MAT = 1, MUL_MAT_ID, GET_ROWS, FLASH_ATTN_EXT, SAMPLE };
+enum Operation { MUL_MAT = 1, MUL_MAT_ID, GET_ROWS, FLASH_ATTN_EXT, SAMPLE, UNARY, NORM, ENCODER };
 constexpr int SOURCES = 6;
 
 using Memory = std::unique_ptr<char, decltype([](char* memory) { std::free(memory); })>;
@@ -90,7 +90,7 @@ void compute(Operation operation, int threads, BufferType* ours) {
     read_into(node.op_params, 3 * sizeof(float));
     for (int i = 0; i < SOURCES; i++)
         node.src[i] = sources[i].read() ? &sources[i].tensor : nullptr;
-    if (operation != FLASH_ATTN_EXT) sources[0].move_to(ours);
+    if (operation < FLASH_ATTN_EXT) sources[0].move_to(ours);
 
     TensorTraits* traits = static_cast<ExtraBufferType*>(ours->context)->get_tensor_traits(&node);
     std::atomic<int> computed = 0;
@@ -144,6 +144,8 @@ int main() {
         MUL_MAT_ID,
         GET_ROWS,
         FLASH_ATTN_EXT,
+        UNARY,
+        NORM,
     };
     BufferType* ours = tokenloom_install(&ggml);
     tokenloom_take_attention(true);
@@ -151,6 +153,7 @@ int main() {
         const auto operation = Operation(read_number());
         const auto threads = int(read_number());
         if (operation == SAMPLE) sample(threads);
+        else if (operation == ENCODER) tokenloom_take_weights(nullptr, true);
         else compute(operation, threads, ours);
     }
 }

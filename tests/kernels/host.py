@@ -20,6 +20,7 @@ from tokenloom.worker.sampling.native import pack_draws
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 OPERATIONS = {"mul_mat": 1, "mul_mat_id": 2, "get_rows": 3, "flash_attn_ext": 4, "sample": 5}
+OPERATIONS |= {"unary": 6, "norm": 7, "encoder": 8}
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
@@ -92,6 +93,10 @@ class Host:
             request += source.encode() if source else struct.pack("<q", -1)
         answer = self._ask(operation, threads, request)
         return np.frombuffer(answer, np.float32).reshape(shape) if answer else None
+
+    def round_halves(self):
+        """As for an encoder's weights, from now on."""
+        self.process.stdin.write(struct.pack("<2q", OPERATIONS["encoder"], 0))
 
     def sample(self, draws, tickets):
         request = struct.pack("<3q", len(draws), len(draws[0].logits), tickets.nbytes)

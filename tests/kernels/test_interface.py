@@ -5,6 +5,7 @@ import subprocess
 
 from tests.kernels.host import ROOT
 from tokenloom.worker.kernels.extension import WEIGHT_TYPES
+from tokenloom.worker.kernels.graph import Tensor
 
 NATIVE = ROOT / "worker/kernels/native"
 
@@ -44,6 +45,9 @@ def facts():
     for name, number in {**WEIGHT_TYPES, "F32": 0, "I32": 26}.items():
         yield f"int(tokenloom::Type::{name}) == GGML_TYPE_{name} && GGML_TYPE_{name} == {number}"
     yield "GGML_BACKEND_DEVICE_TYPE_CPU == 0"
+    yield "tokenloom::UNARY_GELU == GGML_UNARY_OP_GELU && GGML_OP_NONE == 0"
+    for (ours, _), theirs in zip(Tensor._fields_, fields_of("Tensor"), strict=False):
+        yield f"offsetof(ggml_tensor, {theirs}) == {getattr(Tensor, ours).offset}"
 
 
 def test_every_size_offset_and_constant(llama_source, tmp_path):

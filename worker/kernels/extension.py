@@ -19,7 +19,7 @@ WEIGHT_TYPES = {
 }
 
 _OBJECT_BYTES = 32  # ggml's record of a tensor, beside the tensor
-_OPERATIONS = (b"MUL_MAT", b"MUL_MAT_ID", b"GET_ROWS", b"FLASH_ATTN_EXT")
+_OPERATIONS = (b"MUL_MAT", b"MUL_MAT_ID", b"GET_ROWS", b"FLASH_ATTN_EXT", b"UNARY", b"NORM")
 _FUNCTIONS = ("ggml_barrier", "ggml_threadpool_chunk_set", "ggml_threadpool_chunk_add")
 _WantsWeights = ctypes.CFUNCTYPE(c_bool, c_char_p)
 
@@ -61,18 +61,21 @@ class Extension:
         return int(self.library.tokenloom_attention_count())
 
     def take_attention(self, takes: bool) -> None:
-        """Turns our attention kernel on or off, for every context in the process."""
+        """Turns our attention, GELU and layer norm on or off, for every context in the process."""
         self.library.tokenloom_take_attention(c_bool(takes))
 
     @contextmanager
-    def taking_weights(self, names: set[str]) -> Iterator[None]:
-        """Puts the tensors of these names into our layout as they load."""
+    def taking_weights(self, names: set[str], for_encoder: bool = False) -> Iterator[None]:
+        """Puts the tensors of these names into our layout as they load.
+
+        `for_encoder`, 16-bit floats become 16-bit integers, which multiply twice as fast.
+        """
         callback = _WantsWeights(lambda name: name.decode(errors="replace") in names)
-        self.library.tokenloom_take_weights(callback)
+        self.library.tokenloom_take_weights(callback, c_bool(for_encoder))
         try:
             yield
         finally:
-            self.library.tokenloom_take_weights(None)
+            self.library.tokenloom_take_weights(None, c_bool(False))
 
 
 def buffer_types_for_models() -> Any:

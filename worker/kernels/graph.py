@@ -1,6 +1,7 @@
 """Building and computing one ggml node from NumPy arrays, outside any model."""
 
 import ctypes
+from collections.abc import Sequence
 from contextlib import ExitStack
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
@@ -12,6 +13,30 @@ from tokenloom.models.llama.library import c_function
 
 F32, F16, I32 = 0, 1, 26
 _CONTEXT_BYTES = 1 << 20  # beyond the data; most of it is for the graph
+
+
+class Tensor(ctypes.Structure):
+    """`ggml_tensor`, as native/ggml.h declares it."""
+
+    _fields_ = (
+        ("type", c_int),
+        ("buffer", c_void_p),
+        ("extents", c_int64 * 4),
+        ("strides", c_size_t * 4),
+        ("operation", c_int),
+        ("parameters", c_int * 16),
+        ("flags", c_int),
+        ("sources", c_void_p * 10),
+        ("viewed", c_void_p),
+        ("view_offset", c_size_t),
+        ("data", c_void_p),
+        ("name", ctypes.c_char * 64),
+    )
+
+    @property
+    def operation_name(self) -> bytes:
+        """What ggml calls the operation that makes it, such as MUL_MAT."""
+        return bytes(_operation_name(self.operation))
 
 
 class _InitParams(ctypes.Structure):
@@ -30,6 +55,7 @@ _data = c_function("ggml_get_data", c_void_p, c_void_p)
 _quantise = c_function(
     "ggml_quantize_chunk", c_size_t, c_int, c_void_p, c_void_p, *[c_int64] * 3, c_void_p
 )
+_operation_name = c_function("ggml_op_name", ctypes.c_char_p, c_int)
 _new_graph = c_function("ggml_new_graph", c_void_p, c_void_p)
 _add_node = c_function("ggml_build_forward_expand", None, c_void_p, c_void_p)
 _compute = c_function("ggml_graph_compute_with_ctx", c_int, c_void_p, c_void_p, c_int)
@@ -58,11 +84,16 @@ class Graph(ExitStack):
     def tensor(self, values: NDArray[Any], kind: int = F32, buffer_type: int | None = None) -> int:
         """Copies `values` into a new tensor of the ggml type `kind`, and returns its address."""
         data = np.ascontiguousarray(values, np.int32) if kind == I32 else quantise(values, kind)
+        return self.tensor_from(data.ctypes.data, values.shape, kind, buffer_type)
+
+    def tensor_from(
+        self, address: int, shape: Sequence[int], kind: int, buffer_type: int | None
+    ) -> int:
+        """Copies the data at `address`, which is of the type `kind` already, into a new tensor."""
         context = self._new_context(1024, allocates=False)
-        extents = (c_int64 * values.ndim)(*reversed(values.shape))
-        tensor: int = _new_tensor(context, kind, values.ndim, extents)
+        tensor: int = _new_tensor(context, kind, len(shape), (c_int64 * len(shape))(*shape[::-1]))
         self.callback(_free_buffer, _allocate(context, buffer_type or _plain_buffer_type()))
-        _set(tensor, data.ctypes.data, 0, data.nbytes)
+        _set(tensor, address, 0, _size(tensor))
         return tensor
 
     def compute(self, operation: str, *arguments: int | float, threads: int) -> NDArray[np.float32]:

@@ -30,12 +30,17 @@ class Kernels:
     extension: Extension | None = None
     problem: str | None = None  # why ours do not run, if they were wanted
 
-    def weights_to_take(self, tensors: list[TensorInfo], output_on_cpu: bool) -> set[str]:
-        """Returns the names of the tensors that our kernels should hold in their own layout."""
+    @property
+    def weight_types(self) -> set[int]:
+        """The types of weights that our kernels multiply faster than ggml does."""
         if not self.extension:
             return set()
         slower = [name for name, has in _NATIVE_HALVES.items() if c_function(has, c_int)()]
-        kinds = {kind for name, kind in WEIGHT_TYPES.items() if name not in slower}
+        return {kind for name, kind in WEIGHT_TYPES.items() if name not in slower}
+
+    def weights_to_take(self, tensors: list[TensorInfo], output_on_cpu: bool) -> set[str]:
+        """Returns the names of the tensors that our kernels should hold in their own layout."""
+        kinds = self.weight_types
         # An embedding that is also the output matrix is held once, and looked up in our layout.
         is_tied = output_on_cpu and all(tensor.name != _OUTPUT for tensor in tensors)
         return {
@@ -44,9 +49,11 @@ class Kernels:
             if kind in kinds and (_MATRICES.fullmatch(name) or (is_tied and name == _EMBEDDING))
         }
 
-    def loading(self, names: set[str]) -> AbstractContextManager[None]:
+    def loading(self, names: set[str], for_encoder: bool = False) -> AbstractContextManager[None]:
         """While a model loads, puts those of these tensors that are on the CPU in our layout."""
-        return self.extension.taking_weights(names) if self.extension else nullcontext()
+        return (
+            self.extension.taking_weights(names, for_encoder) if self.extension else nullcontext()
+        )
 
 
 STOCK = Kernels("stock")

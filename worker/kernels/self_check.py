@@ -12,14 +12,17 @@ _THREADS = 2
 
 
 def check_kernels(extension: Extension) -> None:
-    """Compares our kernels' results with ggml's, for each weight type and for attention.
+    """Compares our kernels' results with ggml's, for each weight type and each operation.
 
     Raises `KernelsUnavailable`, naming the first kernel that disagrees.
     """
     for name, kind in WEIGHT_TYPES.items():
         _check_weights(extension, name, kind)
+    with extension.taking_weights(set(), for_encoder=True):
+        _check_weights(extension, "F16 in an encoder", F16)
     for name in ("F16", "Q8_0"):
         _check_attention(extension, name)
+    _check_rowwise(extension)
 
 
 def _check_weights(extension: Extension, name: str, kind: int) -> None:
@@ -53,6 +56,17 @@ def _check_attention(extension: Extension, cache_type: str) -> None:
     if extension.attention_count != before + 1:
         raise KernelsUnavailable("ggml does not hand attention to them")
     _compare(f"attention at {cache_type}", *results)
+
+
+def _check_rowwise(extension: Extension) -> None:
+    with Graph() as graph:
+        x = graph.tensor(3 * _noise(5, 100) + 1)
+        for operation, arguments in (("gelu", [x]), ("norm", [x, 1e-5])):
+            results = []
+            for takes in (True, False):
+                extension.take_attention(takes)
+                results.append(graph.compute(operation, *arguments, threads=_THREADS))
+            _compare(operation, *results)
 
 
 def _compare(what: str, ours: NDArray[np.float32], stock: NDArray[np.float32]) -> None:

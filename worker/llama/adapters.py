@@ -32,7 +32,8 @@ class Adapters:
     def apply(self, context: Any, adapters: AdapterSet) -> None:
         """Has the context's next batches computed with these adapters."""
         if adapters != self._applied:
-            handles = (ctypes.c_void_p * len(adapters))(*(self._handles[d] for d, _ in adapters))
+            pointers: Any = llama_cpp.llama_adapter_lora_p_ctypes * len(adapters)
+            handles = pointers(*(self._handles[digest] for digest, _ in adapters))
             scales = (ctypes.c_float * len(adapters))(*(scale for _, scale in adapters))
             llama_cpp.llama_set_adapters_lora(context, handles, len(adapters), scales)
             self._applied = adapters
@@ -51,7 +52,7 @@ def describe_adapter(flag: AdapterFlag) -> Adapter:
     return Adapter(flag.name, digest, flag.default_scale)
 
 
-def _load(model: Model, flag: AdapterFlag) -> int:
+def _load(model: Model, flag: AdapterFlag) -> Any:
     handle: Any = llama_cpp.llama_adapter_lora_init(model.handle, os.fsencode(flag.path))
     if not handle:
         raise StartupError(
@@ -60,4 +61,4 @@ def _load(model: Model, flag: AdapterFlag) -> int:
         )
     if llama_cpp.llama_adapter_get_alora_n_invocation_tokens(handle):
         raise StartupError(f"{flag.path} is an activated LoRA, which cannot be used; leave it out")
-    return ctypes.cast(handle, ctypes.c_void_p).value or 0
+    return handle

@@ -1,6 +1,5 @@
 """llama.cpp's evaluation callback: graph nodes as NumPy arrays, and no exception into C."""
 
-import ctypes
 from ctypes import c_char_p, c_size_t, c_void_p
 from typing import Any, Protocol
 
@@ -10,25 +9,13 @@ from numpy.typing import NDArray
 
 from tokenloom.models.llama.library import c_function
 from tokenloom.runtime.lifecycle import Stop
+from tokenloom.worker.kernels.graph import Tensor
 
 _DTYPES = {0: np.float32, 1: np.float16, 26: np.int32, 27: np.int64}  # by ggml_type
 
 _name = c_function("ggml_get_name", c_char_p, c_void_p)
 _size = c_function("ggml_nbytes", c_size_t, c_void_p)
-_operation_name = c_function("ggml_op_name", c_char_p, ctypes.c_int)
 _copy_out = c_function("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
-
-
-class _TensorHead(ctypes.Structure):
-    """The leading fields of `ggml_tensor`."""
-
-    _fields_ = (
-        ("type", ctypes.c_int),
-        ("buffer", c_void_p),
-        ("extents", ctypes.c_int64 * 4),
-        ("strides", c_size_t * 4),
-        ("operation", ctypes.c_int),
-    )
 
 
 class Observer(Protocol):
@@ -68,14 +55,8 @@ def evaluation_callback(observer: Observer) -> Any:
     return llama_cpp.ggml_backend_sched_eval_callback(on_node)
 
 
-def is_dear(node: int) -> bool:
-    """Says whether a node is a matrix product or attention, in which a graph spends its time."""
-    name = _operation_name(_TensorHead.from_address(node).operation)
-    return name in (b"MUL_MAT", b"MUL_MAT_ID", b"FLASH_ATTN_EXT", b"CONV_2D")
-
-
 def _read(tensor: int) -> NDArray[Any]:
-    head = _TensorHead.from_address(tensor)
+    head = Tensor.from_address(tensor)
     if head.type not in _DTYPES:
         raise TypeError(f"ggml type {head.type} has no NumPy form; ask for another tensor")
     data = np.empty(_size(tensor), np.uint8)

@@ -34,10 +34,12 @@ class Model:
         config: WorkerConfig | None = None,
         placement: Placement | None = None,
         is_outline: bool = False,
+        is_encoder: bool = False,
     ) -> None:
         """Loads the weights, or only an outline of them if `is_outline`.
 
-        An outline has every tensor's size and place, but allocates none and cannot decode.
+        An outline has every tensor's size and place, but allocates none and cannot decode. An
+        encoder reads whole inputs at a time, and makes no logits.
         """
         config = config or WorkerConfig()
         llama_cpp.llama_backend_init()
@@ -52,7 +54,7 @@ class Model:
             name.upper() == "CPU" and any(re.search(pattern, tensor.name) for tensor in tensors)
             for pattern, name in tensor_overrides(config.override_tensor)
         )
-        ours = self.kernels.weights_to_take(tensors, output_on_cpu=not placement.gpus)
+        ours = self.kernels.weights_to_take(tensors, not (placement.gpus or is_encoder))
         params: Any = llama_cpp.llama_model_default_params()
         self._referenced = place(params, placement, config)
         params.load_mtp, params.no_alloc = config.speculate == "mtp", is_outline
@@ -68,7 +70,7 @@ class Model:
         if is_outline:
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         self.in_our_layout = ours
-        with self.kernels.loading(ours):
+        with self.kernels.loading(ours, is_encoder):
             self.handle = handle = load_model(path, params)
 
         self.architecture = metadata(handle, "general.architecture") or ""

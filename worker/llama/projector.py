@@ -22,11 +22,13 @@ from tokenloom.protocol.errors import InvalidRequest, RequestFailed, StartupErro
 from tokenloom.protocol.limits import MAX_IMAGE_ASPECT, MAX_IMAGE_PIXELS
 from tokenloom.worker.backend import EncodedChunk, Grid
 from tokenloom.worker.config import WorkerConfig
-from tokenloom.worker.llama.graph import is_dear
+from tokenloom.worker.kernels.adoption import AdoptedWeights
+from tokenloom.worker.kernels.graph import Tensor
 from tokenloom.worker.llama.model import Model
 
 _WAIT_SECONDS = 0.005  # for an image to be prepared, before the loop looks at its messages again
 _SLOWEST_CELLS_PER_SECOND = 100
+_DEAR = (b"MUL_MAT", b"MUL_MAT_ID", b"FLASH_ATTN_EXT", b"CONV_2D")
 
 
 class Projector:
@@ -50,6 +52,8 @@ class Projector:
             params.device = model.placement.gpus[0].handle
         else:
             params.cb_eval = llama_cpp.ggml_backend_sched_eval_callback(self._on_node)
+        self._weights = AdoptedWeights(model.kernels)
+        self._is_cut_short = False  # the latest graph
         self._params = params  # which keeps the callback alive
         self.handle = mtmd.mtmd_init_from_file(os.fsencode(path), model.handle, params)
         if not (self.handle and mtmd.mtmd_support_vision(self.handle)):
@@ -91,8 +95,11 @@ class Projector:
     def encode(self, chunk: Any) -> EncodedChunk:
         """Runs the graph on one chunk of an image. Raises `RequestFailed`."""
         mtmd, cells = self.mtmd, self.mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+        self._is_cut_short = False
         if mtmd.mtmd_encode_chunk(self.handle, chunk):
             raise RequestFailed(f"the projector failed on an image: {take_error()}")
+        if not self._is_cut_short:
+            self._weights.release_originals()
         made = np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self.handle), (cells, self._width))
         is_causal = not mtmd.mtmd_decode_use_non_causal(self.handle, chunk)
         return EncodedChunk(made.copy(), self._grid(chunk) if self.uses_mrope else None, is_causal)
@@ -117,10 +124,11 @@ class Projector:
     def _on_node(self, node: int, is_asking: bool, _user_data: int) -> bool:
         """Has ggml stop after each dear node, and leaves the graph there if the slice is over."""
         if is_asking:
-            return is_dear(node)
+            self._weights.adopt(node)
+            return Tensor.from_address(node).operation_name in _DEAR
         if time.perf_counter() >= self.slice_ends and (loop := getcurrent().parent):
-            return bool(loop.switch())  # False skips the rest of the graph
-        return True
+            self._is_cut_short = not loop.switch()
+        return not self._is_cut_short
 
 
 class _Chunks:

@@ -61,7 +61,7 @@ class LoadedEmbedder:
     def __init__(self, path: Path, config: WorkerConfig, index: int, pooling: Pooling) -> None:
         started, self._index = time.monotonic(), index
         _check_flags(config)
-        model = Model(path, config)
+        model = Model(path, config, is_encoder=True)
         self._identity = Identity(path, model, config, started, pooling)
         self.names = self._identity.names
         self.remote_gpus = [gpu for gpu in model.placement.gpus if gpu.is_remote]

@@ -26,6 +26,7 @@ class LlamaServers:
     def __init__(self, http: aiohttp.ClientSession, urls: list[str]) -> None:
         self.processes: list[psutil.Process] = []
         self._http = http
+        self.urls = urls
         self._open = dict.fromkeys(urls, 0)
 
     @classmethod

@@ -13,14 +13,15 @@ _WHEN = [
 ]
 
 
-def _sentence(rng: random.Random) -> str:
+def sentence(rng: random.Random) -> str:
+    """Returns a sentence of about ten words."""
     who, did, kind, what, when = map(rng.choice, (_WHO, _DID, _KIND, _WHAT, _WHEN))
     return f"The {who} {did} the {kind} {what} {when}."
 
 
 def to_edit(rng: random.Random, sentences: int) -> str:
     """Returns a prompt to copy from: a text with one typo, and the start of its corrected copy."""
-    text = " ".join(_sentence(rng) for _ in range(sentences))
+    text = " ".join(sentence(rng) for _ in range(sentences))
     start = " ".join(text.split()[:3])
     return (
         f"Draft {rng.randrange(1000)}:\n{text.replace(' the ', ' teh ', 1)}\n\nCorrected:\n{start}"
@@ -29,4 +30,4 @@ def to_edit(rng: random.Random, sentences: int) -> str:
 
 def opening(rng: random.Random) -> str:
     """Returns the start of a story, for the model to continue freely."""
-    return f"{_sentence(rng)} Nobody could have guessed that"
+    return f"{sentence(rng)} Nobody could have guessed that"

@@ -170,7 +170,7 @@ struct PlanCache {
     void clear() { keys[0] = keys[1] = {}; }
 
     const AttentionPlan& get(const Tensor& node) {
-        const Key key = {node.src[3], node.src[5]};
+        const Key key = {node.src[3] ? node.src[3] : &node, node.src[5]};
         if (keys[latest] != key) latest = !latest;
         if (keys[latest] != key) {
             keys[latest] = key;
@@ -194,7 +194,8 @@ bool Attention::handles(const Tensor& node) {
     const auto fits = [](int64_t size) { return size % 16 == 0 && size <= MOST_HEAD_SIZE; };
     return q.type == Type::F32 && (k.type == Type::F16 || k.type == Type::Q8_0) &&
            v.type == k.type && fits(k.ne[0]) && fits(v.ne[0]) && k.ne[2] == v.ne[2] &&
-           k.ne[3] == v.ne[3] && mask && mask->ne[2] == 1 && !has_alibi;
+           k.ne[3] == v.ne[3] && (mask || !node.src[5]) && (!mask || mask->ne[2] == 1) &&
+           !has_alibi;
 }
 
 // ggml asks before each run of a graph, when the masks may have changed. It is left to reserve

@@ -47,6 +47,20 @@ bool mark_cells(const Tensor& node, int64_t token, std::vector<uint64_t>& sets,
     return true;
 }
 
+// Without a mask, as in an image's encoder, a token sees every cell of its slice.
+void see_all(const Tensor& node, const TokenBlock& block, std::vector<SeenCell>& seen) {
+    const Tensor &q = *node.src[0], &k = *node.src[1];
+    const int64_t sharing = q.ne[1] * (q.ne[3] / k.ne[3]);  // tokens with the same cells
+    for (int64_t first = 0, count = 0; first < block.tokens; first += count) {
+        const int64_t token = block.first_token + first;
+        count = std::min(block.tokens - first, sharing - token % sharing);
+        const uint64_t tokens = ~0ULL >> (BLOCK_TOKENS - count) << first;
+        for (int64_t cell = 0; cell < k.ne[1]; cell++) {
+            seen.push_back({tokens, token / sharing * k.ne[1] + cell});
+        }
+    }
+}
+
 // Each cell of a tile is seen by a subset of those who see the one before. So every token sees
 // the tile's first so many cells, and no mask is needed.
 void cut_tiles(const std::vector<SeenCell>& seen, int64_t stream_cells, TokenBlock& block) {
@@ -86,10 +100,14 @@ void AttentionPlan::build(const Tensor& node) {
         block.cost = 0;
         block.tiles.clear();
         seen.clear();
-        for (int64_t token = first; token < first + block.tokens; token++) {
-            is_usable &= mark_cells(node, token, sets, seen);
+        if (node.src[3]) {
+            for (int64_t token = first; token < first + block.tokens; token++) {
+                is_usable &= mark_cells(node, token, sets, seen);
+            }
+            for (SeenCell& each : seen) each.tokens = std::exchange(sets[each.cell], 0);
+        } else {
+            see_all(node, block, seen);
         }
-        for (SeenCell& each : seen) each.tokens = std::exchange(sets[each.cell], 0);
         if (!std::is_sorted(seen.begin(), seen.end())) std::sort(seen.begin(), seen.end());
         cut_tiles(seen, k.ne[1], block);
     }

@@ -8,6 +8,7 @@
 
 #include "attention.h"
 #include "matmul.h"
+#include "rowwise.h"
 #include "simd.h"
 #include "weights.h"
 
@@ -22,8 +23,14 @@ struct Extension final : ExtraBufferType {
     MatMul matmul;
     GetRows get_rows;
     Attention attention;
+    Rowwise rowwise;
     WantsWeights wants_weights = nullptr;
-    bool attends = false;
+    bool attends = false, rounds_halves = false;
+
+    const WeightType* type_for(const Tensor& weights) const {
+        if (weights.extra) return static_cast<const WeightType*>(weights.extra);
+        return weight_type(weights.type, rounds_halves);
+    }
 
     static bool reads_ours(const Tensor& node) {
         return node.src[0] && node.src[0]->buffer && node.src[0]->buffer->buft == &buffer_type;
@@ -31,14 +38,16 @@ struct Extension final : ExtraBufferType {
 
     // The loader asks with weights that have no memory yet, to find where to put them.
     bool supports_op(void*, const Tensor* node) override {
-        if (!reads_ours(*node) || !get_tensor_traits(node)) return false;
+        if (!reads_ours(*node) || !(MatMul::handles(*node) || GetRows::handles(*node)))
+            return false;
         const Tensor& weights = *node->src[0];
         if (weights.data) return !weights.view_src;
-        return weight_type(weights.type) && wants_weights && wants_weights(weights.name);
+        return type_for(weights) && wants_weights && wants_weights(weights.name);
     }
 
     TensorTraits* get_tensor_traits(const Tensor* node) override {
         if (attends && Attention::handles(*node)) return &attention;
+        if (attends && Rowwise::handles(*node)) return &rowwise;
         if (!reads_ours(*node)) return nullptr;
         if (MatMul::handles(*node)) return &matmul;
         return GetRows::handles(*node) ? &get_rows : nullptr;
@@ -64,7 +73,7 @@ Buffer* allocate(BufferType*, size_t size) {
     buffer->set_tensor = [](Buffer*, Tensor* weights, const void* data, size_t offset,
                             size_t bytes) {
         if (offset || bytes != weights->nb[3]) std::abort();  // llama.cpp loads whole tensors
-        pack(*weights, data);
+        pack(*weights, *extension.type_for(*weights), data);
     };
     buffer->get_tensor = buffer->cpy_tensor = nullptr;  // they would give our layout as ggml's
     return buffer;
@@ -79,14 +88,20 @@ BufferType* tokenloom_install(const Ggml* loaded) {
     buffer_type.get_name = [](BufferType*) { return "CPU_TOKENLOOM"; };
     buffer_type.alloc_buffer = allocate;
     buffer_type.get_alignment = [](BufferType*) { return size_t{CACHE_LINE}; };
-    buffer_type.get_alloc_size = [](BufferType*, const Tensor* of) { return packed_bytes(*of); };
+    buffer_type.get_alloc_size = [](BufferType*, const Tensor* of) {
+        return packed_bytes(*of, *extension.type_for(*of));
+    };
     buffer_type.device = ggml.cpu_device;
     buffer_type.context = static_cast<ExtraBufferType*>(&extension);
     ggml.extra_buffer_types->insert(ggml.extra_buffer_types->begin(), &buffer_type);
     return &buffer_type;
 }
 
-void tokenloom_take_weights(WantsWeights wants) { extension.wants_weights = wants; }
+void tokenloom_take_weights(WantsWeights wants, bool rounds_halves) {
+    extension.wants_weights = wants;
+    extension.rounds_halves = rounds_halves;
+}
+
 void tokenloom_take_attention(bool attends) { extension.attends = attends; }
 int64_t tokenloom_attention_count() { return extension.attention.computed; }
 

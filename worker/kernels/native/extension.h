@@ -14,7 +14,9 @@ size_t tokenloom_tensor_size();
 // Once, and before any model loads: llama.cpp copies the list of buffer types.
 BufferType* tokenloom_install(const Ggml* loaded);
 // Says which tensors of the models that load from now on go into our layout. Null takes none.
-void tokenloom_take_weights(WantsWeights wants);
+// With `rounds_halves`, 16-bit floats become 16-bit integers.
+void tokenloom_take_weights(WantsWeights wants, bool rounds_halves);
+// With attention go the other nodes that have no weights.
 void tokenloom_take_attention(bool attends);
 int64_t tokenloom_attention_count();
 }

@@ -26,6 +26,8 @@ enum class Type : int32_t {
     MXFP4 = 39,
 };
 
+constexpr int32_t UNARY_GELU = 8;  // as the first parameter of a unary node
+
 struct Buffer;
 struct BufferType;
 
@@ -125,7 +127,8 @@ struct Ggml {
     void (*barrier)(void* threadpool);
     void (*chunk_set)(void* threadpool, int value);
     int (*chunk_add)(void* threadpool, int value);
-    int32_t mul_mat, mul_mat_id, get_rows, flash_attn_ext;  // the numbers of these operations
+    // The numbers of these operations.
+    int32_t mul_mat, mul_mat_id, get_rows, flash_attn_ext, unary, norm;
 };
 
 inline Ggml ggml;

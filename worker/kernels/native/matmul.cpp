@@ -22,7 +22,10 @@ struct Panels {
     char* const data;
 
     explicit Panels(const Tensor& weights)
-        : type(*weight_type(weights.type)),
+        : Panels(weights, *static_cast<const WeightType*>(weights.extra)) {}
+
+    Panels(const Tensor& weights, const WeightType& type)
+        : type(type),
           width(weights.ne[0]),
           height(weights.ne[1]),
           count(divide_up(height, PANEL)),
@@ -181,12 +184,13 @@ class TaskQueue {
 
 }  // namespace
 
-size_t packed_bytes(const Tensor& weights) {
-    const Panels panels(weights);
+size_t packed_bytes(const Tensor& weights, const WeightType& type) {
+    const Panels panels(weights, type);
     return weights.ne[2] * panels.count * panels.bytes;
 }
 
-void pack(const Tensor& weights, const void* from_file) {
+void pack(Tensor& weights, const WeightType& type, const void* from_file) {
+    weights.extra = const_cast<WeightType*>(&type);
     const Panels panels(weights);
     for (int64_t matrix = 0; matrix < weights.ne[2]; matrix++) {
         for (int64_t panel = 0; panel < panels.count; panel++) {

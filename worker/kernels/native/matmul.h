@@ -5,8 +5,11 @@
 
 namespace tokenloom {
 
-size_t packed_bytes(const Tensor& weights);
-void pack(const Tensor& weights, const void* from_file);
+struct WeightType;
+
+size_t packed_bytes(const Tensor& weights, const WeightType& type);
+// Lays out the weights, and keeps their type as their `extra`.
+void pack(Tensor& weights, const WeightType& type, const void* from_file);
 
 struct MatMul final : TensorTraits {
     static bool handles(const Tensor& node);

@@ -32,6 +32,12 @@ INLINE Words look_up(const uint8_t* table, Words codes) {
     return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));
 }
 
+INLINE Words add_pairs(Words sums, Words a, Words b) {
+    const auto x = int16x8_t(a), y = int16x8_t(b);
+    const int32x4_t low = vmull_s16(vget_low_s16(x), vget_low_s16(y));
+    return sums + Words(vpaddq_s32(low, vmull_high_s16(x, y)));
+}
+
 template <bool WIDE>
 struct Dot {
     static constexpr bool IN_HALVES = false;

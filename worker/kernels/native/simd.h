@@ -3,6 +3,7 @@
 //   fma, max, nearest   as their names say
 //   from_halves, widen  load a vector's worth of narrower numbers
 //   narrow              stores 32 integers as bytes
+//   add_pairs           adds two products of 16-bit integers to each lane
 //   look_up             replaces each byte by that entry of a table of 16
 //   Dot<WIDE>::add      adds four products of bytes to each lane. WIDE weights use all 8 bits,
 //                       and are stored plus WIDE_ZERO.
@@ -98,6 +99,18 @@ INLINE Floats sum_each(Floats (&x)[LANES]) {
 }
 
 INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7FFFFFFFU); }
+
+// Calls `visit(index, vector)` along a row. Beyond the row's end, the last vector has zeros.
+template <class Visit>
+INLINE void for_each_vector(const float* row, int64_t width, Visit visit) {
+    int64_t at = 0;
+    for (; at + LANES <= width; at += LANES) visit(at, load<Floats>(row + at));
+    if (at < width) {
+        Floats rest{};
+        std::memcpy(&rest, row + at, (width - at) * sizeof(float));
+        visit(at, rest);
+    }
+}
 
 // Two to the power x, for x up to 127, to 2 parts in 10 million. It is 1 at 0, and 0 below -126.5.
 INLINE Floats exp2(Floats x) {

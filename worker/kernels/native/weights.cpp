@@ -1,5 +1,6 @@
 #include "weights.h"
 
+#include "shorts.h"
 #include "tile.h"
 
 namespace tokenloom {
@@ -112,12 +113,65 @@ struct Halves final : WeightType {
     }
 };
 
+// 16-bit floats as 16-bit integers, for an encoder, whose products have many rows.
+template <class Half>
+struct RoundedHalves final : WeightType {
+    size_t panel_bytes(int64_t width) const override {
+        return PANEL * (sizeof(float) + padded_width(width) * sizeof(int16_t));
+    }
+
+    void pack(const char* rows, int count, int64_t width, void* panel) const override {
+        const int64_t padded = padded_width(width);
+        std::vector<uint16_t> halves(padded);
+        std::vector<float> floats(padded);
+        std::vector<int16_t> shorts(padded);
+        auto* pairs = static_cast<uint32_t*>(panel) + PANEL;
+        for (int row = 0; row < count; row++) {
+            std::memcpy(halves.data(), rows + row * width * 2, width * 2);
+            for (int64_t k = 0; k < padded; k += LANES) store(&floats[k], Half::read(&halves[k]));
+            static_cast<float*>(panel)[row] = round_to_shorts(floats.data(), padded, shorts.data());
+            for (int64_t k = 0; k < padded / 2; k++) {
+                pairs[k * PANEL + row] = load<uint32_t>(&shorts[2 * k]);
+            }
+        }
+    }
+
+    void get_row(const void* panel, int row, int64_t width, float* to) const override {
+        const auto* steps = static_cast<const float*>(panel);
+        const auto* shorts = reinterpret_cast<const int16_t*>(steps + PANEL + row);
+        for (int64_t k = 0; k < width; k++) {
+            to[k] = steps[row] * float(load<int16_t>(shorts + k / 2 * 2 * PANEL + k % 2));
+        }
+    }
+
+    size_t activation_bytes(int64_t width) const override {
+        return round_up(padded_width(width) * 2 + 4, CACHE_LINE);
+    }
+
+    void prepare(const float* x, int64_t width, void* to) const override {
+        auto* shorts = static_cast<int16_t*>(to);
+        store(shorts + padded_width(width), round_to_shorts(x, width, shorts));
+    }
+
+    size_t scratch_bytes(int64_t) const override { return 0; }
+
+    void multiply(const void* panel, const void* next, int64_t width, const Row* rows, int count,
+                  Columns columns, void*) const override {
+        const int64_t step_bytes = PAIRS_RUN * PANEL * 4;
+        for_each_tile<6>(count, next, step_bytes, [&]<int N>(int first, Prefetcher& ahead) {
+            shorts_tile<N>(static_cast<const char*>(panel), width, rows + first, columns, ahead);
+        });
+    }
+};
+
 template <class T>
 constexpr T INSTANCE{};
 
 }  // namespace
 
-const WeightType* weight_type(Type type) {
+const WeightType* weight_type(Type type, bool rounds_halves) {
+    if (rounds_halves && type == Type::F16) return &INSTANCE<RoundedHalves<F16>>;
+    if (rounds_halves && type == Type::BF16) return &INSTANCE<RoundedHalves<BF16>>;
     switch (type) {
         case Type::F16: return &INSTANCE<Halves<F16>>;
         case Type::BF16: return &INSTANCE<Halves<BF16>>;

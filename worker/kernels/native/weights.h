@@ -29,6 +29,6 @@ struct WeightType {
 };
 
 // Null for a type that we have no kernel for.
-const WeightType* weight_type(Type type);
+const WeightType* weight_type(Type type, bool rounds_halves);
 
 }  // namespace tokenloom

@@ -59,6 +59,12 @@ INLINE Words look_up(const uint8_t* table, Words codes) {
 
 constexpr int WIDE_ZERO = 0;
 
+INLINE Words add_pairs(Words sums, Words a, Words b) {
+    sums += Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+    asm("" : "+x"(sums));  // or the compiler reorders the additions, and spills
+    return sums;
+}
+
 // With no instruction for four products, small weights are summed as two 16-bit halves.
 template <bool WIDE>
 struct Dot {
@@ -85,6 +91,17 @@ struct Dot {
 #else
 
 constexpr int WIDE_ZERO = 128;  // the weight is the unsigned factor
+
+INLINE Words add_pairs(Words sums, Words a, Words b) {
+#if defined(__AVX512VNNI__)
+    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+#elif defined(__AVXVNNI__)
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+#else
+    sums = vpdpwssd(sums, a, b);  // the tests define it, where a CPU lacks it
+#endif
+    return sums;
+}
 
 template <bool WIDE>
 struct Dot {
