@@ -53,7 +53,7 @@ class Batch:
         self.outputs: list[int] = []  # the rows whose logits are wanted, ascending
         self.owners: dict[int, str] = {}  # the request in each slot
         self.hidden: Hidden | None = None  # for a head: a state beside each token
-        self.adapters: AdapterSet = ()
+        self.adapters: dict[int, AdapterSet] = {}  # of each slot that has any
         self.image: ImageRows | None = None  # then the batch is of one sequence
 
     def add(self, slot: int, start: int, tokens: list[int], outputs: int) -> None:

@@ -67,7 +67,8 @@ class Stepper:
         batch = _batch(spans, drafts)
         sampling = StepSampling(self._sampler, self._device_sampler, spans, drafts, batch)
         size = len(batch.tokens), max(batch.positions)
-        weight = 1 + len(batch.adapters)  # each may cost as much again as a small model does
+        # Each of a row's adapters may cost as much again as a small model does.
+        weight = 1 + max(map(len, batch.adapters.values()), default=0)
         self._warn(weight * self.costs.longest_plausible(*size))
         prompt_rows, beside = 0, 0.0
 
@@ -144,7 +145,8 @@ class Stepper:
 def _batch(spans: list[Span[Request]], drafts: Drafts) -> Batch:
     batch = Batch()
     batch.owners = {request.slot: request.rid for request, _, _, _ in spans}
-    batch.adapters, batch.image = spans[0].sequence.adapters, spans[0].sequence.image_rows
+    batch.adapters = {each.slot: each.adapters for each, _, _, _ in spans if each.adapters}
+    batch.image = spans[0].sequence.image_rows
     if not drafts and all(outputs == end - start == 1 for _, start, end, outputs in spans):
         batch.tokens = [request.tokens[start] for request, start, _, _ in spans]
         batch.positions = [span.start for span in spans]

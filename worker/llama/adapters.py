@@ -1,9 +1,10 @@
-"""A model's LoRA adapters, which llama.cpp applies to a whole context at a time."""
+"""A model's LoRA adapters in llama.cpp, which applies one set of them to a whole batch."""
 
 import ctypes
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import llama_cpp
@@ -13,7 +14,7 @@ from tokenloom.models.llama.library import take_error
 from tokenloom.protocol.adapters import Adapter
 from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.adapter_flags import AdapterFlag
-from tokenloom.worker.backend import AdapterSet
+from tokenloom.worker.backend import AdapterSet, Batch
 from tokenloom.worker.llama.model import Model
 
 
@@ -29,14 +30,22 @@ class Adapters:
         }
         self._applied: AdapterSet = ()
 
-    def apply(self, context: Any, adapters: AdapterSet) -> None:
-        """Has the context's next batches computed with these adapters."""
+    @contextmanager
+    def applied(self, context: Any, batch: Batch) -> Iterator[None]:
+        """Gives a context the adapters of a batch, all of whose sequences have the same ones."""
+        adapters = batch.adapters.get(batch.slots[0], ())
         if adapters != self._applied:
             pointers: Any = llama_cpp.llama_adapter_lora_p_ctypes * len(adapters)
             handles = pointers(*(self._handles[digest] for digest, _ in adapters))
             scales = (ctypes.c_float * len(adapters))(*(scale for _, scale in adapters))
             llama_cpp.llama_set_adapters_lora(context, handles, len(adapters), scales)
             self._applied = adapters
+        yield
+
+    def close(self) -> None:
+        """Frees the adapters, which no context may have any more."""
+        for handle in self._handles.values():
+            llama_cpp.llama_adapter_lora_free(handle)
 
 
 def describe_adapter(flag: AdapterFlag) -> Adapter:

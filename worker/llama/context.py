@@ -4,7 +4,7 @@ import ctypes
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from tokenloom.models.llama.library import take_error
 from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.backend import Batch
 from tokenloom.worker.errors import NoKvCacheSlot, NTokensZero, Unknown
+from tokenloom.worker.kernels.lora import RowAdapters
 from tokenloom.worker.llama.adapters import Adapters
 from tokenloom.worker.llama.batches import NativeBatch
 from tokenloom.worker.llama.graph import Observer, evaluation_callback
@@ -105,7 +106,7 @@ class Context:
         self._batch = NativeBatch(self._max_rows)
         self._logits: Logits = np.empty((0, self.vocabulary_size), np.float32)
         self._logits_address = 0
-        self.adapters: Adapters | None = None  # of which each batch chooses its own
+        self.adapters: Adapters | RowAdapters | None = None  # of which each batch has its own
 
     @property
     def rewind_tokens(self) -> float:
@@ -120,11 +121,10 @@ class Context:
         # llama.cpp reports bad tokens, slots and positions, but aborts on these.
         if rows > self._max_rows or outputs > self.max_outputs or min(batch.positions) < 0:
             raise Unknown(_INVALID_BATCH, "too many rows or outputs, or a negative position")
-        if self.adapters:
-            self.adapters.apply(self.handle, batch.adapters)
         if sees_ahead := bool(batch.image and not batch.image.chunk.is_causal):
             llama_cpp.llama_set_causal_attn(self.handle, False)
-        code = llama_cpp.llama_decode(self.handle, self._batch.fill(batch))
+        with self.adapters.applied(self.handle, batch) if self.adapters else nullcontext():
+            code = llama_cpp.llama_decode(self.handle, self._batch.fill(batch))
         if sees_ahead:
             llama_cpp.llama_set_causal_attn(self.handle, True)
         if code == NoKvCacheSlot.code:

@@ -1,7 +1,7 @@
 """Turns among the running sequences that cannot share a step.
 
-llama.cpp applies one set of adapters to a whole batch, and an image's cells are a batch of their
-own. A change of adapters is dear, so a group keeps its turn for as long as the others can wait.
+An image's cells are a batch of their own, and where llama.cpp applies the adapters, a batch has one
+set of them. A change of those is dear, so a group keeps its turn for as long as others can wait.
 """
 
 from collections.abc import Hashable
@@ -14,7 +14,8 @@ from tokenloom.worker.scheduling.rows import S
 class Turns(Generic[S]):
     """Chooses each step's group: that of the tenant who has waited longest, and so none starves."""
 
-    def __init__(self, pause_seconds: float) -> None:
+    def __init__(self, pause_seconds: float, by_adapters: bool) -> None:
+        self._by_adapters = by_adapters
         self.groups = 0  # that could have run in the last step
         self.has_changed = False  # the group, for the last step
         self._pause_seconds = pause_seconds
@@ -28,7 +29,8 @@ class Turns(Generic[S]):
         groups: dict[Hashable, list[S]] = {}
         for each in running:
             if not (each.is_held or each.awaits_encoder):
-                groups.setdefault(each if each.is_at_image else each.adapters, []).append(each)
+                adapters = each.adapters if self._by_adapters else ()
+                groups.setdefault(each if each.is_at_image else adapters, []).append(each)
         self.groups, before = len(groups), self._current
         if not groups:
             return []
@@ -38,10 +40,8 @@ class Turns(Generic[S]):
         return groups[self._current]
 
     def spend(self, seconds: float) -> None:
-        """Counts a step against the present turn, which ends if another like it would not fit."""
+        """Counts a step against the present turn."""
         self._seconds_left -= seconds
-        if self._seconds_left < seconds:
-            self._seconds_left = 0.0
 
     def _begin_turn(self, groups: dict[Hashable, list[S]]) -> None:
         # A tenant has no more turns for having more groups.

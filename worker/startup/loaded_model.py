@@ -36,6 +36,7 @@ from tokenloom.worker.scheduling.request import Request
 from tokenloom.worker.scheduling.scheduler import Scheduler
 from tokenloom.worker.scheduling.turns import Turns
 from tokenloom.worker.speculation.speculator import Speculator
+from tokenloom.worker.startup.adapting import give_adapters
 from tokenloom.worker.startup.caches import keeps_idle_cells, open_cache
 from tokenloom.worker.startup.calibration import has_own_attention, measure_speed, warm_up
 from tokenloom.worker.startup.fitting import BARE, Fit, fit
@@ -66,7 +67,6 @@ class LoadedModel:
         self.names = self._identity.names
         self._projector = projector = open_projector(model, config, fitted.shape.threads)
         self.context = context = _open_context(model, fitted.shape, config, tap)
-        context.adapters = adapters
         self._shape = shape = context.shape
         self._max_model_len = _longest_request(model, shape, config)
         self.remote_gpus = [gpu for gpu in model.placement.gpus if gpu.is_remote]
@@ -81,6 +81,7 @@ class LoadedModel:
         speed = measure_speed(context)
         if tap:
             tap.check_patterns()  # against the nodes that it has just seen
+        takes_turns = bool(adapters and not give_adapters(context, adapters, config.adapters))
         own_attention = has_own_attention(context)
         pooled = keeps_idle_cells(context, config, own_attention)
         proposer, head = open_proposer(context, config, speed)
@@ -104,8 +105,8 @@ class LoadedModel:
             TopTokensOnDevice(context) if config.device_sampling else None,
         )
         stepper.pace = Pace(is_calibrated=not plugins)
-        if adapters or projector:
-            stepper.scheduler.turns = Turns(pause)
+        if takes_turns or projector:
+            stepper.scheduler.turns = Turns(pause, by_adapters=takes_turns)
         if projector:
             stepper.images = ImageEncodings(projector, pause, shape.batch_tokens, time.perf_counter)
         factory = RequestFactory(

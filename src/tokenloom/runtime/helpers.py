@@ -11,6 +11,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from msgspec import msgpack
+
 from tokenloom.runtime.children import Child, exit_with_parent
 
 _POLL_SECONDS = 0.05  # a job that is quicker than this is never worth killing
@@ -55,8 +57,7 @@ class Helper:
         failure: type[Exception] = HelperCrashed
         give_up_at = time.monotonic() + _PATIENCE * seconds
         with suppress(EOFError, OSError):
-            for part in (f"{seconds} {len(parts)}".encode(), *parts):
-                self._pipe.send_bytes(part)
+            self._pipe.send_bytes(msgpack.encode((seconds, parts)))  # each write wakes the child
             while not self._pipe.poll(_POLL_SECONDS):
                 if not is_wanted() or time.monotonic() > give_up_at:
                     failure = HelperTimedOut if is_wanted() else JobCancelled
@@ -82,9 +83,8 @@ def serve_parent(answer: Callable[..., bytes]) -> None:
             Path("/proc/self/autogroup").write_text(str(_NICENESS))
     with suppress(EOFError, ConnectionError):
         while True:
-            seconds, count = pipe.recv_bytes().split()
-            parts = [pipe.recv_bytes() for _ in range(int(count))]
-            signal.setitimer(signal.ITIMER_PROF, float(seconds))  # which kills, even inside C
+            seconds, parts = msgpack.decode(pipe.recv_bytes())
+            signal.setitimer(signal.ITIMER_PROF, seconds)  # which kills, even inside C
             pipe.send_bytes(answer(*parts))
 
 

@@ -103,6 +103,7 @@ void tokenloom_take_weights(WantsWeights wants, bool rounds_halves) {
 }
 
 void tokenloom_take_attention(bool attends) { extension.attends = attends; }
+void tokenloom_adapt(const AdaptedStep* step) { extension.matmul.adapted = step; }
 int64_t tokenloom_attention_count() { return extension.attention.computed; }
 
 }  // namespace tokenloom

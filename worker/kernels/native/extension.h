@@ -5,6 +5,8 @@
 
 namespace tokenloom {
 
+struct AdaptedStep;
+
 using WantsWeights = bool (*)(const char* name);
 
 #pragma GCC visibility push(default)
@@ -18,6 +20,8 @@ BufferType* tokenloom_install(const Ggml* loaded);
 void tokenloom_take_weights(WantsWeights wants, bool rounds_halves);
 // With attention go the other nodes that have no weights.
 void tokenloom_take_attention(bool attends);
+// Gives the rows of the products from now on their adapters. Null gives none.
+void tokenloom_adapt(const AdaptedStep* step);
 int64_t tokenloom_attention_count();
 }
 #pragma GCC visibility pop

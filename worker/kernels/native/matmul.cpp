@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "lora.h"
 #include "tile.h"
 #include "weights.h"
 
@@ -224,6 +225,7 @@ bool MatMul::compute_forward(ComputeParams* params, Tensor* node) {
         product.run(task, next < 0 ? task : next);
         task = next;
     }
+    if (adapted && node->op == ggml.mul_mat) add_adapters(*adapted, *params, *node);
     return true;
 }
 

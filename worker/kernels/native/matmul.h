@@ -5,6 +5,7 @@
 
 namespace tokenloom {
 
+struct AdaptedStep;
 struct WeightType;
 
 size_t packed_bytes(const Tensor& weights, const WeightType& type);
@@ -12,6 +13,8 @@ size_t packed_bytes(const Tensor& weights, const WeightType& type);
 void pack(Tensor& weights, const WeightType& type, const void* from_file);
 
 struct MatMul final : TensorTraits {
+    const AdaptedStep* adapted = nullptr;
+
     static bool handles(const Tensor& node);
     bool work_size(int threads, const Tensor* node, size_t& size) override;
     bool compute_forward(ComputeParams* params, Tensor* node) override;
