@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokenloom.worker.backend import AdapterSet, Batch
 from tokenloom.worker.kernels.extension import Extension
 
-STRIP = 16  # as in native/lora.h, whose structures these are
+STRIP, _ADAPTED = 16, 1  # as in native/lora.h, whose structures these are
 
 
 class _Delta(ctypes.Structure):
@@ -39,6 +39,7 @@ class _Step(ctypes.Structure):
         ("layouts", _Layout * 2),
         ("scratch", c_void_p),
         ("most_rank", c_int64),
+        ("outcomes", c_void_p),
     )
 
 
@@ -76,6 +77,12 @@ class RowAdapters:
         }
         ranks = (each.rank for factors in adapters.values() for each in factors.values())
         self._most_rank = max(ranks, default=0)
+        self._outcomes = np.zeros(len(names), np.uint8)
+
+    @property
+    def reached_every_matrix(self) -> bool:
+        """Whether each matrix has been in a product, and always with one row for a token."""
+        return bool((self._outcomes == _ADAPTED).all())
 
     @contextmanager
     def applied(self, _context: object, batch: Batch) -> Iterator[None]:
@@ -84,9 +91,9 @@ class RowAdapters:
         layouts = [self._layout(each, batch.adapters) for each in slots]
         uses = sum([len(batch.adapters.get(slot, ())) for slot in batch.slots])
         scratch = np.empty(uses * self._most_rank, np.float32)
-        step = _Step(
-            self._names, len(self._names), tuple(layouts), scratch.ctypes.data, self._most_rank
-        )
+        step = _Step(self._names, len(self._names), tuple(layouts))
+        step.scratch, step.most_rank = scratch.ctypes.data, self._most_rank
+        step.outcomes = self._outcomes.ctypes.data
         self._adapt(ctypes.byref(step) if uses else None)
         try:
             yield

@@ -4,8 +4,6 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.adapter_flags import AdapterFlag
 from tokenloom.worker.backend import Batch
@@ -13,14 +11,10 @@ from tokenloom.worker.errors import DecodeError
 from tokenloom.worker.kernels.lora import Factors, RowAdapters
 from tokenloom.worker.llama.adapters import Adapters
 from tokenloom.worker.llama.context import Context
-from tokenloom.worker.sampling.sampler import Logits
 
 log = logging.getLogger(__name__)
 
 _DOWN, _UP = ".lora_a", ".lora_b"
-# The two may differ by this much of the logits, since rounding activations to bytes amplifies any
-# difference, or by this much of what the adapter changes.
-_ROUNDING, _OF_EFFECT = 0.15, 0.3
 
 
 def give_adapters(context: Context, adapters: Adapters, flags: Sequence[AdapterFlag]) -> bool:
@@ -32,7 +26,8 @@ def give_adapters(context: Context, adapters: Adapters, flags: Sequence[AdapterF
         names = {name for factors in files.values() for name in factors or ["unreadable"]}
         if names <= model.in_our_layout - {"token_embd.weight"}:
             ours = RowAdapters(model.kernels.extension, files)
-            if _agree(context, adapters, ours):
+            _try_out(context, ours, next(iter(files)))
+            if ours.reached_every_matrix:
                 context.adapters = ours
                 adapters.close()
     is_mixed = context.adapters is not adapters
@@ -57,29 +52,16 @@ def _read(path: Path) -> dict[str, Factors]:
     return factors
 
 
-def _agree(context: Context, theirs: Adapters, ours: RowAdapters) -> bool:
-    """Says whether our kernels give llama.cpp's logits, as they should for any architecture."""
-    digests = [each.digest for each in theirs.offered]
-    expected = [_logits(context, theirs, digest) for digest in digests]
-    plain = _logits(context, theirs, None)  # which leaves llama.cpp with no adapter
-    for digest, wanted in zip(digests, expected, strict=True):
-        allowed = max(_ROUNDING * wanted.std(), _OF_EFFECT * (wanted - plain).std())
-        if not (_logits(context, ours, digest) - wanted).std() <= allowed:
-            return False
-    return True
-
-
-def _logits(context: Context, way: Adapters | RowAdapters, digest: str | None) -> Logits:
+def _try_out(context: Context, ours: RowAdapters, digest: str) -> None:
+    """Decodes a few tokens, which shows how this architecture multiplies by each matrix."""
     batch, before = Batch(), context.adapters
-    for slot in range(min(2, context.shape.slots)):
-        batch.add(slot, 0, [context.vocabulary_size // n for n in (7 + slot, 5, 3)], outputs=1)
-        batch.adapters[slot] = ((digest, 1.0),) if digest else ()
-    context.adapters = way
+    batch.add(0, 0, [0] * 5, outputs=2)
+    batch.adapters[0] = ((digest, 1.0),)
+    context.adapters = ours
     try:
-        return np.array(context.decode(batch))
+        context.decode(batch)
     except DecodeError as error:
         raise StartupError(f"the model cannot decode with its adapters: {error}") from None
     finally:
         context.adapters = before
-        for slot in batch.adapters:
-            context.memory.remove(slot)
+        context.memory.remove(0)

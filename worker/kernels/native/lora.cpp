@@ -88,10 +88,13 @@ void add_adapters(const AdaptedStep& step, const ComputeParams& params, const Te
     const auto* const names_end = step.names + step.name_count;
     const auto* const found = std::partition_point(
         step.names, names_end, [&](const char* other) { return std::strcmp(other, name) < 0; });
-    const RowLayout& layout = step.layouts[node.rows() != step.layouts[0].rows];
-    if (found == names_end || std::strcmp(*found, name) != 0 || node.rows() != layout.rows) return;
-
+    if (found == names_end || std::strcmp(*found, name) != 0) return;
     const int64_t matrix = found - step.names, strips = divide_up(node.ne[0], STRIP);
+    const RowLayout& layout = step.layouts[node.rows() != step.layouts[0].rows];
+    const bool fits = node.rows() == layout.rows;
+    if (params.ith == 0) step.outcomes[matrix] |= fits ? ADAPTED : ROWS_ARE_NOT_TOKENS;
+    if (!fits) return;
+
     int turn = 0;
     for_each_lora_tile(step, layout, matrix, [&](const LoraTile& tile) {
         if (turn++ % params.nth != params.ith) return;

@@ -36,7 +36,10 @@ struct AdaptedStep {
     RowLayout layouts[2];
     float* scratch;  // for `most_rank` numbers of each row of each group
     int64_t most_rank;
+    uint8_t* outcomes;  // for each of `names`, the `Outcome`s of its products
 };
+
+enum Outcome : uint8_t { ADAPTED = 1, ROWS_ARE_NOT_TOKENS = 2 };
 
 // Adds the adapters' part to a dense product, which each thread has done its share of.
 void add_adapters(const AdaptedStep& step, const ComputeParams& params, const Tensor& node);
