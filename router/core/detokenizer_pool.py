@@ -194,7 +194,7 @@ class DetokenizerPool:
         if detokenizer.version < 3:  # it finds the vocabulary by the origin, and knows no adapters
             origin = structs.replace(origin, model=vocabulary.model)
         opening = _opening(request, request.output[:delivered], origin)
-        opening.revision, opening.model = vocabulary.revision, vocabulary.model
+        opening = structs.replace(opening, revision=vocabulary.revision, model=vocabulary.model)
         self._effects.send_peer(detokenizer.peer, encode(opening))
         for frame in backlog:
             frame.rids = [request.rid]

@@ -134,7 +134,7 @@ def test_a_chats_own_arguments_override_the_operators(tiny_model):
     settings = to_bytes(PromptSettings(template, template_args={"first": "1", "second": "2"}))
     for own, expected in ((None, b"x12"), ({"second": "3"}, b"x13")):
         prompt = ChatPrompt(user("x").messages, template_args=own)
-        packed, _ = msgspec.msgpack.decode(jobs.answer(to_bytes(prompt), settings))
+        packed, *_ = msgspec.msgpack.decode(jobs.answer(to_bytes(prompt), settings))
         assert list(memoryview(packed).cast("i")) == list(expected)
 
 
