@@ -327,8 +327,8 @@ class CallTable:
     ) -> None:
         assert not isinstance(call.task, Describe)
         projector, layouts = pool.offers.projector, None
-        if _can_start(call, call.task, pool, now):
-            layouts = pool.layouts.find(parts.images, projector, pool.workers)
+        if projector:  # or else its worker has been lost since the call began, and may come back
+            layouts = pool.layouts.find(parts.images, projector, pool.workers, now)
         if layouts is None:
             if now - call.arrived >= 2 * limits.CLUSTER_WAIT_SECONDS:
                 raise RequestFailed("no worker that takes images answers; see their logs")
@@ -367,7 +367,7 @@ class CallTable:
             for index, so_far in task.answers.items()
         ]
         for request in requests:
-            if error := fit_or_refuse(request, pool):
+            if (error := fit_or_refuse(request, pool)) and not pool.lacks_files(request):
                 raise error
             validation.check_in_vocabulary("resume", request.output, len(model.pieces))
         validation.check_prompt(tokens, options, len(model.pieces), bool(images))
@@ -405,13 +405,13 @@ def _is_patient(call: Call, now: float) -> bool:
 
 
 def _can_start(call: Call, task: tasks.Prompted, pool: Pool, now: float) -> bool:
-    """Says whether a pool has all that a call needs, or else may yet. Raises `InvalidRequest`."""
+    """Says whether a pool has all that a call needs, or else may yet. Raises `TokenloomError`."""
     if not pool.workers and (isinstance(task, EmbedTask) or task.images):
         return False
     tasks.check_task(task, pool)
     try:
         tasks.check_files(call, task, pool)
-    except InvalidRequest:
+    except TokenloomError:
         if pool.workers and not _is_patient(call, now):
             raise
         return False

@@ -206,18 +206,23 @@ class Dispatcher:
     def find_unservable(self, pool: Pool) -> Failures:
         """Returns the new calls in the queue that none of the pool's present workers can run.
 
-        Any waiting request that may be shortened to suit those workers is.
+        Any waiting request that may be shortened to suit those workers is. One whose adapter or
+        projector is missing waits for it, as it would for a model that has no worker.
         """
         queue = pool.placer.queue
         refusals = {request: fit_or_refuse(request, pool) for request in queue.eligible}
         queue.regroup(have_kinds_changed=True)
-        return {each.call: error for each, error in refusals.items() if error and not each.attempt}
+        return {
+            request.call: error
+            for request, error in refusals.items()
+            if error and not (request.attempt or pool.lacks_files(request))
+        }
 
     def find_stranded(self, pool: Pool, now: float) -> Failures:
         """Returns the calls that lost the only worker that could run them, too long ago."""
         return {
             request.call: RequestFailed(f"its worker was lost, and no other can go on: {error}")
-            for request in pool.placer.queue.interrupted
+            for request in pool.placer.queue.without_worker()
             if now - request.queued_since >= limits.CLUSTER_WAIT_SECONDS
             and (error := pool.refusal(request))
         }

@@ -6,7 +6,7 @@ Only the projector knows how many cells an image takes, and that depends on its 
 import hashlib
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.codec import encode
@@ -25,8 +25,9 @@ _Key = tuple[str, MeasureImage]  # a projector's digest, and a size
 
 @dataclass(slots=True)
 class _Question:
-    worker: Worker
-    losses: int = 0
+    workers: list[Worker] = field(default_factory=list)  # that were asked, lost ones too
+    asked_at: float = 0.0
+    wanted_at: float = 0.0  # by a call that went on to wait
 
 
 class Layouts:
@@ -46,7 +47,7 @@ class Layouts:
             self._known.popitem(last=False)
 
     def find(
-        self, images: Sequence[PlacedImage], projector: str, workers: Collection[Worker]
+        self, images: Sequence[PlacedImage], projector: str, workers: Collection[Worker], now: float
     ) -> list[list[int]] | None:
         """Returns the images' layouts, or asks `workers` for those that it lacks and returns None.
 
@@ -55,7 +56,7 @@ class Layouts:
         keys = [(projector, image.size) for image in images]
         if unknown := [key for key in dict.fromkeys(keys) if key not in self._known]:
             for key in unknown:
-                self._ask(key, workers)
+                self._ask(key, workers, now)
             return None
         for image, key in zip(images, keys, strict=True):
             self._known.move_to_end(key)
@@ -66,21 +67,25 @@ class Layouts:
                 )
         return [self._known[key] for key in keys]
 
-    def _ask(self, key: _Key, workers: Collection[Worker]) -> None:
+    def _ask(self, key: _Key, workers: Collection[Worker], now: float) -> None:
+        """Asks a worker, and again if that is lost or silent: an idle one is never found stuck."""
         question = self._asked.get(key)
-        if question and question.worker in workers and question.worker.ailment != "stalled":
-            return
-        able = [each for each in workers if each.projector == key[0] and each.ailment != "stalled"]
-        losses = question.losses + (question.worker.leaving_since is None) if question else 0
-        if losses >= _MOST_ASKED:
-            del self._asked[key]
-            raise RequestFailed("two workers in a row were lost over an image; see their logs")
-        if able:
-            worker = min(able, key=lambda each: not each.is_sound)
-            self._asked[key] = _Question(worker, losses)
-            self._effects.send_worker(worker.key, MessageType.MEASURE_IMAGE, encode(key[1]))
+        if question is None or now - question.wanted_at >= limits.CLUSTER_WAIT_SECONDS:
+            question = self._asked[key] = _Question()
             if len(self._asked) > limits.MAX_IMAGE_LAYOUTS:
                 self._asked.popitem(last=False)
+        able = [each for each in workers if each.projector == key[0] and each.ailment != "stalled"]
+        asked = [each for each in question.workers if each in able or each.leaving_since is None]
+        awaited = [each for each in asked if each in able]
+        if len(asked) >= _MOST_ASKED and not awaited:
+            raise RequestFailed("two workers in a row were lost over an image; see their logs")
+        question.workers, question.wanted_at = asked, now
+        if not able or (awaited and now - question.asked_at < limits.STUCK_SECONDS):
+            return
+        others = [each for each in able if each not in asked] if len(asked) < _MOST_ASKED else []
+        worker = min(others or awaited, key=lambda each: not each.is_sound)
+        question.workers, question.asked_at = asked + [worker] * bool(others), now
+        self._effects.send_worker(worker.key, MessageType.MEASURE_IMAGE, encode(key[1]))
 
 
 def with_cells(

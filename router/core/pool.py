@@ -17,11 +17,13 @@ from tokenloom.protocol.model_info import ModelInfo
 from tokenloom.protocol.options import GenerationOptions
 from tokenloom.protocol.sampling_defaults import Defaults, usable
 from tokenloom.protocol.status import Latencies
+from tokenloom.protocol.tasks import wrong_task
 from tokenloom.protocol.template_args import read_template_args
 from tokenloom.router.core.layouts import Layouts
 from tokenloom.router.core.offers import Offers
 from tokenloom.router.placement.placer import Placer
 from tokenloom.router.records.calls import Call
+from tokenloom.router.records.parts import Part
 from tokenloom.router.records.requests import Request
 from tokenloom.router.records.revisions import Revision
 from tokenloom.router.records.workers import Capabilities, Worker
@@ -129,21 +131,33 @@ class Pool:
     def refusal(self, request: Request) -> TokenloomError | None:
         """Says why none of its workers can run a request. Without workers, it cannot tell."""
         needs, offers = request.needs, self._capabilities
+        if self.offers.task != "generate" and not isinstance(request, Part):
+            return wrong_task(repr(self.name), self.offers.task, "generate")  # it came before them
         if not offers or any(offer.cover(needs) for offer in offers):
             return None
         if contexts := [offer.context for offer in offers if needs.features <= offer.features]:
             tokens = min(len(request.source.tokens) + len(request.output), needs.context)
             return ContextExceeded(max(contexts), tokens, needs.context - tokens)
+        if error := self.offers.explain_lack(self.name, needs.features):
+            return error
         lacking = min((needs.features - offer.features for offer in offers), key=len)
         if PROMPT_LENGTH in lacking:
             return RequestFailed(
                 "its worker was lost, and only a tokenloom worker can carry on a grammar or a "
                 "penalty; send the request again"
             )
-        return self.offers.explain_lack(self.name, min(lacking)) or InvalidRequest(
+        return InvalidRequest(
             f"no worker of {self.name!r} supports {min(lacking)}; leave it out, or add a "
             "tokenloom worker as new as the router"
         )
+
+    def is_only_of_its_kind(self, worker: Worker) -> bool:
+        """Says whether no other of its workers has the same capabilities as this one."""
+        return self._capabilities[worker.capabilities] == 1
+
+    def lacks_files(self, request: Request) -> bool:
+        """Says whether no worker has a request's adapters and projector, as during a restart."""
+        return self.offers.explain_lack(self.name, request.needs.features) is not None
 
     def count_adapters(self, options: GenerationOptions, requests: int) -> None:
         """Counts new requests for each adapter that their options have."""

@@ -154,6 +154,7 @@ class RouterState:
         pool = self.models.add_worker(key, ready, self.now)
         if pool and len(pool.workers) == 1:
             self._calls.reroute(self.now)
+        if pool and pool.is_only_of_its_kind(self.models.workers[key]):
             self._calls.fail(self.dispatcher.find_unservable(pool), self.now)
         self._calls.retry_postponed(self.now)
         self._dispatch()

@@ -6,9 +6,10 @@ from tokenloom.protocol.adapters import choose_adapters
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.options import GenerationOptions
 from tokenloom.protocol.tasks import wrong_task
-from tokenloom.router.core.offers import no_images
+from tokenloom.router.core.offers import no_images, no_projector_now
 from tokenloom.router.core.pool import Pool
 from tokenloom.router.records.calls import Call, EmbedTask, GenerateTask, TokenizeTask
+from tokenloom.router.records.workers import files_as_features
 from tokenloom.router.tokenizer.jobs import PromptSettings
 
 Prompted = GenerateTask | EmbedTask | TokenizeTask
@@ -27,11 +28,16 @@ def check_task(task: Prompted, pool: Pool) -> None:
 
 
 def check_files(call: Call, task: Prompted, pool: Pool) -> None:
-    """Refuses a call that needs a projector or an adapter that the pool does not know of."""
-    if task.images and not pool.offers.projector:
-        raise no_images(pool.name)
+    """Refuses a call that needs a projector or an adapter that the pool does not have now."""
+    offers = pool.offers
+    if task.images and not offers.projector:
+        raise (no_projector_now if offers.has_had_projector else no_images)(pool.name)
     if isinstance(task, GenerateTask):
-        with_adapters(task.options, call, pool)
+        digests = with_adapters(task.options, call, pool).lora or ()
+        if digests and pool.workers:
+            files = files_as_features(digests, offers.projector if task.images else "")
+            if error := offers.explain_lack(pool.name, files):
+                raise error
 
 
 def with_adapters(options: GenerationOptions, call: Call, pool: Pool) -> GenerationOptions:

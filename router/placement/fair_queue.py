@@ -79,6 +79,12 @@ class FairQueue:
         able = (each for each in reversed(self.interrupted) if self.eligible[each].kinds)
         return {each.call.tenant: each for each in able}.values()
 
+    def without_worker(self) -> list[Request]:
+        """Returns the requests that no worker can be given."""
+        are_new_placeable = all(each.kinds for each in self._waiting)
+        candidates = self.interrupted if are_new_placeable else self.eligible
+        return [each for each in candidates if not self.eligible[each].kinds]
+
     def new_in_turn(self, kinds: Container[Kind]) -> Iterator[Request]:
         """Yields the new requests that these kinds of worker can run, of the first few tenants."""
         open_lines: dict[Tenant, list[tuple[int, _Line]]] = {}

@@ -1,12 +1,19 @@
 """The router's state and the detokenizer's, wired together without sockets."""
 
+import hashlib
+import itertools
+from array import array
 from collections import defaultdict, deque
 
 from tokenloom.models.tokenizer import vocabulary_hash
 from tokenloom.protocol.client_wire import (
+    Chat,
+    ChatPrompt,
     Chunks,
+    Embed,
     Failure,
     Generate,
+    Inputs,
     TextPrompt,
     ToClient,
     TokenPrompt,
@@ -18,14 +25,19 @@ from tokenloom.protocol.detokenizer_wire import (
     ToDetokenizer,
     Vocabulary,
 )
+from tokenloom.protocol.engine.embeddings import EmbedRequest, PooledBatch
 from tokenloom.protocol.engine.handshake import ReadyResponse, WorkerFacts
+from tokenloom.protocol.engine.images import ImageLayout, MeasureImage
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
 from tokenloom.protocol.engine.reports import Speed, Totals, WorkerReport
 from tokenloom.protocol.engine.requests import MessageType, SamplingParams
+from tokenloom.protocol.options import CallOptions, EmbeddingOptions
 from tokenloom.router.core.state import RouterState
 from tokenloom.router.detokenizer.state import DetokenizerState
 from tokenloom.router.records.prompts import decode_peer
 from tokenloom.router.records.workers import WorkerKey
+from tokenloom.router.tokenizer.jobs import PlacedImage, PromptParts
+from tokenloom.runtime.prefix_tree import pack
 
 VOCABULARY = Vocabulary(
     [b"<s>", b"</s>", b" Good", b" morning", b"["], [0, 1], [1], adds_space=True
@@ -43,6 +55,7 @@ class World:
         self.running, self.probes = {}, {}
         self.drained, self.ailments, self.loading = [], {}, {}
         self.liveness_checks, self.silent = deque(), set()
+        self.measuring = []  # each worker that has been asked for a layout, with the size
         self.calls = 0
         self.keys = {}  # by peer, of those that have a client's
         self.vocabulary_hash = vocabulary_hash(VOCABULARY.pieces)
@@ -55,8 +68,10 @@ class World:
         self.mail.append((peer, payload))
 
     def send_worker(self, worker, kind, payload):
-        if kind == MessageType.ADD:
-            request = decode_request(payload)
+        if kind in (MessageType.ADD, MessageType.EMBED):
+            request = (decode_request if kind == MessageType.ADD else Decoder(EmbedRequest))(
+                payload
+            )
             (self.probes if "probe" in request.rid else self.running)[request.rid] = (
                 worker.pair,
                 request,
@@ -64,6 +79,8 @@ class World:
         elif kind == MessageType.ABORT:
             for rid in decode_abort(payload):
                 self.running.pop(rid, None)
+        elif kind == MessageType.MEASURE_IMAGE:
+            self.measuring.append((worker.pair, Decoder(MeasureImage)(payload)))
         elif kind == MessageType.DRAIN:
             self.drained.append(worker.pair)
         elif kind == MessageType.SET_ASIDE:
@@ -99,6 +116,40 @@ class World:
     def ask(self, call_id, prompt=(2,), peer=b"client", fields=None, **sampling):
         prompt = TextPrompt(prompt) if isinstance(prompt, str) else TokenPrompt(list(prompt))
         self.tell(Generate(call_id, prompt, SamplingParams(**sampling), **fields or {}), peer)
+
+    def embed(self, call_id, lengths, peer=b"client", task="embed", dimensions=None, **call):
+        """Asks for the vectors of inputs of these lengths. Each one's tokens are its number."""
+        options = EmbeddingOptions(dimensions=dimensions)
+        self.tell(Embed(call_id, Inputs(["text"]), task, CallOptions(**call), options), peer)
+        ids = [number for number, length in enumerate(lengths) for _ in range(length)]
+        self.finish_tokenizing(ids, PromptParts(lengths=lengths))
+
+    def show(self, call_id, file=b"a cat", size=(8, 8), **fields):
+        """Asks about one image."""
+        chat = Chat(ChatPrompt([{"role": "user", "content": "what is it?"}]))
+        sampling = SamplingParams(max_new_tokens=16)
+        self.tell(Generate(call_id, chat, sampling, images=(file,), **fields))
+        image = PlacedImage(0, 1, MeasureImage(*size), hashlib.sha256(file).digest())
+        self.finish_tokenizing([2, 3], PromptParts([image]))
+
+    def finish_tokenizing(self, ids, parts):
+        while self.jobs:
+            self.state.prompt_encoded(self.jobs.popitem()[0], pack(ids), None, parts)
+        self.settle()
+
+    def lay_out(self, pieces=(4, -500)):
+        """Answers the latest question about a layout."""
+        index, size = self.measuring[-1]
+        self.state.worker_layout(WorkerKey(index, b""), ImageLayout(0, size, list(pieces)))
+        self.settle()
+
+    def pool(self, rid):
+        """Answers a part or a probe. An input's vector is its first token."""
+        index, part = (self.probes if "probe" in rid else self.running).pop(rid)
+        starts = itertools.accumulate(part.lengths[:-1], initial=0)
+        vectors = array("f", [memoryview(part.tokens).cast("i")[start] for start in starts])
+        self.state.worker_vectors(WorkerKey(index, b""), PooledBatch(0, [(rid, bytes(vectors))]))
+        self.settle()
 
     def emit(self, tokens, finish=None, rid=None):
         rid = rid or next(iter(self.running))
