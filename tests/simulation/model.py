@@ -67,12 +67,18 @@ def tokenizer_of(number):
     tokenizer, letters = FakeTokenizer(), TOKENIZER.letters
     tokenizer.letters = letters[number:] + letters[:number]
     tokenizer.pieces[: len(letters)] = map(str.encode, tokenizer.letters)
+    tokenizer.adds_bos, tokenizer.bos_id = False, None
     return tokenizer
 
 
 def vocabulary_of(number):
     tokenizer = tokenizer_of(number)
     return Vocabulary(tokenizer.pieces, tokenizer.control_ids, tokenizer.end_ids, False)
+
+
+def tint_of(adapters):
+    """What these adapters, each a digest and a scale, add to every row that the model reads."""
+    return 1 + zlib.crc32(repr(sorted(adapters)).encode()) % 255 if adapters else 0
 
 
 class Crash(Exception):
@@ -82,16 +88,16 @@ class Crash(Exception):
 class Backend:
     """A request whose id begins with `poison-N` crashes it at position N, and `veto-N` fails it."""
 
-    def __init__(self, release):
+    def __init__(self, release, mixes_adapters):
         self.memory = FakeMemory(KV_TOKENS)
         self.seconds = 0.0
         self.step_seconds = 0.01
         self.is_failing = lambda: False
-        self._release = release
+        self._release, self._mixes_adapters = release, mixes_adapters
 
     def decode(self, batch, meanwhile):
         self.seconds += self.step_seconds
-        digests = list(map(self.memory.append, batch.slots, batch.positions, batch.tokens))
+        digests = list(map(self.memory.append, batch.slots, batch.positions, self._read(batch)))
         for slot, rid in batch.owners.items():
             kind, _, position = rid.partition("~")[0].partition("-")
             rows = zip(batch.slots, batch.positions, strict=True)
@@ -102,21 +108,32 @@ class Backend:
         meanwhile()
         return self._release.logits([digests[row] for row in batch.outputs])
 
+    def _read(self, batch):
+        rows = batch.tokens
+        if batch.image:  # whose ids mean nothing to a model
+            chunk, first = batch.image
+            rows = chunk.embeddings[first : first + len(rows), 0].astype(int).tolist()
+        if not batch.adapters:
+            return rows
+        tints = {slot: tint_of(batch.adapters.get(slot)) for slot in batch.owners}
+        assert self._mixes_adapters or len(set(tints.values())) == 1, "adapters shared a step"
+        return [(row + tints[slot]) % 256 for row, slot in zip(rows, batch.slots, strict=True)]
 
-def new_engine(backend):
+
+def new_engine(backend, adapters, takes_images):
     memory, events = backend.memory, CacheEvents()
     cache = SharedCells(memory, Store(events, 2000), events, KV_TOKENS, SLOTS, range(100, 104))
     scheduler = Scheduler(cache, SLOTS, KV_TOKENS, batch_tokens=32)
     costs = CostModel(Speed(), pause_seconds=0.25, cells_per_row=1000)
     stepper = Stepper(backend, scheduler, costs, _SAMPLER, clock=lambda: backend.seconds)
-    return Engine(stepper, RequestFactory(TOKENIZER, KV_TOKENS, 0), events)
+    return Engine(stepper, RequestFactory(TOKENIZER, KV_TOKENS, 0, adapters, takes_images), events)
 
 
-def expected_answer(release, prompt, options, index):
+def expected_answer(release, prompt, options, index, tint):
     """Its tokens and text, worked out with no engine, cache or decoder."""
     digest, tokens, text = 0, [], ""
     for token in prompt:
-        digest = zlib.crc32(bytes([token]), digest)
+        digest = zlib.crc32(bytes([(token + tint) % 256]), digest)
     while len(tokens) < options.max_new_tokens:
         (logits,) = release.logits([digest])
         token = _SAMPLER.sample(logits, options, options.seed + index, len(tokens))
@@ -127,5 +144,5 @@ def expected_answer(release, prompt, options, index):
             break
         if stop := next((stop for stop in options.stop or () if text.endswith(stop)), None):
             return tokens, text.removesuffix(stop)
-        digest = zlib.crc32(bytes([token]), digest)
+        digest = zlib.crc32(bytes([(token + tint) % 256]), digest)
     return tokens, text

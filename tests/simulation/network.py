@@ -33,6 +33,7 @@ class Process:
     def __init__(self, clock):
         self.clock = clock
         self.is_alive = True
+        self.is_going = False  # and its replacement is on the way
         self.ends = {}
         self._put_off = None
 

@@ -1,39 +1,37 @@
 """Each process: production logic, with the simulated network in place of its sockets."""
 
+import hashlib
 import itertools
 from functools import partial
 
-from tests.simulation.model import (
-    KV_TOKENS,
-    SLOTS,
-    Backend,
-    Crash,
-    new_engine,
-    tokenizer_of,
-    vocabulary_of,
-)
+from tests.simulation.equipment import Equipment, size_of
+from tests.simulation.model import KV_TOKENS, SLOTS, Crash, tokenizer_of, vocabulary_of
 from tests.simulation.network import End, Process, connect
 from tokenloom.protocol import limits
-from tokenloom.protocol.client_wire import Chat, TextPrompt, ToClient
+from tokenloom.protocol.client_wire import Chat, Inputs, TextPrompt, ToClient
 from tokenloom.protocol.codec import Decoder, decode_output, encode
 from tokenloom.protocol.detokenizer_wire import (
     VERSION,
     DetokenizerHello,
     ToDetokenizer,
 )
+from tokenloom.protocol.engine.embeddings import PooledBatch
 from tokenloom.protocol.engine.handshake import ReadyResponse
+from tokenloom.protocol.engine.images import ImageLayout
 from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.router.client.calls import Calls
 from tokenloom.router.core.state import RouterState
 from tokenloom.router.detokenizer.state import DetokenizerState
 from tokenloom.router.records.prompts import decode_peer
 from tokenloom.router.records.workers import WorkerKey
+from tokenloom.router.tokenizer.inputs import InputEncoder
+from tokenloom.router.tokenizer.jobs import PlacedImage, PromptParts
 from tokenloom.runtime.prefix_tree import pack
 from tokenloom.worker.connection.handler import MessageHandler
 
 _RETRY_SECONDS, _STEP_SECONDS = 0.2, 0.05
 
-_decode_prompt = Decoder(TextPrompt | Chat)
+_decode_prompt = Decoder(TextPrompt | Chat | Inputs)
 _decode_order = Decoder(ToDetokenizer)
 _decode_reply = Decoder(ToClient)
 
@@ -42,7 +40,9 @@ class Router(Process):
     def __init__(self, world, name):
         super().__init__(world.clock)
         fixed = vocabulary_of(0) if world.is_vocabulary_fixed else None
-        self.state = RouterState(self, name, fixed, max_requests=world.max_requests)
+        self.state = RouterState(
+            self, name, fixed, max_requests=world.max_requests, expect=world.expected_models
+        )
         self._tokenizers = {self.state.models.fixed_name: tokenizer_of(0)}
         self._peers, self._workers, self._jobs = {}, {}, set()
         self._numbers = itertools.count()
@@ -74,6 +74,10 @@ class Router(Process):
             message = decode_output(payload)
             if isinstance(message, WorkerReport):
                 self._awake().worker_report(key, message)
+            elif isinstance(message, PooledBatch):
+                self._awake().worker_vectors(key, message)
+            elif isinstance(message, ImageLayout):
+                self._awake().worker_layout(key, message)
             else:
                 self._awake().worker_frame(key, message, payload)
 
@@ -106,14 +110,9 @@ class Router(Process):
         def done():
             if job in self._jobs:
                 self._jobs.remove(job)
-                self._awake().prompt_encoded(job, pack(self._tokenizers[key].encode(text)))
+                ids, parts = _tokenized(self._tokenizers[key], _decode_prompt(payload), settings)
+                self._awake().prompt_encoded(job, pack(ids), None, parts)
 
-        prompt = _decode_prompt(payload)
-        text = (
-            prompt.text
-            if isinstance(prompt, TextPrompt)
-            else (settings.template or "") + prompt.prompt.messages[0]["content"]
-        )
         self._jobs.add(job)
         self.later(self.clock.rng.random() * 0.05, done)
 
@@ -131,14 +130,28 @@ class Router(Process):
         self.later(0.25, self._tick)
 
 
+def _tokenized(tokenizer, prompt, settings):
+    """A chat's images go before its text."""
+    if isinstance(prompt, Inputs):
+        each = InputEncoder(tokenizer).encode(prompt, settings.input_limit, settings.truncate)
+        return list(itertools.chain(*each)), PromptParts(lengths=list(map(len, each)))
+    if isinstance(prompt, TextPrompt):
+        return tokenizer.encode(prompt.text), PromptParts()
+    images = [
+        PlacedImage(number, 0, size_of(file), hashlib.sha256(file).digest())
+        for number, file in enumerate(settings.images)
+    ]
+    text = (settings.template or "") + prompt.prompt.messages[0]["content"]
+    return tokenizer.encode(text), PromptParts(images)
+
+
 class Worker(Process):
-    def __init__(self, world):
+    def __init__(self, world, equipment=None, release=None):
         super().__init__(world.clock)
         world.tally["workers started"] += 1
         self.name, self._started = str(world.tally["workers started"]), self.clock.now
-        self._release = world.releases[-1]
-        self.backend = Backend(self._release)
-        self.engine = new_engine(self.backend)
+        self._equipment, self._release = equipment or Equipment(), release or world.releases[-1]
+        self.backend, self.engine = self._equipment.start(self._release)
         self._is_leaving = False
         self._world = world
         self._links = {}
@@ -166,6 +179,7 @@ class Worker(Process):
             return
 
         def on_message(*frames):
+            assert self._equipment.can_serve(*frames), "a worker got what it cannot serve"
             handler.handle(list(frames))
             if handler.is_drained:
                 on_close()
@@ -180,7 +194,7 @@ class Worker(Process):
             self.later(_RETRY_SECONDS, self._join, number)
 
         theirs = router.accept_worker(
-            self.name, self._release.facts(self.clock.now - self._started)
+            self.name, self._equipment.facts(self._release, self.clock.now - self._started)
         )
         ours = (End(self, limits.SILENT_PEER_SECONDS, on_message, on_close) for _ in theirs)
         inward, outward = map(connect, ours, theirs)

@@ -7,6 +7,7 @@ from unittest import mock
 
 from tests.simulation.model import Release
 from tests.simulation.nodes import Client, Detokenizer, Worker
+from tests.simulation.tasks import EmbeddingFloods, MixedTasks
 from tests.simulation.world import Asked, World
 from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import Chunk
@@ -213,4 +214,6 @@ SCENARIOS = {
     "deadly-requests": DeadlyRequests,
     "hostile-tenants": HostileTenants,
     "rollouts": Rollouts,
+    "mixed-tasks": MixedTasks,
+    "embedding-floods": EmbeddingFloods,
 }

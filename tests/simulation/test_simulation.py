@@ -4,19 +4,27 @@ import logging
 from collections import Counter
 
 import pytest
+from msgspec import structs
 
 from tests.simulation.scenarios import SCENARIOS
 from tests.simulation.world import World
+from tokenloom.protocol.engine.images import cell_ids
+from tokenloom.protocol.engine.reports import cache_namespace
+from tokenloom.protocol.options import GenerationOptions
 from tokenloom.router.client.calls import Calls
-from tokenloom.router.core import admission, detokenizer_pool
+from tokenloom.router.core import admission, detokenizer_pool, layouts
 from tokenloom.router.core.detokenizer_pool import DetokenizerPool
 from tokenloom.router.core.dispatcher import Dispatcher
 from tokenloom.router.core.pool import Pool
 from tokenloom.router.placement.placer import Placer
+from tokenloom.router.records import requests
+from tokenloom.router.records.calls import Sender
+from tokenloom.router.records.parts import Part
 from tokenloom.router.records.requests import Request
 from tokenloom.router.records.revisions import Revision
-from tokenloom.runtime.tenants import Usage
+from tokenloom.runtime.tenants import Tenant, Usage
 from tokenloom.worker.engine.engine import Engine
+from tokenloom.worker.scheduling import request as worker_request
 from tokenloom.worker.scheduling.pace import Pace
 from tokenloom.worker.scheduling.scheduler import Scheduler
 
@@ -58,6 +66,18 @@ def test_300_seeds_keep_every_invariant():
 def test_each_guarantee_holds(scenario, events):
     tally = run(scenario, 20)
     assert all(tally[event] for event in events) and tally["answered"] > 200
+
+
+def test_embeddings_images_and_adapters_keep_every_invariant():
+    tally = run("mixed-tasks", 24)
+    assert tally["embed calls answered"] > 150 and tally["rerank calls answered"] > 60
+    assert tally["answered with images"] > 200 and tally["answered with adapters"] > 200
+    assert tally["calls spread over workers"] > 20 and tally["embedder rollouts"]
+    assert tally["migrations"] > 50 and tally["workers killed"] > 20
+
+
+def test_a_query_does_not_wait_for_another_tenants_corpus():
+    assert run("embedding-floods", 4)["embed calls answered"] > 60
 
 
 def test_a_seed_replays_exactly():
@@ -163,6 +183,38 @@ def answers_resumed_on_any_revision(patch):
     patch.setattr(Pool, "has", lambda pool, vocabulary, _: has(pool, vocabulary, ""))
 
 
+def adapters_share_a_cache(patch):
+    patch.setattr(worker_request, "cache_namespace", lambda _: cache_namespace(GenerationOptions()))
+
+
+def images_of_one_size_share_their_cells(patch):
+    patch.setattr(layouts, "cell_ids", lambda _, chunk, count: cell_ids(b"", chunk, count))
+
+
+def files_not_needed_of_a_worker(patch):
+    patch.setattr(requests, "files_as_features", lambda *_: frozenset())
+
+
+def parts_joined_as_they_come(patch):
+    answer = Part.answer
+    patch.setattr(Part, "answer", lambda part, data: structs.replace(answer(part, data), start=0))
+
+
+def parts_keep_their_tenants_slots(patch):
+    record_vectors = Dispatcher.record_vectors
+
+    def planted(dispatcher, rid, data):
+        if part := dispatcher.find(rid):
+            dispatcher._pool_of(part).placer._held.add(part.call.tenant, 1)
+        return record_vectors(dispatcher, rid, data)
+
+    patch.setattr(Dispatcher, "record_vectors", planted)
+
+
+def parts_not_told_apart_by_tenant(patch):
+    patch.setattr(Sender, "tenant", lambda *_: Tenant("everyone"))
+
+
 @pytest.mark.parametrize(
     ("scenario", "plant", "symptom"),
     [
@@ -181,6 +233,12 @@ def answers_resumed_on_any_revision(patch):
         ("rollouts", other_weights_taken_for_the_same, "wrong model"),
         ("rollouts", last_old_worker_not_waited_for, "cost a request"),
         ("rollouts", answers_resumed_on_any_revision, "wrong model"),
+        ("mixed-tasks", adapters_share_a_cache, "wrong model"),
+        ("mixed-tasks", images_of_one_size_share_their_cells, "wrong model"),
+        ("mixed-tasks", files_not_needed_of_a_worker, "cannot serve"),
+        ("mixed-tasks", parts_joined_as_they_come, "wrong vectors"),
+        ("mixed-tasks", parts_keep_their_tenants_slots, "slot leaked"),
+        ("embedding-floods", parts_not_told_apart_by_tenant, "had to wait"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, scenario, plant, symptom):

@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import chain
 from typing import NamedTuple
 
-from tests.simulation.model import FIRST, expected_answer
+from tests.simulation.model import FIRST, Backend, expected_answer
 from tests.simulation.network import Clock
 from tests.simulation.nodes import Client, Detokenizer, Router, Worker
 from tokenloom.protocol.client_wire import (
@@ -30,7 +30,15 @@ class Asked(NamedTuple):
     form: str  # ids, text or chat
     call: CallOptions
     options: GenerationOptions
+    images: tuple[bytes, ...] = ()
     at: float = 0.0
+
+    tint = 0  # of its adapters
+
+    def message(self, may_watch):
+        is_watched = may_watch and (self.options.seed or 0) % 2 == 1
+        wishes = {"return_progress": is_watched, "images": self.images}
+        return Generate.of(0, self.prompt, self.call, self.options, **wishes)
 
     @property
     def prompt(self):
@@ -46,6 +54,7 @@ class World:
     """Processes are killed, frozen, cut off and stopped. Subclasses cause other trouble."""
 
     is_vocabulary_fixed = True
+    expected_models = ()
     max_requests = 1 << 20
     asks_for_progress = True  # in every other call
 
@@ -63,7 +72,7 @@ class World:
             [Detokenizer(self, number) for _ in range(rng.randint(1, 2))]
             for number in range(len(self.routers))
         ]
-        self.workers = [Worker(self) for _ in range(count)]
+        self.workers = list(map(self.new_worker, range(count)))
         self.clients = [Client(self) for _ in range(2 + count // 50)]
         self._is_large = count > 50
         self.arrival_seconds = 0.04 / count if self._is_large else 0.3
@@ -81,6 +90,9 @@ class World:
     def new_router(self):
         self.tally["routers started"] += 1
         return Router(self, f"r{self.tally['routers started']}")
+
+    def new_worker(self, place):
+        return Worker(self)
 
     def _ask(self):
         rng = self.rng
@@ -118,13 +130,12 @@ class World:
                 del self.open[inbox]
                 self._last_ending = self.clock.now
                 replies = [each for each in inbox.replies if not isinstance(each, Accepted)]
-                if is_watched:
+                if isinstance(call, Generate) and call.return_progress:
                     replies = self._check_progress_reports(replies)
                 self.tally[self.judge(asked, replies)] += 1
 
         asked = asked._replace(at=self.clock.now)
-        is_watched = self.asks_for_progress and (asked.options.seed or 0) % 2 == 1
-        call = Generate.of(0, asked.prompt, asked.call, asked.options, return_progress=is_watched)
+        call = asked.message(self.asks_for_progress)
         inbox = client.calls.start(call)
         self.open[inbox], inbox.on_reply = client, on_reply
         return inbox
@@ -178,7 +189,7 @@ class World:
         number = rng.randrange(len(self.routers))
         rare = 0.01 if self._is_large else 1  # there are far more workers than anything else
         groups = {
-            "worker": (self.workers, lambda: Worker(self)),
+            "worker": (self.workers, lambda: self.new_worker(place)),
             "router": (self.routers, self.new_router),
             "detokenizer": (self.detokenizers[number], lambda: Detokenizer(self, number)),
             "client": (self.clients, None),
@@ -189,7 +200,7 @@ class World:
         victim, seconds = group[place], rng.choice([0.3, 2, 4, 8, 12])
         faults = ["frozen", "cut off", *["killed"] * 2 * (replacement is not None)]
         fault = rng.choice(faults + ["stuck", "stopped"] * (kind == "worker"))
-        if not victim.is_alive or victim.is_frozen or getattr(victim, "is_going", False):
+        if not victim.is_alive or victim.is_frozen or victim.is_going:
             return
         self.tally[f"{kind}s {fault}"] += 1
         if fault in ("frozen", "stuck"):
@@ -224,7 +235,8 @@ class World:
             )
             assert not any(w.requests or w.ailment for w in status.workers), "a slot leaked"
             assert not state.dispatcher.suspects.requests, "a suspect leaked"
-            assert len(state.models.pools) == 1, "a revision leaked"
+            assert len(state.models.pools) == len(self.expected_models or [""]), "a revision leaked"
+            _check_nothing_is_charged(state)
             for each in state.detokenizers.members.values():
                 assert not (each.streams or each.unanswered), "a frame leaked"
         for detokenizer in (each for group in self.detokenizers for each in group):
@@ -233,7 +245,18 @@ class World:
             counters = worker.engine.counters()
             assert not (counters["num_running"] or counters["num_waiting"]), "a request leaked"
             worker.engine.flush_caches()
-            assert not worker.backend.memory.used, "KV cells leaked"
+            if isinstance(worker.backend, Backend):
+                assert not worker.backend.memory.used, "KV cells leaked"
+
+
+def _check_nothing_is_charged(state):
+    admission = state._admission
+    assert not (admission._requests.held or admission._memory.held), "a tenant's charge leaked"
+    assert not state._calls._postponed, "a postponed call leaked"
+    for placer in (pool.placer for pool in state.models.pools.values()):
+        assert not (placer.crowding or placer._held), "a tenant's slot leaked"
+        for load in placer.loads.values():
+            assert not (load.unprefilled or load.adapter_sets or load.trial), "a load leaked"
 
 
 def _is_answer(release, asked, replies, error):
@@ -243,7 +266,7 @@ def _is_answer(release, asked, replies, error):
         chunks = [chunk for chunk in replies if chunk.index == index]
         if error and not chunks:
             continue
-        tokens, text = expected_answer(release, prompt, asked.options, index)
+        tokens, text = expected_answer(release, prompt, asked.options, index, asked.tint)
         got = [token for chunk in chunks for token in chunk.token_ids]
         said = "".join(chunk.text for chunk in chunks)
         endings = [chunk for chunk in chunks if chunk.finish_reason]
