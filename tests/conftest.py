@@ -1,10 +1,12 @@
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.peer_build import fetch_source
 from tests.support.processes import Cluster
@@ -107,3 +109,14 @@ async def tiny_client(tiny_cluster):
 def cluster():
     with Cluster() as empty:
         yield empty
+
+
+@pytest.fixture
+def page():
+    chromium = shutil.which("chromium") or shutil.which("google-chrome")
+    if not chromium:
+        pytest.skip("there is no chromium on the PATH")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        expect.set_options(timeout=60_000)
+        yield page

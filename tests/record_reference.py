@@ -9,8 +9,9 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
+from tests.support.bert_models import EMBEDDER, TEXTS
 from tests.support.tiny_models import REFERENCE_FOLDERS, write_llama_folder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,6 +41,17 @@ def record(model, ids):
     }
 
 
+def record_embeddings():
+    tokenizer, model = AutoTokenizer.from_pretrained(EMBEDDER), AutoModel.from_pretrained(EMBEDDER)
+    cases = []
+    for text in TEXTS:
+        ids = tokenizer(text).input_ids
+        with torch.no_grad():
+            vector = model(torch.tensor([ids])).last_hidden_state[0].mean(0)
+        cases.append({"ids": ids, "vector": [round(value, 5) for value in vector.tolist()]})
+    return cases
+
+
 def main():
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
@@ -62,6 +74,7 @@ def main():
             case = record(model, fast(prompt).input_ids)
             tiny[name] = {"prompt": prompt, **{k: case[k] for k in ("prompt_ids", "output_ids")}}
     reference = {"transformers": transformers.__version__, "default_model": cases, "tiny": tiny}
+    reference["embeddings"] = record_embeddings()
     Path(__file__).with_name("reference.json").write_text(json.dumps(reference) + "\n")
 
 

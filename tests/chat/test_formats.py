@@ -121,7 +121,7 @@ def test_a_named_format_or_an_old_client_overrides_the_templates_own(serve):
         (prompt, "glm", "<tool_call>tide<arg_key>"),
         (old, None, '<tool_call>\n{"name": "tide"'),
     ]:
-        ids, chat_format, _ = served.encoder.encode_chat(given, served.source, name)
+        ids, chat_format, *_ = served.encoder.encode_chat(given, served.source, name)
         text = served.model.decode(ids)
         assert (
             call in text and "Gives the tide." in text and ("<function=" in text) == ("=" in call)

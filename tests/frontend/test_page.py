@@ -1,23 +1,10 @@
 """The web page, in headless Chromium."""
 
 import re
-import shutil
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 MARKUP = "<img src=x onerror=document.title=1>"
-
-
-@pytest.fixture
-def page():
-    chromium = shutil.which("chromium") or shutil.which("google-chrome")
-    if not chromium:
-        pytest.skip("there is no chromium on the PATH")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        expect.set_options(timeout=60_000)
-        yield page
 
 
 def test_it_shows_the_cluster_and_chats_behind_a_key(cluster, f32_model, page):

@@ -12,6 +12,7 @@ from tests.models.listings import split
 from tests.support.tiny_models import write_gguf, write_llama_folder
 from tokenloom.models.fetch import from_repo
 from tokenloom.models.hub import Repo
+from tokenloom.models.projectors import projector_beside
 from tokenloom.models.resolve import resolve_tokenizer
 from tokenloom.models.tokenizer import GgufVocabulary, TokenizerFolder
 from tokenloom.protocol.errors import StartupError
@@ -50,7 +51,8 @@ class Client:
             name = str(path.relative_to(self.root))
             yield huggingface_hub.RepoFile(path=name, size=path.stat().st_size, oid="0")
 
-    def hf_hub_download(self, repo, name):
+    def hf_hub_download(self, repo, name, revision=None):
+        assert revision in (None, self.snapshot.name)
         self.requests.append(name)
         source, target = self.root / name, self.snapshot / name
         error = self.download_error or self.file_errors.get(name)
@@ -81,6 +83,19 @@ def test_only_one_form_of_a_model_is_downloaded(hub):
     hub.publish("m-q4_k_m.gguf", *parts)
     assert pull() == parts[0]
     assert hub.requests == ["listing", *parts]
+
+
+def test_a_projector_comes_with_its_model_once_and_its_loss_is_only_a_warning(hub, caplog):
+    hub.publish("m-Q8_0.gguf", "mmproj-m-f16.gguf", "mmproj-m-Q8_0.gguf")
+    model = from_repo(REPO, None)
+    hub.fail(OFFLINE)
+    Repo(REPO).fetch_projector(model)
+    assert "will take no images" in caplog.text and not projector_beside(model)
+    hub.fail(None)
+    hub.requests.clear()
+    for _ in range(2):
+        Repo(REPO).fetch_projector(model)
+    assert hub.requests == [projector_beside(model).name] == ["mmproj-m-f16.gguf"]
 
 
 def test_a_name_keeps_its_file_without_the_network_and_when_the_repo_grows(hub):

@@ -84,7 +84,7 @@ class Served:
     def plan(self, messages, **options):
         """The plan for a chat, and the options that its worker gets."""
         call = make_chat_call(messages, None, options, stream=True)
-        _, chat_format, ending = self.encode(messages, **options)
+        _, chat_format, ending, _ = self.encode(messages, **options)
         opened, controls = find_open_reasoning(chat_format, ending), self.model.control_spellings
         plan = ChatPlan(call.prompt, call.read_options()[1], chat_format, opened, controls)
         return plan, plan.final_options(ending)

@@ -110,7 +110,7 @@ def write_llama_folder(folder, tokenizer=byte_level_tokenizer, sharded=False, **
             "mlp.down_proj": (WIDTH, HIDDEN),
         }
         shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in block.items()}
-    tensors = {f"{name}.weight": values for name, values in _random(shapes).items()}
+    tensors = {f"{name}.weight": values for name, values in random_tensors(shapes).items()}
     files = {"config": config, "tokenizer": definition, "tokenizer_config": tokenizer_config}
     if sharded:
         shard_of = {name: f"model-{i % 2}.safetensors" for i, name in enumerate(tensors)}
@@ -126,7 +126,7 @@ def write_llama_folder(folder, tokenizer=byte_level_tokenizer, sharded=False, **
     return folder
 
 
-def _random(shapes):
+def random_tensors(shapes):
     rng = np.random.RandomState(0)  # the one generator whose stream NumPy never changes
     return {
         name: (rng.randn(*shape) * 0.2 + (len(shape) == 1)).astype(np.float32)
@@ -208,6 +208,11 @@ ARCHITECTURES = {
         [_attention_block(True) | _FEED_FORWARD | _GEMMA_NORMS] * 6,
         {"attention.sliding_window": 16},
     ),
+    "qwen3": ([_attention_block(True) | _FEED_FORWARD] * 2, {}),
+    "qwen2vl": (  # M-RoPE
+        [_attention_block(False) | _FEED_FORWARD] * 2,
+        {"rope.dimension_sections": [2, 3, 3, 0], "rope.freq_base": 100.0},
+    ),
     "mamba": ([_MAMBA] * 2, {f"ssm.{key}": value for key, value in _SSM_KEYS.items()}),
     "lfm2": (  # hybrid
         [_SHORT_CONVOLUTION | _FEED_FORWARD, _attention_block(True) | _FEED_FORWARD],
@@ -278,16 +283,27 @@ def write_gguf(
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
     if architecture == "eagle3":
         shapes["fc.weight"] = (WIDTH, 3 * WIDTH)
-    tensors = _random(shapes)
+    tensors = random_tensors(shapes)
     if edit:
         edit(tensors)
+    write_tensors(writer, {n: -np.abs(t) if n.endswith("ssm_a") else t for n, t in tensors.items()})
+    return path
+
+
+def write_tensors(writer, tensors):
     for name, values in tensors.items():
-        writer.add_tensor(name, -np.abs(values) if name.endswith("ssm_a") else values)
+        writer.add_tensor(name, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
+
+
+def to_halves(tensors):
+    """An `edit` after which our kernels take the matrices."""
+    for name, values in tensors.items():
+        if values.ndim == 2 and "conv." not in name and not name.endswith("ssm_a"):
+            tensors[name] = values.astype(np.float16)
 
 
 REFERENCE_FOLDERS = {
