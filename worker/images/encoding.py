@@ -15,6 +15,9 @@ from tokenloom.worker.scheduling.request import Request
 
 _MEMORY_MS = 60_000  # of encoding, after which a tenant's counts for half
 
+# An image's digest and a cache salt, without which timing would show what others have sent.
+_Key = tuple[bytes, str | None]
+
 
 class Encoding(Protocol):
     """One image on its way through the projector."""
@@ -55,6 +58,10 @@ class _Waiting(NamedTuple):
     def image(self) -> AttachedImage:
         return self.images.attached[self.number]
 
+    @property
+    def key(self) -> _Key:
+        return self.image.digest, self.request.options.cache_salt
+
 
 class ImageEncodings:
     """Gives the projector half the time while steps wait too, and keeps what it has made."""
@@ -67,10 +74,10 @@ class ImageEncodings:
         self._encoder, self._clock = encoder, clock
         self._slice_seconds = pause_seconds / 3  # a stream also waits for a node, and for its step
         self._batch_tokens = batch_tokens
-        self._current: tuple[bytes, Encoding] | None = None  # with the image's digest
+        self._current: tuple[_Key, Encoding] | None = None
         self._next_slice_at = 0.0
         self._usage = Usage(_MEMORY_MS)
-        self._kept = OrderedDict[bytes, list[EncodedChunk]]()  # least recently used first
+        self._kept = OrderedDict[_Key, list[EncodedChunk]]()  # least recently used first
         self._kept_bytes = 0
 
     def clear(self) -> None:
@@ -91,15 +98,15 @@ class ImageEncodings:
 
         Returns None if a step should run instead. `warn` is told how long a slice might take.
         """
-        waiting: dict[bytes, list[_Waiting]] = {}  # by the image's digest
+        waiting: dict[_Key, list[_Waiting]] = {}
         for request in running:
             if request.images and request.awaits_encoder:
                 number = request.images.number_at(request.computed)
                 each = _Waiting(request, request.images, number)
-                waiting.setdefault(each.image.digest, []).append(each)
+                waiting.setdefault(each.key, []).append(each)
         if self._current and self._current[0] not in waiting:
             self.cancel()
-        if known := next((digest for digest in waiting if digest in self._kept), None):
+        if known := next((key for key in waiting if key in self._kept), None):
             self._kept.move_to_end(known)
             return self._hand_over(waiting[known], self._kept[known])
         if not waiting or (steps_wait and self._clock() < self._next_slice_at):
@@ -107,13 +114,13 @@ class ImageEncodings:
         if self._current is None:
             firsts = (alike[0] for alike in waiting.values())
             first = min(firsts, key=lambda each: self._usage.rank(each.request.tenant))
-            self._current = first.image.digest, self._encoder.start(first.image.file, first.number)
-        digest, encoding = self._current
+            self._current = first.key, self._encoder.start(first.image.file, first.number)
+        key, encoding = self._current
         warn(encoding.longest_slice)
-        return self._advance(digest, encoding, waiting[digest], steps_wait)
+        return self._advance(key, encoding, waiting[key], steps_wait)
 
     def _advance(
-        self, digest: bytes, encoding: Encoding, waiting: list[_Waiting], steps_wait: bool
+        self, key: _Key, encoding: Encoding, waiting: list[_Waiting], steps_wait: bool
     ) -> list[Request]:
         started = self._clock()
         try:
@@ -128,7 +135,7 @@ class ImageEncodings:
             return []
         self._current = None
         self.count += 1
-        self._kept[digest] = chunks
+        self._kept[key] = chunks
         self._kept_bytes += _size_of(chunks)
         while self._kept_bytes > limits.MAX_ENCODED_IMAGE_BYTES:
             self._kept_bytes -= _size_of(self._kept.popitem(last=False)[1])

@@ -86,6 +86,8 @@ class Projector:
             elif count.value:
                 tokens = self.mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))
                 pieces += tokens[: count.value]
+                if min(pieces[-count.value :]) < 0:  # mtmd found no such marker in the vocabulary
+                    return []
         return pieces
 
     def start(self, file: bytes, number: int) -> "_Encoding":

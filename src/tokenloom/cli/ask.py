@@ -184,6 +184,8 @@ def _print_table(cluster: ClusterStatus) -> None:
     for model in cluster.models:
         if model.aliases:
             print(printable(f"{model.name} also answers to {', '.join(model.aliases)}"))
+        if names := ", ".join(each.name for each in model.adapters):
+            print(printable(f"{model.name} has the adapters {names}"))
     for worker in cluster.workers:
         ailment = "stuck" if worker.is_stalled else worker.ailment
         remarks = [ailment, "leaving" * worker.is_leaving, "outdated" * worker.is_outdated]

@@ -24,6 +24,7 @@ def batch(
     prompt_column: str | None = None,
     chat: Switch = False,
     embed: Switch = False,
+    truncate: Switch = False,
     model: ModelName = None,
     max_new_tokens: int | None = None,
     temperature: float | None = None,
@@ -49,6 +50,8 @@ def batch(
         Send each bare prompt as a user's message.
     embed
         Make an embedding of each bare prompt, instead of an answer.
+    truncate
+        Cut a text that is too long to embed or rerank, instead of failing its row.
     max_new_tokens
         For lines that do not say. Default: 16 for a text prompt, as in OpenAI's API.
     temperature
@@ -71,6 +74,7 @@ def batch(
         raise TokenloomError("give --chat or --embed, not both")
     flags = {"model": model, "max_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     defaults = {name: value for name, value in flags.items() if value is not None}
+    defaults |= {"truncate": True} if truncate else {}
     sheet_path = output if output and is_sheet(output) else None
     given = read_jobs(file, format, chat, defaults, prompt_column, bool(sheet_path), embed)
     if given.delimiter and not output:
