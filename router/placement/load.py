@@ -67,7 +67,7 @@ class Load:
     # Each with the tokens that the worker is expected to compute before its first one comes.
     requests: dict[Request, int] = field(default_factory=dict)
     unprefilled: int = 0  # the sum of those
-    # Its requests by their adapters. Those of each set take their steps apart from the others.
+    # Its requests by their adapters. Each set is costed as a step, which it is in llama.cpp.
     adapter_sets: Counter[frozenset[tuple[str, float]]] = field(default_factory=Counter)
     last_placed: int = 0
     out_of_kv: bool = False

@@ -125,6 +125,9 @@ def test_our_own_flags_are_left_as_they_are(command):
             "x --override-tensor a=CPU --override-tensor b=CPU",
         ),
         ("x --reasoning-budget 0 --yarn-ext-factor -1", "x --reasoning off"),
+        ("x --embedding --reranking", "x --pooling rank"),
+        ("x -mm p.gguf --lora-scaled a.gguf:0.5", "x --mmproj p.gguf --lora a.gguf:0.5"),
+        ("x --no-mmproj", "x --mmproj none"),
         ("x --cors-origins a,b -lv 5", "x --allow-origin a --allow-origin b --log-level debug"),
     ],
 )
@@ -135,7 +138,8 @@ def test_a_command_line_means_what_ours_does(theirs, ours):
 @pytest.mark.parametrize(
     ("command", "line", "said"),
     [
-        ("serve", "--lora a.gguf", "no LoRA yet"),
+        ("serve", "--lora-init-without-apply", "--lora NAME=FILE"),
+        ("serve", "--pooling none", "one vector"),
         ("serve", "--mirostat 2", "no Mirostat"),
         ("serve", "--prefill-assistant", "--like-llama-server"),
         ("serve", "-ctk q5_1", "one of f16, f32, q8_0, q4_0"),

@@ -41,7 +41,7 @@ def test_bad_lines_are_named_the_rest_run_and_mending_one_repeats_nothing(batch,
         {"custom_id": "c", "url": "/v1/chat/completions", "body": chat},
         "a",
     )
-    bad = as_lines(request(1), request(2, top_p=7), {"url": "/v1/embeddings", "body": {}}, 5)
+    bad = as_lines(request(1), request(2, top_p=7), {"url": "/v1/moderations", "body": {}}, 5)
     result, first = batch(f'{good}\n{{"broken\n{bad}', *FLAGS)
     assert result.returncode == 1 and "3 of 8 lines answered" in result.stdout
     for line, cause in {5: "JSON", 6: "line 1 has this", 7: "top_p", 8: "only", 9: "one"}.items():

@@ -90,8 +90,8 @@ def test_a_chat_without_a_limit_gets_the_flags(served):
 
 
 def test_all_refused_flags_are_in_one_line():
-    line = error_of("serve", "--lora", "a.gguf", "--ctx-size", "512", "--embedding")
-    assert "no LoRA yet" in line and "no embeddings yet" in line and "mean" not in line
+    line = error_of("serve", "--mirostat", "2", "--ctx-size", "512", "--video-fps", "2")
+    assert "no Mirostat" in line and "no audio or video" in line and "mean" not in line
 
 
 def test_offline_stops_a_download_and_the_error_is_of_the_command_that_was_run(cluster):

@@ -56,7 +56,11 @@ def error_of(response, status):
         (TEXT, {"prompt": ["a"] * 9, "n": 128}, "the limit is 1024"),
         (TEXT, {"prompt": "a", "mirostat": 2}, "Mirostat"),
         (CHAT, {"messages": []}, "messages"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text parts"),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            'needs an "image_url"',
+        ),
         (CHAT, {"messages": [QUESTION], "top_logprobs": 2}, "logprobs"),
         (CHAT, {"messages": [QUESTION], "tool_choice": "required"}, "give some tools"),
         (CHAT, {"messages": [QUESTION], "tools": TOOLS * 2}, "same name"),

@@ -123,7 +123,7 @@ def test_blocks_become_messages_with_results_before_the_users_text():
     ("content", "cause"),
     [
         ("a" * 5000, "prompt is too long: 5019 tokens > 4095 maximum"),
-        ([{"type": "image", "source": {}}], "image input is not supported"),
+        ([{"type": "image", "source": {}}], "of the type base64 or url"),
         ([{"type": "text"}], "a 'text' block lacks a field"),
     ],
     ids=["long", "image", "broken"],

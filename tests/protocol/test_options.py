@@ -22,6 +22,7 @@ GIVEN = {
         "cache_salt": "salt",
         "cache_prompt": False,
         "seed": 4,
+        "lora": {"a": 0.5},
     },
     **{"temperature": 0.5, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "logit_bias": {"1": 2.0}},
     **{"frequency_penalty": 0.1, "presence_penalty": 0.2, "repetition_penalty": 1.1},
