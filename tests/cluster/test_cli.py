@@ -108,7 +108,7 @@ def test_a_model_that_llama_cpp_cannot_serve_is_one_line(tmp_path):
         "serve", write_gguf(tmp_path / "a.gguf", "llama", {"block_count": 3})
     )
     encoder = write_gguf(tmp_path / "b.gguf", "llama", {"attention.causal": False})
-    assert "decoder-only" in error_of("serve", encoder)
+    assert "--pooling mean" in error_of("serve", encoder)
 
 
 def test_too_little_memory_is_one_line(f32_model):
