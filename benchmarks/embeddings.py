@@ -5,6 +5,7 @@ python -m benchmarks.embeddings MODEL.gguf --llama-server BINARY [--rerank] [--r
 
 import argparse
 import asyncio
+import itertools
 import json
 import random
 import time
@@ -90,6 +91,9 @@ async def main() -> None:
     peers = {name: [*common, *own] for name, own in PEERS.items()}
     async with running(settings, {OURS: []}, flags.llama_server, peers) as sessions:
         await compare(sessions, flags.rerank)
+        # Untimed, since our router starts its two tokenizers for long inputs on first use.
+        for http, number in itertools.product(sessions.values(), (1000, 1001)):
+            await (one_reranking if flags.rerank else one_caller)(http, number)
         if flags.rerank:
             await race("documents/s, one caller of 1,000", sessions, one_reranking, flags.rounds)
         else:
