@@ -8,8 +8,9 @@ from tokenloom.runtime.tenants import Tenant
 from tokenloom.worker.cache.base import KvCache
 from tokenloom.worker.scheduling.cost_model import CostModel
 from tokenloom.worker.scheduling.pace import Pace
-from tokenloom.worker.scheduling.rows import Chunking
+from tokenloom.worker.scheduling.rows import Chunking, Span
 from tokenloom.worker.scheduling.scheduler import Scheduler
+from tokenloom.worker.scheduling.turns import Turns
 from tokenloom.worker.sequence import Sequence
 
 
@@ -138,6 +139,27 @@ def test_a_long_prompts_step_keeps_to_the_pause_after_another_tenants_quick_ones
         scheduler.remove(light)
         longest = max(longest, *[timed_step() * (heavy.computed > 4500) for _ in range(3)])
     assert 0.04 < longest < 0.12
+
+
+def test_a_step_of_a_few_rows_does_not_make_prompts_look_cheap():
+    costs = CostModel(Speed(0.01, 1e-3, 1e-3), 0.1, cells_per_row=4000, own_attention=True)
+    chunk = [Span(Sequence([0] * 99), 0, 45, 0)]
+    before = costs.chunking().pauses(chunk)
+    costs.record_prompts([chunk[0]._replace(end=3)], 0.01)
+    assert costs.chunking().pauses(chunk) == before
+    costs.record_prompts(chunk, 0.03)
+    assert costs.chunking().pauses(chunk) < before
+
+
+@pytest.mark.parametrize(("seconds", "steps"), [(0.012, 4), (0.03, 1), (0.049, 1), (0.2, 1)])
+def test_a_turn_has_as_many_steps_as_fit_in_half_of_the_pause(seconds, steps):
+    turns, running = Turns(0.1, by_adapters=True), [Sequence([0]), Sequence([0])]
+    running[1].adapters, changes = ((0, 1.0),), []
+    for _ in range(4 * steps):
+        turns.choose(running)
+        turns.spend(seconds)
+        changes.append(turns.has_changed)
+    assert changes == ([True] + [False] * (steps - 1)) * 4
 
 
 def test_two_heavy_tenants_get_the_same_rows_however_many_prompts_each_has():

@@ -20,6 +20,7 @@ from tokenloom.models.tokenizer import short_hash
 from tokenloom.protocol.engine.images import MeasureImage
 from tokenloom.protocol.errors import InvalidRequest, RequestFailed, StartupError
 from tokenloom.protocol.limits import MAX_IMAGE_ASPECT, MAX_IMAGE_PIXELS
+from tokenloom.runtime.helpers import lower_thread_priority
 from tokenloom.worker.backend import EncodedChunk, Grid
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.kernels.adoption import AdoptedWeights
@@ -67,7 +68,7 @@ class Projector:
         self.uses_mrope = bool(mtmd.mtmd_decode_use_mrope(self.handle))
         self.slice_ends = np.inf  # when the greenlet that is in the graph has to leave it
         self._width = llama_cpp.llama_model_n_embd_inp(model.handle)
-        self._preparer = ThreadPoolExecutor(1, "images")
+        self._preparer = ThreadPoolExecutor(1, "images", lower_thread_priority)
 
     def lay_out(self, size: MeasureImage) -> list[int]:
         """Returns the pieces of an `ImageLayout` for this size, or none if it cannot be taken."""

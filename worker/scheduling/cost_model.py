@@ -5,7 +5,7 @@ from copy import copy
 from typing import Any
 
 from tokenloom.protocol.engine.reports import Speed
-from tokenloom.worker.scheduling.rows import LEAST_CHUNK_ROWS, Chunking, Span
+from tokenloom.worker.scheduling.rows import LEAST_CHUNK_ROWS, Chunking, Span, count_rows
 
 _STOCK_TILE_ROWS = 64  # of llama.cpp's attention, which is far slower with fewer
 _DECODE_MEMORY = 0.98  # per step
@@ -63,7 +63,9 @@ class CostModel:
 
     def record_prompts(self, spans: Sequence[Span[Any]], seconds: float) -> None:
         """Learns from a step with prompts what long contexts and rows of logits add to it."""
-        self._prompts.fit(spans, self._spent_on_rows(seconds))
+        # The time of a few rows, such as those between an image's tiles, is lost in the step's own.
+        if 2 * count_rows(list(spans)) >= LEAST_CHUNK_ROWS:
+            self._prompts.fit(spans, self._spent_on_rows(seconds))
 
     def longest_plausible(self, rows: int, context: int) -> float:
         """Returns the seconds beyond which such a step should be taken for a hang."""

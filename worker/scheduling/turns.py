@@ -20,7 +20,7 @@ class Turns(Generic[S]):
         self.has_changed = False  # the group, for the last step
         self._pause_seconds = pause_seconds
         self._current: Hashable = None
-        self._seconds_left = 0.0
+        self._seconds_left = self._last_step = 0.0
         self._last_turns: dict[Hashable, int] = {}  # of groups and of tenants
         self._turn = 0
 
@@ -34,7 +34,8 @@ class Turns(Generic[S]):
         self.groups, before = len(groups), self._current
         if not groups:
             return []
-        if self._current not in groups or (self._seconds_left <= 0 and len(groups) > 1):
+        is_over = self._seconds_left <= self._last_step  # since another like it would not fit
+        if self._current not in groups or (is_over and len(groups) > 1):
             self._begin_turn(groups)
         self.has_changed = self._current != before
         return groups[self._current]
@@ -42,6 +43,7 @@ class Turns(Generic[S]):
     def spend(self, seconds: float) -> None:
         """Counts a step against the present turn."""
         self._seconds_left -= seconds
+        self._last_step = seconds
 
     def _begin_turn(self, groups: dict[Hashable, list[S]]) -> None:
         # A tenant has no more turns for having more groups.
