@@ -83,8 +83,10 @@ async def time_images(sessions: Sessions, image: Image.Image, rounds: int) -> No
 async def time_pauses(name: str, http: aiohttp.ClientSession, image: Image.Image) -> None:
     """Prints the gaps between a stream's events while an image is read beside it."""
     body = {"messages": [{"role": "user", "content": "Tell me a story."}], "stream": True}
+    # With logprobs, a token that has no text is an event too.
+    body |= {"ignore_eos": True, "max_tokens": 6000, "logprobs": True}
     times, reading, url = [], None, unseen(image)
-    async with http.post(CHAT, json=body | {"ignore_eos": True, "max_tokens": 6000}) as response:
+    async with http.post(CHAT, json=body) as response:
         async for _ in response.content.iter_any():
             reading = reading or asyncio.create_task(first_token_seconds(http, url, QUESTIONS[0]))
             times.append(time.perf_counter())

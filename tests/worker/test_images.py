@@ -1,6 +1,7 @@
 """Images in a real engine, held to llama.cpp's own helper and to runs without the cache."""
 
 import ctypes
+import itertools
 import random
 
 import llama_cpp
@@ -15,6 +16,7 @@ from tokenloom.protocol.engine.images import MeasureImage
 from tokenloom.router.core.layouts import with_cells
 from tokenloom.router.tokenizer.jobs import PlacedImage
 from tokenloom.runtime.prefix_tree import pack
+from tokenloom.worker.llama.projector import _Encoding
 
 NEW_TOKENS = 10
 CASES = {
@@ -187,6 +189,30 @@ def test_a_damaged_image_fails_alone(case):
     whole = case.add(driver, prompt)
     assert "image 0 is damaged" in driver.run().finish(cut).message
     case.check(driver, whole, prompt)
+
+
+def test_a_streams_tokens_are_sent_before_it_waits_for_an_image(case, monkeypatch):
+    driver, events = case.start(kv_tokens=4096, speculate="off"), []
+    stepper = driver.engine.stepper
+    decode, advance = stepper._backend.decode, _Encoding.advance
+    stepper.before_turn = lambda: events.append("sent")
+
+    def noted_decode(batch, meanwhile):
+        events.append("image" if batch.image else "tokens")
+        return decode(batch, meanwhile)
+
+    def noted_advance(*arguments, **options):
+        events.append("slice")
+        return advance(*arguments, **options)
+
+    monkeypatch.setattr(stepper._backend, "decode", noted_decode)
+    monkeypatch.setattr(_Encoding, "advance", noted_advance)
+    driver.add("stream", max_new_tokens=900)
+    rid = case.add(driver, [text(0, 5), picture(1), text(1, 5)])
+    while not driver.rows[rid]:
+        driver.step()
+    assert {"slice", "image"} < set(events)
+    assert not {("tokens", "slice"), ("tokens", "image")} & set(itertools.pairwise(events))
 
 
 def test_a_stream_goes_on_while_an_image_is_encoded_and_an_abort_ends_that(case):

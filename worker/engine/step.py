@@ -46,6 +46,8 @@ class Stepper:
         self.before_long_step: Callable[[float], None] | None = None
         # Set where the device works on its own. It is called once a decode is under way.
         self.while_computing: Callable[[], object] | None = None
+        # Called before running streams have to wait for the projector, or for another group.
+        self.before_turn: Callable[[], object] | None = None
         self._clock = clock
         self._backend = backend
         self._sampler = sampler
@@ -61,6 +63,9 @@ class Stepper:
             return failed
         if not spans:
             return []
+        turns = self.scheduler.turns
+        if turns and turns.has_changed and self.before_turn:
+            self.before_turn()
         spans.sort(key=_slot)  # with a stream for each slot, any other order costs extra passes
         drafts = self.speculator.draft(spans, self.scheduler, self.costs) if self.speculator else {}
         started = self._clock()
@@ -89,7 +94,6 @@ class Stepper:
         except DecodeError as error:
             return self._recover(spans, error)
         # Only the model's own time counts, or a dear grammar would make the worker look sick.
-        turns = self.scheduler.turns
         if is_usual := not (turns and turns.has_changed):
             expected = weight * self.costs.expected_when_well(*size)
             self.pace.record(self._clock() - started - beside, expected)
@@ -110,12 +114,15 @@ class Stepper:
 
     def _encode(self, images: ImageEncodings, steps_wait: bool) -> list[Request] | None:
         """Gives the projector its turn, if it is due, and returns the requests that it failed."""
-        if self.while_computing and any(each.awaits_encoder for each in self.scheduler.running):
-            self.while_computing()
-        failed = images.take_turn(self.scheduler.running, steps_wait, self._warn)
+        failed = images.take_turn(self.scheduler.running, steps_wait, self._before_slice)
         for request in failed or ():
             self.scheduler.remove(request)
         return failed
+
+    def _before_slice(self, seconds: float) -> None:
+        if self.before_turn:
+            self.before_turn()
+        self._warn(seconds)
 
     def _warn(self, seconds: float) -> None:
         if seconds > LONG_STEP_SECONDS and self.before_long_step:

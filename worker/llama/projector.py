@@ -42,6 +42,10 @@ class Projector:
 
     def __init__(self, path: Path, model: Model, config: WorkerConfig, threads: int) -> None:
         """Loads the file, or raises `StartupError` if it is not a projector for this model."""
+        # Only a worker with images needs Pillow. Imported with the first, it would stall a step.
+        from tokenloom.models.image_files import decode
+
+        self._decode = decode
         check_complete(path)
         self.mtmd = mtmd = _open_library()
         params = mtmd.mtmd_context_params_default()
@@ -108,9 +112,7 @@ class Projector:
         return EncodedChunk(made.copy(), self._grid(chunk) if self.uses_mrope else None, is_causal)
 
     def _prepare(self, file: bytes, number: int) -> "_Chunks":
-        from tokenloom.models.image_files import decode  # only a worker with images needs Pillow
-
-        image = decode(file, number)
+        image = self._decode(file, number)
         return _Chunks(self, *image.size, image.tobytes())
 
     def _grid(self, chunk: Any) -> Grid:

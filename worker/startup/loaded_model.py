@@ -116,7 +116,11 @@ class LoadedModel:
         return_freed_memory()
 
     def overlap(self, work: Callable[[], object]) -> bool:
-        """Has `work` done while a GPU computes each step, or returns False if the CPU does that."""
+        """Has `work` done while a GPU computes each step, or returns False if the CPU does that.
+
+        Either way, it is done before streams have to wait for their turn.
+        """
+        self.engine.stepper.before_turn = work
         if not self._model.uses_cpu:
             self.engine.stepper.while_computing = work
         return not self._model.uses_cpu
