@@ -128,7 +128,7 @@ def test_whatever_the_grammar_allows_is_read_as_a_valid_call(each_template):
         }
         plan, options = served.plan([QUESTION], **named)
         matcher, rng = compiled(served, options), random.Random(name)
-        opened = find_open_reasoning(*served.encode([QUESTION], **named)[1:])
+        opened = find_open_reasoning(*served.encode([QUESTION], **named)[1:3])
         ids = served.tokens(opened or "")
         assert matcher.consume_tokens(ids)
         ids += next(filter(None, (generate(served, matcher, rng) for _ in range(20))))
@@ -260,6 +260,6 @@ def test_so_must_one_of_a_forced_call_that_is_not_strict(serve, name):
     matcher = compiled(served, served.plan([QUESTION], tool_choice="required", **asked)[1])
     for arguments in ({"city": "Paris"}, {"city": "Paris", "KEY": "VALUE"}):
         made = [{"function": {"name": "tide", "arguments": arguments}}]
-        closing = find_open_reasoning(*served.encode([QUESTION], **asked)[1:]) or ""
+        closing = find_open_reasoning(*served.encode([QUESTION], **asked)[1:3]) or ""
         text = closing + write_calls(served.template.format.calls, made)
         assert (refused_part(served, matcher, text) is None) == (len(arguments) == 1)
