@@ -1,4 +1,4 @@
-"""The images of a chat: taking them out of its messages, and the limits on their bytes."""
+"""The images of a chat: taking them out of its messages, and the limits on their size."""
 
 import binascii
 from collections.abc import Mapping, Sequence
@@ -52,6 +52,19 @@ def check_image_bytes(images: Sequence[bytes]) -> None:
         raise InvalidRequest(
             f"the chat's images are over the limit of {limits.MAX_CHAT_IMAGE_BYTES:,} bytes; send "
             "fewer or smaller ones"
+        )
+
+
+def check_image_size(width: int, height: int, number: int) -> None:
+    """Refuses an image with too many pixels, or with one side far longer than the other."""
+    described = f"image {number} has {width} by {height} pixels"
+    if width * height > limits.MAX_IMAGE_PIXELS:
+        raise InvalidRequest(
+            f"{described}, and the limit is {limits.MAX_IMAGE_PIXELS:,} in all; scale it down"
+        )
+    if max(width, height) > limits.MAX_IMAGE_ASPECT * min(width, height):
+        raise InvalidRequest(
+            f"{described}, and one side may be {limits.MAX_IMAGE_ASPECT} times the other; crop it"
         )
 
 

@@ -20,6 +20,14 @@ def check_size(size: int, images: Sequence[bytes] = ()) -> None:
         )
 
 
+def check_input_count(count: int) -> None:
+    """Refuses a call to embed or to rerank that has no inputs, or too many."""
+    if not 0 < count <= limits.MAX_INPUTS:
+        raise InvalidRequest(
+            f"give from 1 to {limits.MAX_INPUTS:,} inputs in a call, not {count:,}"
+        )
+
+
 def check_prompt(
     prompt: Collection[int],
     options: GenerationOptions,

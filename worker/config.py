@@ -15,6 +15,7 @@ from tokenloom.protocol.options import GenerationOptions
 from tokenloom.protocol.sampling_defaults import SAMPLING_KEYS, Defaults
 from tokenloom.protocol.template_args import read_template_args, write_template_args
 from tokenloom.protocol.transport.addresses import is_host_and_port
+from tokenloom.runtime.flags import comma_separated
 from tokenloom.worker.adapter_flags import AdapterFlag, read_adapter_flags
 from tokenloom.worker.overrides import metadata_overrides, tensor_overrides
 
@@ -257,9 +258,7 @@ class WorkerConfig:
     @property
     def aliases(self) -> tuple[str, ...]:
         """The aliases one by one and sorted, from repeated flags and from lists with commas."""
-        return tuple(
-            sorted({name.strip() for each in self.alias for name in each.split(",")} - {""})
-        )
+        return tuple(sorted(set(comma_separated(*self.alias))))
 
     @property
     def adapters(self) -> list[AdapterFlag]:

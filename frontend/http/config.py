@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.limits import DRAIN_SECONDS
 from tokenloom.protocol.transport.addresses import is_host_and_port, is_local
+from tokenloom.runtime.flags import comma_separated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,12 +33,12 @@ class FrontendConfig:
     @property
     def api_keys(self) -> list[str]:
         """The keys one by one, from repeated flags and from lists with commas."""
-        return _listed(self.api_key)
+        return comma_separated(*self.api_key)
 
     @property
     def image_hosts(self) -> list[str]:
         """The hosts of images one by one, from repeated flags and from lists with commas."""
-        return _listed(self.image_host)
+        return comma_separated(*self.image_host)
 
     @property
     def address(self) -> str:
@@ -65,7 +66,3 @@ class FrontendConfig:
                 f"anybody who can reach {self.url} could use the models; give --api-key, or say "
                 "--insecure"
             )
-
-
-def _listed(values: tuple[str, ...]) -> list[str]:
-    return [item.strip() for each in values for item in each.split(",") if item.strip()]

@@ -55,9 +55,14 @@ class Endpoint:
         """Answers one request, and then counts, logs and traces it."""
         request, started, shared = Request(scope, receive), time.time(), self._shared
         request_id = request_id_for(request)
-        caller = Caller(shared.client, request_id, "", shared.store, shared.image_hosts)
-        caller.is_strict = shared.is_strict
-        caller.is_llama_servers = self._api.is_llama_servers
+        caller = Caller(
+            shared.client,
+            request_id,
+            store=shared.store,
+            image_hosts=shared.image_hosts,
+            is_strict=shared.is_strict,
+            is_llama_servers=self._api.is_llama_servers,
+        )
         reply, outcome = Reply(scope, receive, send, caller, self._api.describe_error), None
 
         async def answer(given: list[Any], claim: Claim | None = None) -> None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import Embed, Inputs, Origin, Vectors
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.options import CallOptions, EmbeddingOptions, check_names
+from tokenloom.protocol.validation import check_input_count
 
 EmbedInput = str | Sequence[int] | Sequence[str | Sequence[int]]
 
@@ -101,10 +101,7 @@ def rank(scores: Embeddings, top_n: int | None) -> Ranking:
 def _embed(
     task: Literal["embed", "rerank"], items: list[Any], query: str | None, given: Mapping[str, Any]
 ) -> Embed:
-    if not 0 < len(items) <= limits.MAX_INPUTS:
-        raise InvalidRequest(
-            f"give from 1 to {limits.MAX_INPUTS:,} inputs in a call, not {len(items):,}"
-        )
+    check_input_count(len(items))
     values = {name: value for name, value in given.items() if value is not None}
     call = {name: values.pop(name) for name in CallOptions.__struct_fields__ if name in values}
     inputs = Inputs([_item(item, number) for number, item in enumerate(items)], query)

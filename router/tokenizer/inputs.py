@@ -7,7 +7,7 @@ from tokenloom.models.tokenizer import Tokenizer
 from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import Inputs
 from tokenloom.protocol.errors import InvalidRequest
-from tokenloom.protocol.validation import check_in_vocabulary
+from tokenloom.protocol.validation import check_in_vocabulary, check_input_count
 from tokenloom.router.tokenizer.guard import MarkerGuard
 
 _PLACES = re.compile(r"\{query\}|\{document\}")
@@ -25,10 +25,7 @@ class InputEncoder:
 
         A number as `truncate` is a lower limit, which for a reranker is on the document alone.
         """
-        if not 0 < len(inputs.items) <= limits.MAX_INPUTS:
-            raise InvalidRequest(
-                f"give from 1 to {limits.MAX_INPUTS:,} inputs in a call, not {len(inputs.items):,}"
-            )
+        check_input_count(len(inputs.items))
         most = 0 if not truncate else limit if truncate is True else min(truncate, limit)
         query = None if inputs.query is None else self._tokenizer.encode(inputs.query, False)
         results, total = [], 0

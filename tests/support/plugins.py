@@ -62,8 +62,10 @@ class Poison(Plugin):
 
 def pretend_to_have_a_gpu():
     """So that frames are sent during the next decode, as they are there."""
+    on_a_cpu = LoadedModel.overlap
 
     def overlap(loaded, work):
+        on_a_cpu(loaded, work)
         loaded.engine.stepper.while_computing = work
         return True
 

@@ -9,12 +9,11 @@ import re
 from ctypes import c_bool, c_size_t, c_void_p
 
 from tokenloom.models.llama.library import c_function, cpu_device
-from tokenloom.worker.kernels.graph import Graph, Tensor
+from tokenloom.worker.kernels.graph import Graph, Tensor, tensor_size
 from tokenloom.worker.kernels.selection import Kernels
 
 _MATRICES = re.compile(rb"(v\.blk|mm)\..*\.weight")
 
-_size = c_function("ggml_nbytes", c_size_t, c_void_p)
 _is_supported = c_function("ggml_backend_dev_supports_op", c_bool, c_void_p, c_void_p)
 
 
@@ -43,7 +42,7 @@ class AdoptedWeights:
             return
         for original in self._copies.keys() - self._still_read:
             data, page = Tensor.from_address(original).data, mmap.PAGESIZE
-            start, end = -(-data // page) * page, (data + _size(original)) // page * page
+            start, end = -(-data // page) * page, (data + tensor_size(original)) // page * page
             advice = c_void_p(start), c_size_t(max(end - start, 0)), mmap.MADV_DONTNEED
             ctypes.CDLL(None).madvise(*advice)
         self._still_read = None

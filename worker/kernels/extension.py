@@ -3,11 +3,12 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from itertools import count
 from typing import Any
 
 from tokenloom.models.llama.library import c_function, cpu_device
+from tokenloom.worker.kernels.graph import name_of_operation
 from tokenloom.worker.kernels.libraries import KernelsUnavailable, open_library
 
 # native/ggml.h describes this version's private structures.
@@ -95,11 +96,10 @@ def _look_up_ggml(tensor_bytes: int) -> _Ggml:
     overhead = c_function("ggml_tensor_overhead", c_size_t)()
     if version != GGML_VERSION or overhead != tensor_bytes + _OBJECT_BYTES:
         raise KernelsUnavailable(f"they fit ggml {GGML_VERSION}, and not this build of {version}")
-    name_of = c_function("ggml_op_name", c_char_p, c_int)
     return _Ggml(
         c_function("_Z39ggml_backend_cpu_get_extra_buffer_typesv", c_void_p)(),
         c_function("ggml_backend_cpu_buffer_type", c_void_p)(),
         cpu_device(),
         tuple(ctypes.cast(c_function(name, None), c_void_p) for name in _FUNCTIONS),
-        tuple(next(op for op in count() if name_of(op) == name) for name in _OPERATIONS),
+        tuple(next(op for op in count() if name_of_operation(op) == name) for name in _OPERATIONS),
     )

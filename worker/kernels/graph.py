@@ -36,7 +36,7 @@ class Tensor(ctypes.Structure):
     @property
     def operation_name(self) -> bytes:
         """What ggml calls the operation that makes it, such as MUL_MAT."""
-        return bytes(_operation_name(self.operation))
+        return bytes(name_of_operation(self.operation))
 
 
 class _InitParams(ctypes.Structure):
@@ -50,12 +50,12 @@ _allocate = c_function("ggml_backend_alloc_ctx_tensors_from_buft", c_void_p, c_v
 _free_buffer = c_function("ggml_backend_buffer_free", None, c_void_p)
 _plain_buffer_type = c_function("ggml_backend_cpu_buffer_type", c_void_p)
 _set = c_function("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
-_size = c_function("ggml_nbytes", c_size_t, c_void_p)
+tensor_size = c_function("ggml_nbytes", c_size_t, c_void_p)
 _data = c_function("ggml_get_data", c_void_p, c_void_p)
 _quantise = c_function(
     "ggml_quantize_chunk", c_size_t, c_int, c_void_p, c_void_p, *[c_int64] * 3, c_void_p
 )
-_operation_name = c_function("ggml_op_name", ctypes.c_char_p, c_int)
+name_of_operation = c_function("ggml_op_name", ctypes.c_char_p, c_int)
 _new_graph = c_function("ggml_new_graph", c_void_p, c_void_p)
 _add_node = c_function("ggml_build_forward_expand", None, c_void_p, c_void_p)
 _compute = c_function("ggml_graph_compute_with_ctx", c_int, c_void_p, c_void_p, c_int)
@@ -93,7 +93,7 @@ class Graph(ExitStack):
         context = self._new_context(1024, allocates=False)
         tensor: int = _new_tensor(context, kind, len(shape), (c_int64 * len(shape))(*shape[::-1]))
         self.callback(_free_buffer, _allocate(context, buffer_type or _plain_buffer_type()))
-        _set(tensor, address, 0, _size(tensor))
+        _set(tensor, address, 0, tensor_size(tensor))
         return tensor
 
     def compute(self, operation: str, *arguments: int | float, threads: int) -> NDArray[np.float32]:
@@ -105,7 +105,7 @@ class Graph(ExitStack):
         graph = _new_graph(self._context)
         _add_node(graph, node)
         _compute(self._context, graph, threads)
-        return np.frombuffer(ctypes.string_at(_data(node), _size(node)), np.float32)
+        return np.frombuffer(ctypes.string_at(_data(node), tensor_size(node)), np.float32)
 
     def _new_context(self, size: int, allocates: bool) -> int:
         context: int = _init(_InitParams(size, None, not allocates))

@@ -82,9 +82,7 @@ class Context:
         """
         self.model = model
         self.shape = shape
-        self._params = context_params(
-            shape, model.rope
-        )  # kept, because it keeps the callback alive
+        self._params = context_params(shape, model.rope)  # kept, to keep the callback alive
         if observer:
             self._params.cb_eval = evaluation_callback(observer)
         if target:

@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 
 from tokenloom.models.llama.library import c_function
 from tokenloom.runtime.lifecycle import Stop
-from tokenloom.worker.kernels.graph import Tensor
+from tokenloom.worker.kernels.graph import Tensor, tensor_size
 
 _DTYPES = {0: np.float32, 1: np.float16, 26: np.int32, 27: np.int64}  # by ggml_type
 
 _name = c_function("ggml_get_name", c_char_p, c_void_p)
-_size = c_function("ggml_nbytes", c_size_t, c_void_p)
 _copy_out = c_function("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
 
 
@@ -43,7 +42,7 @@ def evaluation_callback(observer: Observer) -> Any:
             name = _name(tensor).decode(errors="replace")
             if asking:
                 return observer.wants(name)
-            if _size(tensor):
+            if tensor_size(tensor):
                 observer.deliver(name, _read(tensor))
         except Stop:
             raise  # the process is exiting; ctypes swallows this, and `lifecycle` raises it again
@@ -59,7 +58,7 @@ def _read(tensor: int) -> NDArray[Any]:
     head = Tensor.from_address(tensor)
     if head.type not in _DTYPES:
         raise TypeError(f"ggml type {head.type} has no NumPy form; ask for another tensor")
-    data = np.empty(_size(tensor), np.uint8)
+    data = np.empty(tensor_size(tensor), np.uint8)
     _copy_out(tensor, data.ctypes.data, 0, len(data))
     shape, strides = head.extents[::-1], head.strides[::-1]
     return np.ndarray(shape, _DTYPES[head.type], data, strides=strides)

@@ -19,7 +19,7 @@ from tokenloom.models.parts import sample_of
 from tokenloom.models.tokenizer import short_hash
 from tokenloom.protocol.engine.images import MeasureImage
 from tokenloom.protocol.errors import InvalidRequest, RequestFailed, StartupError
-from tokenloom.protocol.limits import MAX_IMAGE_ASPECT, MAX_IMAGE_PIXELS
+from tokenloom.protocol.images import check_image_size
 from tokenloom.runtime.helpers import lower_thread_priority
 from tokenloom.worker.backend import EncodedChunk, Grid
 from tokenloom.worker.config import WorkerConfig
@@ -76,10 +76,8 @@ class Projector:
 
     def lay_out(self, size: MeasureImage) -> list[int]:
         """Returns the pieces of an `ImageLayout` for this size, or none if it cannot be taken."""
-        short, long = sorted((size.width, size.height))
-        if short * long > MAX_IMAGE_PIXELS or long > MAX_IMAGE_ASPECT * short:
-            return []
         try:
+            check_image_size(size.width, size.height, 0)
             chunks = _Chunks(self, size.width, size.height, None)
         except InvalidRequest:
             return []

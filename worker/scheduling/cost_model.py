@@ -64,7 +64,7 @@ class CostModel:
     def record_prompts(self, spans: Sequence[Span[Any]], seconds: float) -> None:
         """Learns from a step with prompts what long contexts and rows of logits add to it."""
         # The time of a few rows, such as those between an image's tiles, is lost in the step's own.
-        if 2 * count_rows(list(spans)) >= LEAST_CHUNK_ROWS:
+        if 2 * count_rows(spans) >= LEAST_CHUNK_ROWS:
             self._prompts.fit(spans, self._spent_on_rows(seconds))
 
     def longest_plausible(self, rows: int, context: int) -> float:

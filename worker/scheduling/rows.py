@@ -1,7 +1,7 @@
 """How a step's rows are shared out among the running sequences and their tenants."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tokenloom.runtime.tenants import CROWD, Tally, Tenant, Usage
@@ -144,7 +144,7 @@ class RowPlanner(Generic[S]):
         return spans
 
 
-def count_rows(spans: list[Span[S]]) -> int:
+def count_rows(spans: Iterable[Span[S]]) -> int:
     """Returns how many rows the spans take in a step."""
     return sum([span.end - span.start for span in spans])
 

@@ -41,16 +41,15 @@ def find_pooling(path: Path, config: WorkerConfig) -> Pooling | None:
         raise StartupError(f"{path} is not a model by itself; give it as {flag} beside its model")
     if config.pooling == "off":
         return None
-    has_head = not _HEADS.isdisjoint(tensor.name for tensor in list_tensors(path))
     pooling = config.pooling or next((p for p, n in POOLING_TYPES.items() if n == stated), None)
     if pooling is None and is_causal is False:
-        if not has_head:
+        if not _has_scoring_head(path):
             raise StartupError(
                 f"{path} does not generate token by token, and does not say how it pools; to make "
                 "embeddings, give --pooling mean or --pooling cls, as its model card says"
             )
-        pooling = "rank"
-    if pooling == "rank" and not has_head:
+        return "rank"
+    if pooling == "rank" and not _has_scoring_head(path):
         raise StartupError(f"{path} has no head that scores; use a reranker, or another --pooling")
     return pooling
 
@@ -106,6 +105,10 @@ class LoadedEmbedder:
                 init.tokenloom, features=(TENANT,), task=shape.task, dimensions=self._context.width
             )
         return ready
+
+
+def _has_scoring_head(path: Path) -> bool:
+    return any(tensor.name in _HEADS for tensor in list_tensors(path))
 
 
 def _check_flags(config: WorkerConfig) -> None:

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from tokenloom.protocol import limits
 from tokenloom.protocol.errors import InvalidRequest, one_line
-from tokenloom.protocol.images import IMAGE_FORMATS
+from tokenloom.protocol.images import IMAGE_FORMATS, check_image_size
 
 # By the EXIF orientation. The last four swap the width and the height.
 _TURNS = {
@@ -50,7 +49,7 @@ def _opened(file: bytes, number: int) -> Iterator[tuple[Image.Image, int]]:
     """Yields an image that is within the limits, and its EXIF orientation."""
     try:
         with Image.open(io.BytesIO(file), formats=IMAGE_FORMATS) as image:
-            _check_size(*image.size, number)
+            check_image_size(*image.size, number)
             # A PNG's own method would decode it, in case the EXIF data follows the pixels.
             orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
             yield image, orientation if orientation in _TURNS else 1
@@ -65,15 +64,3 @@ def _opened(file: bytes, number: int) -> Iterator[tuple[Image.Image, int]]:
         raise InvalidRequest(
             f"image {number} is damaged ({one_line(str(error))}); send the whole file"
         ) from None
-
-
-def _check_size(width: int, height: int, number: int) -> None:
-    described = f"image {number} has {width} by {height} pixels"
-    if width * height > limits.MAX_IMAGE_PIXELS:
-        raise InvalidRequest(
-            f"{described}, and the limit is {limits.MAX_IMAGE_PIXELS:,} in all; scale it down"
-        )
-    if max(width, height) > limits.MAX_IMAGE_ASPECT * min(width, height):
-        raise InvalidRequest(
-            f"{described}, and one side may be {limits.MAX_IMAGE_ASPECT} times the other; crop it"
-        )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tokenloom.cli.llama_server.answers import Ours, Refused, Row, Unneeded, Variable
 from tokenloom.protocol.errors import StartupError
+from tokenloom.runtime.flags import comma_separated
 from tokenloom.worker.config import MAX_MEGABYTES, MAX_TOKENS, NO_PROJECTOR
 
 FILE_OF_REPO = "--hf-file"  # which becomes a part of --model
@@ -54,10 +55,6 @@ def _read_keys(path: str) -> list[str]:
             "each line and no comma in a key"
         )
     return keys
-
-
-def _split(listed: str) -> list[str]:
-    return [each.strip() for each in listed.split(",") if each.strip()]
 
 
 _MODELS = [
@@ -353,7 +350,11 @@ _CHATS = [
 _HTTP = [
     *_same("--host --port --api-key"),
     Row("--api-key-file FILE", Ours("--api-key", read=_read_keys)),
-    Row("--cors-origins ORIGINS", Ours("--allow-origin", read=_split), {"localhost": _IS_DEFAULT}),
+    Row(
+        "--cors-origins ORIGINS",
+        Ours("--allow-origin", read=comma_separated),
+        {"localhost": _IS_DEFAULT},
+    ),
     Row(
         "--cors-methods --cors-headers NAMES", Refused("use --allow-origin, which allows the API's")
     ),
