@@ -1,10 +1,14 @@
 """What a router says of its cluster."""
 
 from bisect import bisect_left
+from typing import Literal
 
 from msgspec import Struct, field
 
 from tokenloom.protocol.tasks import ModelTask
+
+# A cold model loads at its first request. One that is down has no worker, and nothing starts any.
+ModelState = Literal["ready", "loading", "cold", "failed", "down"]
 
 _BOUNDS = tuple(round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 5))
 
@@ -93,6 +97,36 @@ class ModelStatus(Struct):
     embedded_tokens: int = 0
     takes_images: bool = False
     adapters: list[AdapterStatus] = []
+    state: str = ""  # a `ModelState`; empty from an older router
+    problem: str = ""  # why it, or its latest change, did not load
+    is_on_demand: bool = False
+    open_calls: int = 0  # waiting or running
+    idle_seconds: float = 0.0  # since its last call ended, and 0 while any is open
+
+
+class TenantUsage(Struct):
+    """What one tenant has had of one model, since the router started."""
+
+    model: str
+    requests: int = 0  # that have ended, however they did
+    failures: int = 0  # of those, the ones that the cluster could not finish
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of those
+    generated_tokens: int = 0
+
+
+class TenantStatus(Struct):
+    """One tenant's limits and usage. A limit that is None is not set."""
+
+    name: str
+    weight: float = 1.0
+    open_requests: int = 0
+    max_open_requests: int | None = None
+    tokens_per_minute: int | None = None
+    remaining_tokens: int | None = None
+    models: list[str] | None = None  # that it may use
+    refusals: dict[str, int] = {}  # by reason: tokens, requests, model or overload
+    usage: list[TenantUsage] = []
 
 
 class ClusterStatus(Struct):
@@ -109,3 +143,8 @@ class ClusterStatus(Struct):
     models: list[ModelStatus] = []
     oldest_call_seconds: float = 0.0  # the age of the oldest that is open
     max_tenant_requests: int = 0  # that one tenant may have open, over several calls
+    tenants: list[TenantStatus] = []  # all of them for an operator, and otherwise the asker alone
+    viewer: str = ""  # the asker's tenant
+    is_operator: bool = True  # whether the asker sees every tenant
+    has_api_keys: bool = False  # so that HTTP requests need one
+    reload_problem: str = ""  # why the latest reload changed nothing; only an operator is told

@@ -1,11 +1,7 @@
 """The frontend's routes, as an ASGI app."""
 
-import base64
-import hashlib
-import re
 from collections.abc import Collection
 from contextlib import suppress
-from importlib.resources import files
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, generate_latest
@@ -14,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenloom import ClusterStatus, RouterClient, RouterUnavailable
@@ -24,6 +20,7 @@ from tokenloom.frontend.api.errors import ApiError
 from tokenloom.frontend.http.endpoint import Endpoint, Shared
 from tokenloom.frontend.http.incoming import AccessCheck
 from tokenloom.frontend.http.outgoing import ID_HEADERS, IGNORED_HEADER, error_response
+from tokenloom.frontend.page.routes import PAGE
 from tokenloom.frontend.routes import OPENAI, ROUTES, Api, Handler
 from tokenloom.protocol.errors import one_line
 from tokenloom.runtime import metrics
@@ -66,7 +63,7 @@ def create_app(
         route("GET", "/health", own.health, is_open=True),
         route("GET", "/ready", own.ready, is_open=True),
         route("GET", "/v1/health", own.ready, is_open=True),
-        route("GET", "/", own.page, is_open=True),
+        *(route(method, path, handler, is_open=is_open) for method, path, handler, is_open in PAGE),
     ]
     cors = Middleware(
         CORSMiddleware,
@@ -91,7 +88,6 @@ class _OwnRoutes:
             ["route", "status"],
             registry=self._registry,
         )
-        self._page = files(__package__).joinpath("page.html").read_text("utf-8")
 
     async def status(self, caller: Caller, _: Any) -> ClusterStatus:
         return await caller.client.status()
@@ -111,15 +107,6 @@ class _OwnRoutes:
             if (await caller.client.status()).ready:
                 return {"status": "ok"}
         raise ApiError(503, "unavailable", "no model can be served; see `tokenloom status`")
-
-    async def page(self, *_: Any) -> Response:
-        (script,) = re.findall(r"<script>(.*)</script>", self._page, re.DOTALL)
-        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-        policy = (
-            f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
-            "connect-src 'self'; img-src data:; frame-ancestors 'self'"
-        )
-        return HTMLResponse(self._page, headers={"content-security-policy": policy})
 
     async def no_such_route(self, request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from operator import attrgetter
-from typing import Any
+from typing import Any, get_args
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import HistogramMetricFamily, Metric
 
-from tokenloom.protocol.status import ClusterStatus, Histogram
+from tokenloom.protocol.status import ClusterStatus, Histogram, ModelState, TenantStatus
 
 CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
 
@@ -31,6 +31,8 @@ _OF_MODEL: _Table = (
     (Counter, "generated_tokens", "generated_tokens", "Tokens generated through this router."),
     (Counter, "embedded_inputs", "embedded_inputs", "Inputs that were embedded or reranked."),
     (Counter, "embedded_tokens", "embedded_tokens", "The tokens of those inputs."),
+    (Gauge, "model_open_calls", "open_calls", "Calls that wait for the model, or run on it."),
+    (Gauge, "model_idle_seconds", "idle_seconds", "Since its last call ended."),
 )
 _OF_WORKER: _Table = (
     (Gauge, "worker_requests", "requests", "This router's requests on the worker."),
@@ -45,6 +47,20 @@ _OF_WORKER: _Table = (
     (Counter, "accepted_draft_tokens", "accepted_tokens", "Draft tokens that were kept."),
     (Counter, "preemptions", "preemptions", "Requests paused for lack of KV cells."),
     (Counter, "encoded_images", "encoded_images", "Images that its projector has encoded."),
+)
+_OF_TENANT: _Table = (
+    (Gauge, "tenant_weight", "weight", "Its share, against other tenants' weights."),
+    (Gauge, "tenant_open_requests", "open_requests", "Its requests that wait or run."),
+    (Gauge, "tenant_max_open_requests", "max_open_requests", "Its limit on those, if it has one."),
+    (Gauge, "tenant_tokens_per_minute", "tokens_per_minute", "Its limit, if it has one."),
+    (Gauge, "tenant_remaining_tokens", "remaining_tokens", "What that limit allows it now."),
+)
+_OF_USAGE = (
+    ("requests", "Its requests that have ended."),
+    ("failures", "Those that the cluster could not finish."),
+    ("prompt_tokens", "The tokens of its prompts and inputs."),
+    ("cached_tokens", "Those that were found in a cache."),
+    ("generated_tokens", "The tokens of its answers."),
 )
 _LATENCIES = (
     ("queue_seconds", "queue", "From arriving, or losing a worker, to being sent to one."),
@@ -64,13 +80,21 @@ class _Collector:
         self._status = status
 
     def collect(self) -> Iterator[Metric]:
-        """Yields the metrics of the router, its models and its workers."""
+        """Yields the metrics of the router, its models, its workers and its tenants."""
         status = self._status
         yield Gauge("tokenloom_router_up", "Whether the router answered.", status is not None)
         if status is None:
             return
         yield from _families(_OF_ROUTER, [status], [], lambda _: [])
         yield from _families(_OF_MODEL, status.models, ["model"], lambda model: [model.name])
+        is_refused = bool(status.reload_problem)
+        yield Gauge("tokenloom_reload_failed", "Whether the latest reload was refused.", is_refused)
+        states = Gauge("tokenloom_model_state", "1 for its state.", labels=["model", "state"])
+        for model in status.models:
+            for state in get_args(ModelState):
+                states.add_metric([model.name, state], model.state == state)
+        yield states
+        yield from _of_tenants(status.tenants)
         labels = ["model", "worker"]
         yield from _families(_OF_WORKER, status.workers, labels, attrgetter("model", "name"))
         hits = Counter(
@@ -97,13 +121,29 @@ class _Collector:
             yield family
 
 
+def _of_tenants(tenants: list[TenantStatus]) -> Iterator[Metric]:
+    yield from _families(_OF_TENANT, tenants, ["tenant"], lambda tenant: [tenant.name])
+    for field, text in _OF_USAGE:
+        family = Counter(f"tokenloom_tenant_{field}", text, labels=["tenant", "model"])
+        for tenant in tenants:
+            for usage in tenant.usage:
+                family.add_metric([tenant.name, usage.model], getattr(usage, field))
+        yield family
+    family = Counter("tokenloom_tenant_refusals", "Its refused calls.", labels=["tenant", "reason"])
+    for tenant in tenants:
+        for reason, count in tenant.refusals.items():
+            family.add_metric([tenant.name, reason], count)
+    yield family
+
+
 def _families(
     table: _Table, subjects: list[Any], labels: list[str], values: Callable[[Any], Iterable[str]]
 ) -> Iterator[Metric]:
     for kind, name, field, text in table:
         family = kind(f"tokenloom_{name}", text, labels=labels)
         for subject in subjects:
-            family.add_metric(list(values(subject)), getattr(subject, field))
+            if (value := getattr(subject, field)) is not None:
+                family.add_metric(list(values(subject)), value)
         yield family
 
 
