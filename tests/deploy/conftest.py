@@ -23,7 +23,7 @@ def values(tmp_path):
         "worker": {"chatTemplate": f"custom {CHATML}"},
         "frontend": {"replicas": 1},
         "ports": {name: free_port() for name in ("http", "clients", "workers", "probe")},
-        "monitoring": {"serviceMonitor": True, "dashboard": True},
+        "monitoring": {"serviceMonitor": True, "dashboard": True, "alerts": True},
     }
     (tmp_path / "values.json").write_text(json.dumps(settings))
     return tmp_path / "values.json"

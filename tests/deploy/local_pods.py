@@ -27,6 +27,11 @@ socket.getaddrinfo = getaddrinfo
 """
 
 
+def expand_variables(text, variables):
+    """As the kubelet does in a container's arguments."""
+    return re.sub(r"\$\$|\$\((\w+)\)", lambda found: variables[found[1]] if found[1] else "$", text)
+
+
 class Pod(NamedTuple):
     process: object
     address: str
@@ -66,7 +71,7 @@ class LocalPods:
         variables = {"PYTHONPATH": str(self._cluster.folder)}
 
         def expand(text):
-            text = re.sub(r"\$\((\w+)\)", lambda found: variables[found[1]], text)
+            text = expand_variables(text, variables)
             text = re.sub(rf"(^|=)({'|'.join(mounts)})/", rf"\1{root}\2/", text)
             return re.sub(r"tcp://([a-z][\w-]*):(\d+)", self._through_service, text)
 

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm/tokenloom"
@@ -25,3 +26,10 @@ def run(name, *arguments, **options):
     result = attempt(name, *arguments, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def render(values, *flags):
+    """The chart's objects, by their kinds and names."""
+    rendered = run("helm", "template", "tokenloom", CHART, "--values", values, *flags)
+    objects = filter(None, yaml.safe_load_all(rendered))
+    return {(each["kind"], each["metadata"]["name"]): each for each in objects}

@@ -10,21 +10,29 @@ from tests.deploy.programs import CHART, attempt, find, run
 from tests.support.processes import wait_until
 from tokenloom.protocol.transport.addresses import free_port
 
-# It takes any ServiceMonitor: the operator's own schema is not ours to ship.
 ANYTHING = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-MONITOR_TYPE = {
-    "apiVersion": "apiextensions.k8s.io/v1",
-    "kind": "CustomResourceDefinition",
-    "metadata": {"name": "servicemonitors.monitoring.coreos.com"},
-    "spec": {
-        "group": "monitoring.coreos.com",
-        "scope": "Namespaced",
-        "names": {"kind": "ServiceMonitor", "plural": "servicemonitors"},
-        "versions": [
-            {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": ANYTHING}}
-        ],
-    },
-}
+
+CLUSTER_FILE = """
+models."Org/Rare v2" = { source = "/models/rare.gguf", load = "on-demand" }
+tenants.search.keys = ["key-of-search"]
+"""
+
+
+def operators_type(kind):
+    """It takes any object of that kind: the Prometheus operator's schema is not ours to ship."""
+    plural, group = f"{kind.lower()}s", "monitoring.coreos.com"
+    version = {"name": "v1", "served": True, "storage": True}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [version | {"schema": {"openAPIV3Schema": ANYTHING}}],
+        },
+    }
 
 
 @pytest.fixture
@@ -60,7 +68,7 @@ def control_plane(tmp_path, monkeypatch):
             *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", f"--secure-port={port}"),
             *("--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.0.0.0/24"),
             *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
-            "--service-account-issuer=test",
+            *("--service-account-issuer=test", "--feature-gates=HPAScaleToZero=true"),
         )
         wait_until(lambda: attempt("kubectl", "get", "--raw=/readyz").returncode == 0, 120)
         controllers = "--controllers=deployment,replicaset,serviceaccount,disruption"
@@ -73,8 +81,11 @@ def items(kind, *flags):
     return json.loads(run("kubectl", "get", kind, "--output=json", *flags))["items"]
 
 
-def test_it_installs_and_its_pods_are_admitted_under_the_restricted_profile(control_plane, values):
-    run("kubectl", "apply", "-f", "-", input=json.dumps(MONITOR_TYPE))
+def test_it_installs_and_its_pods_are_admitted_under_the_restricted_profile(
+    control_plane, values, tmp_path
+):
+    for kind in ("ServiceMonitor", "PrometheusRule"):
+        run("kubectl", "apply", "-f", "-", input=json.dumps(operators_type(kind)))
     run("kubectl", "wait", "--for=condition=established", "crd", "--all")
     run("kubectl", "label", "namespace/default", "pod-security.kubernetes.io/enforce=restricted")
     rendered = run("helm", "template", "loom", CHART, "--values", values)
@@ -104,3 +115,9 @@ def test_it_installs_and_its_pods_are_admitted_under_the_restricted_profile(cont
     run("kubectl", "get", "deployment", scaler["spec"]["scaleTargetRef"]["name"])
     run("helm", "upgrade", "loom", CHART, "--values", values, "--set=models.second=null")
     assert len(items("deployments")) == 3
+
+    (file := tmp_path / "cluster.toml").write_text(CLUSTER_FILE)
+    run("helm", "upgrade", "loom", CHART, "--values", values, f"--set-file=config={file}")
+    assert sorted(each["spec"]["minReplicas"] for each in items("hpa")) == [0, 2]
+    # The new routers' pods, which have the file, are admitted too.
+    wait_until(lambda: "loom-tokenloom-config" in json.dumps(items("pods")))

@@ -5,7 +5,8 @@ image:
   pullSecrets: []
 
 keys:
-  # A Secret with cluster.key, client.key, api-keys and, for gated models, hf-token.
+  # A Secret with cluster.key, client.key, api-keys and, for gated models, hf-token. With tenants,
+  # client.key is not used and api-keys may be left out.
   existingSecret: ""
   # Or their contents, from which the chart makes that Secret.
   cluster: ""
@@ -13,12 +14,19 @@ keys:
   api: "" # several with commas
   hfToken: ""
 
-# A Deployment of workers for each. An entry may have any key of `worker` too. Helm adds yours to
-# this one, so set it to null to be rid of it.
+# The text of a cluster file: --set-file config=cluster.toml. It needs Helm 3.17 or later.
+config: ""
+
+# A Deployment of workers for each. An entry may have any key of `worker` below, and any key of a
+# model in a cluster file. One with the name of a model in `config` adds to that model. Helm adds
+# yours to this one, so set it to null to be rid of it; models in `config` replace it.
 models:
   smol:
     source: HuggingFaceTB/SmolLM2-135M-Instruct # a repo[:quant], or a path under /models
     # name: what requests call it. Default: the key.
+
+# By name, with the keys of a tenant in a cluster file. They add to the tenants in `config`.
+tenants: {}
 
 worker:
   replicas: 2 # without autoscaling
@@ -35,7 +43,7 @@ worker:
   nodeSelector: {}
   tolerations: []
   autoscaling:
-    enabled: false # it needs an external metrics adapter: see docs/deployment.md
+    enabled: false # it needs an external metrics adapter: see docs/kubernetes.md
     minReplicas: 2
     maxReplicas: 8
     queuedPerWorker: 4
@@ -77,5 +85,7 @@ networkPolicy:
 
 monitoring:
   serviceMonitor: false # it needs the Prometheus operator
-  labels: {} # by which your Prometheus selects it
+  alerts: false # a PrometheusRule with the rules of alerts.yaml
+  disabledAlerts: [] # by name
+  labels: {} # by which your Prometheus selects those two
   dashboard: false # a ConfigMap for Grafana's sidecar

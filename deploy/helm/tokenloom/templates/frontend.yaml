@@ -2,6 +2,10 @@
 {{- $name := printf "%s-frontend" $release }}
 {{- $labels := include "tokenloom.labels" (list . "frontend") }}
 {{- $frontend := .Values.frontend }}
+{{- $cluster := include "tokenloom.cluster" . | fromJson }}
+{{- /* Only the cluster's own key may speak for tenants. */}}
+{{- $key := ternary "client.key" "cluster.key" (empty $cluster.tenants) }}
+{{- $drainSeconds := ternary $cluster.settings.drain_seconds $frontend.drainSeconds (hasKey $cluster.settings "drain_seconds") }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -15,9 +19,12 @@ spec:
       labels: {{ $labels }}
       annotations:
         {{- include "tokenloom.annotations" $ | nindent 8 }}
+        {{- with $cluster.settings.api_key }}
+        checksum/config: {{ toJson . | sha256sum | quote }}
+        {{- end }}
     spec:
       {{- include "tokenloom.pod" (list $ $labels) | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add $frontend.drainSeconds 10 }}
+      terminationGracePeriodSeconds: {{ add $drainSeconds 10 }}
       containers:
         - name: frontend
           image: {{ include "tokenloom.image" . }}
@@ -26,14 +33,27 @@ spec:
             - --router=tcp://{{ $release }}-router:{{ .Values.ports.clients }}
             - --host=0.0.0.0
             - --port={{ .Values.ports.http }}
-            - --drain-seconds={{ $frontend.drainSeconds }}
-            {{- range $frontend.flags }}
+            - --drain-seconds={{ $drainSeconds }}
+            {{- if $cluster.tenants }}
+            - --tenant-keys
+            {{- end }}
+            {{- range include "tokenloom.sharedArgs" (list . $cluster "frontend") | fromJsonArray }}
             - {{ quote . }}
             {{- end }}
           env:
-            {{- include "tokenloom.env" "client.key" | nindent 12 }}
+            {{- include "tokenloom.env" $key | nindent 12 }}
             - name: TOKENLOOM_API_KEY
-              valueFrom: { secretKeyRef: { name: {{ include "tokenloom.secret" . }}, key: api-keys } }
+              valueFrom:
+                secretKeyRef:
+                  key: api-keys
+                  {{- if $cluster.settings.api_key }}
+                  name: {{ $release }}-config
+                  {{- else }}
+                  name: {{ include "tokenloom.secret" . }}
+                  {{- end }}
+                  {{- if $cluster.tenants }}
+                  optional: true
+                  {{- end }}
             {{- range $frontend.env }}
             - {{ toJson . }}
             {{- end }}
@@ -46,7 +66,7 @@ spec:
           volumeMounts:
             {{- include "tokenloom.mounts" . | nindent 12 }}
       volumes:
-        {{- include "tokenloom.volumes" (list . "client.key") | nindent 8 }}
+        {{- include "tokenloom.volumes" (list . $key) | nindent 8 }}
 ---
 apiVersion: v1
 kind: Service

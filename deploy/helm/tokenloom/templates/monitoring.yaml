@@ -12,13 +12,11 @@ spec:
     - port: probe
       interval: 15s
       metricRelabelings:
-        {{- range $key, $model := .Values.models }}
-        {{- if $model }}
+        {{- range $key, $model := (include "tokenloom.cluster" . | fromJson).models }}
         - sourceLabels: [model]
-          regex: {{ $model.name | default $key | regexQuoteMeta | quote }}
+          regex: {{ $model.name | regexQuoteMeta | quote }}
           targetLabel: model_key
           replacement: {{ quote $key }}
-        {{- end }}
         {{- end }}
 {{- end }}
 {{- if .Values.monitoring.dashboard }}
@@ -30,4 +28,32 @@ metadata:
   labels: { grafana_dashboard: "1" }
 data:
   tokenloom.json: {{ .Files.Get "dashboard.json" | toJson }}
+{{- end }}
+{{- if .Values.monitoring.alerts }}
+{{- if not .Values.monitoring.serviceMonitor }}
+{{- fail "monitoring.alerts needs monitoring.serviceMonitor" }}
+{{- end }}
+{{- /* The operator names a job after its Service. */}}
+{{- $ours := printf `job="%s-routers", namespace=%q` $name .Release.Namespace }}
+{{- $groups := (.Files.Get "alerts.yaml" | fromYaml).groups }}
+{{- range $groups }}
+  {{- $rules := list }}
+  {{- range .rules }}
+    {{- if not (has .alert ($.Values.monitoring.disabledAlerts | default list)) }}
+      {{- $_ := set . "expr" (replace `job="tokenloom"` $ours .expr) }}
+      {{- $_ := merge .labels (dict "job" (printf "%s-routers" $name) "namespace" $.Release.Namespace) }}
+      {{- $rules = append $rules . }}
+    {{- end }}
+  {{- end }}
+  {{- $_ := set . "rules" $rules }}
+{{- end }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ $name }}
+  labels: {{ toJson .Values.monitoring.labels }}
+spec:
+  groups:
+    {{- toYaml $groups | nindent 4 }}
 {{- end }}

@@ -1,6 +1,7 @@
 {{- $name := printf "%s-router" (include "tokenloom.name" .) }}
 {{- $labels := include "tokenloom.labels" (list . "router") }}
 {{- $ports := .Values.ports }}
+{{- $cluster := include "tokenloom.cluster" . | fromJson }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -14,6 +15,9 @@ spec:
       labels: {{ $labels }}
       annotations:
         {{- include "tokenloom.annotations" $ | nindent 8 }}
+        {{- if $cluster.isDeclared }}
+        checksum/config: {{ include "tokenloom.routerFile" $cluster | sha256sum | quote }}
+        {{- end }}
     spec:
       {{- include "tokenloom.pod" (list $ $labels) | nindent 6 }}
       containers:
@@ -24,12 +28,14 @@ spec:
             - --listen=tcp://$(POD_IP):{{ $ports.clients }}
             - --handshake=tcp://$(POD_IP):{{ $ports.workers }}
             - --probe=$(POD_IP):{{ $ports.probe }}
-            {{- range $key, $model := .Values.models }}
-            {{- if $model }}
-            - {{ printf "--expect=%s" ($model.name | default $key) | quote }}
+            {{- if $cluster.isDeclared }}
+            - --config=/config/cluster.toml
+            {{- else }}
+            {{- range $cluster.models }}
+            - {{ printf "--expect=%s" .name | quote }}
             {{- end }}
             {{- end }}
-            {{- range .Values.router.flags }}
+            {{- range include "tokenloom.sharedArgs" (list . $cluster "router") | fromJsonArray }}
             - {{ quote . }}
             {{- end }}
           env:
@@ -47,8 +53,18 @@ spec:
           {{- include "tokenloom.container" . | nindent 10 }}
           volumeMounts:
             {{- include "tokenloom.mounts" . | nindent 12 }}
+            {{- if $cluster.isDeclared }}
+            - { name: config, mountPath: /config, readOnly: true }
+            {{- end }}
       volumes:
         {{- include "tokenloom.volumes" (list . "cluster.key") | nindent 8 }}
+        {{- if $cluster.isDeclared }}
+        - name: config
+          secret:
+            secretName: {{ include "tokenloom.name" . }}-config
+            defaultMode: 288 # 0440
+            items: [{ key: cluster.toml, path: cluster.toml }]
+        {{- end }}
 ---
 # A client needs any one router that can serve.
 apiVersion: v1

@@ -1,10 +1,5 @@
 {{- $release := include "tokenloom.name" . }}
-{{- range $key, $own := .Values.models }}
-{{- if $own }}
-{{- if not (regexMatch "^[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?$" $key) }}
-{{- fail (printf "models.%s: a key is up to 32 small letters, digits and dashes; put anything else in `name`" $key) }}
-{{- end }}
-{{- $model := mergeOverwrite (deepCopy $.Values.worker) $own }}
+{{- range $key, $model := (include "tokenloom.cluster" . | fromJson).models }}
 {{- $name := printf "%s-worker-%s" $release $key }}
 {{- $labels := include "tokenloom.labels" (list $ "worker" $key) }}
 {{- $scaling := $model.autoscaling }}
@@ -24,12 +19,13 @@ metadata:
   name: {{ $name }}
   labels: {{ $labels }}
 spec:
-  {{- if not $scaling.enabled }}
+  {{- if not (or $scaling.enabled $model.isOnDemand) }}
   replicas: {{ $model.replicas }}
   {{- end }}
   strategy:
     # Where another worker can take over, an update needs no spare GPU.
-    {{- $hasOthers := gt (int (ternary $scaling.minReplicas $model.replicas $scaling.enabled)) 1 }}
+    {{- $fewest := ternary (ternary 1 $scaling.minReplicas $model.isOnDemand) $model.replicas $scaling.enabled }}
+    {{- $hasOthers := gt (int $fewest) 1 }}
     rollingUpdate: { maxSurge: {{ ternary 0 1 $hasOthers }}, maxUnavailable: {{ ternary 1 0 $hasOthers }} }
   progressDeadlineSeconds: {{ add $model.loadSeconds 600 }}
   selector: { matchLabels: {{ $labels }} }
@@ -41,8 +37,8 @@ spec:
         checksum/template: {{ sha256sum $model.chatTemplate | quote }}
     spec:
       {{- include "tokenloom.pod" (list $ $labels) | nindent 6 }}
-      # On SIGTERM a worker hands its requests over, and has 30 s for those that no other can take.
-      terminationGracePeriodSeconds: 60
+      # On SIGTERM a worker hands its requests over, and finishes those that no other can take.
+      terminationGracePeriodSeconds: {{ add $model.drainSeconds 30 }}
       nodeSelector: {{ toJson $model.nodeSelector }}
       tolerations: {{ toJson $model.tolerations }}
       containers:
@@ -50,14 +46,14 @@ spec:
           image: {{ include "tokenloom.image" $ }}{{ if $gpus }}-cuda{{ end }}
           args:
             - worker
-            - {{ required (printf "models.%s needs a source" $key) $model.source | quote }}
-            - {{ printf "--name=%s" ($model.name | default $key) | quote }}
+            - {{ $model.source | quote }}
+            - {{ printf "--name=%s" $model.name | quote }}
             - --connect=dns://{{ $release }}-routers:{{ $.Values.ports.workers }}
             - --probe=$(POD_IP):{{ $.Values.ports.probe }}
             {{- if $model.chatTemplate }}
             - --chat-template=/template/chat.jinja
             {{- end }}
-            {{- range $model.flags }}
+            {{- range concat $model.args ($model.flags | default list) }}
             - {{ quote . }}
             {{- end }}
           env:
@@ -98,7 +94,7 @@ data:
         {{- end }}
 ---
 {{ include "tokenloom.budget" (list $name $labels) }}
-{{- if $scaling.enabled }}
+{{- if or $scaling.enabled $model.isOnDemand }}
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
@@ -106,22 +102,35 @@ metadata:
   name: {{ $name }}
 spec:
   scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: {{ $name }} }
-  minReplicas: {{ $scaling.minReplicas }}
-  maxReplicas: {{ $scaling.maxReplicas }}
+  minReplicas: {{ ternary 0 $scaling.minReplicas $model.isOnDemand }}
+  maxReplicas: {{ ternary $scaling.maxReplicas $model.replicas $scaling.enabled }}
+  {{- /* model_key is of the ServiceMonitor's making, since a name need not be a valid label. */}}
+  {{- $series := dict "service" (printf "%s-routers" $release) "model_key" $key | toJson }}
   metrics:
+    {{- if $scaling.enabled }}
     - type: External
       external:
-        metric:
-          name: tokenloom_queued_requests
-          selector:
-            # Of the ServiceMonitor's making, since a model's name need not be a valid label.
-            matchLabels: { service: {{ $release }}-routers, model_key: {{ quote $key }} }
+        metric: { name: tokenloom_queued_requests, selector: { matchLabels: {{ $series }} } }
         target: { type: AverageValue, averageValue: {{ quote $scaling.queuedPerWorker }} }
+    {{- end }}
+    {{- if $model.isOnDemand }}
+    - type: External
+      external:
+        metric: { name: tokenloom_model_open_calls, selector: { matchLabels: {{ $series }} } }
+        {{- if $scaling.enabled }}
+        # Any number of calls asks for one worker, and the queue asks for the others.
+        target: { type: AverageValue, averageValue: 1M }
+        {{- else }}
+        # One call asks for all of the workers.
+        target: { type: AverageValue, averageValue: 1m }
+        {{- end }}
+    {{- end }}
   behavior:
-    # An empty queue does not say how many workers are spare, so they leave one by one.
     scaleDown:
-      stabilizationWindowSeconds: 600
+      stabilizationWindowSeconds: {{ ternary $model.idleSeconds 600 $model.isOnDemand }}
+      {{- if $scaling.enabled }}
+      # An empty queue does not say how many workers are spare, so they leave one by one.
       policies: [{ type: Pods, value: 1, periodSeconds: 600 }]
-{{- end }}
+      {{- end }}
 {{- end }}
 {{- end }}

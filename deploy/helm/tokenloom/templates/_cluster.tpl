@@ -1,0 +1,205 @@
+{{/*
+Joins the cluster file in `config` with `models` and `tenants` of the values. Takes the root, and
+gives JSON with:
+
+  models     by their keys in Kubernetes, each as "tokenloom.model" gives it
+  tenants    by name
+  settings   the file's top-level keys
+  isDeclared whether the routers need a file, and not only the models' names
+*/}}
+{{- define "tokenloom.cluster" -}}
+{{- $keys := .Files.Get "file-keys.yaml" | fromYaml }}
+{{- $file := include "tokenloom.readFile" (list . $keys) | fromJson }}
+{{- $inFile := $file.models | default dict }}
+{{- $inValues := dict }}
+{{- $named := dict }}
+{{- range $key, $own := .Values.models }}
+  {{- /* Helm adds the default model to everybody's values. */}}
+  {{- $isDefault := eq (toJson (list $key $own)) `["smol",{"source":"HuggingFaceTB/SmolLM2-135M-Instruct"}]` }}
+  {{- if and $own (not (and $inFile $isDefault)) }}
+    {{- $_ := set $inValues $key $own }}
+    {{- $_ := set $named (toString ($own.name | default $key)) true }}
+  {{- end }}
+{{- end }}
+{{- range $name, $_ := $inFile }}
+  {{- if not (hasKey $named $name) }}
+    {{- if hasKey $inValues $name }}
+      {{- fail (printf "models.%s has another name in the values; give that entry another key" $name) }}
+    {{- end }}
+    {{- $_ := set $inValues $name dict }}
+  {{- end }}
+{{- end }}
+
+{{- $models := dict }}
+{{- $isDeclared := not (empty $file) }}
+{{- range $key, $own := $inValues }}
+  {{- $model := include "tokenloom.model" (list $ $keys $file $key $own) | fromJson }}
+  {{- if not (regexMatch "^[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?$" $key) }}
+    {{- if not (hasKey $inFile $key) }}
+      {{- fail (printf "models.%s: a key is up to 32 small letters, digits and dashes; put anything else in `name`" $key) }}
+    {{- end }}
+    {{- $stem := regexReplaceAll "[^a-z0-9]+" (lower $key) "-" | trunc 23 }}
+    {{- $key = printf "%s-%s" (trimAll "-" $stem) (sha256sum $key | trunc 8) | trimPrefix "-" }}
+  {{- end }}
+  {{- $_ := set $models $key $model }}
+  {{- $isDeclared = or $isDeclared (not (empty $model.declared)) }}
+{{- end }}
+
+{{- $tenants := dict }}
+{{- range $tables := list $file.tenants .Values.tenants }}
+  {{- range $name, $table := $tables }}
+    {{- if kindIs "invalid" $table }}
+      {{- $_ := unset $tenants $name }}
+    {{- else }}
+      {{- $where := printf "tenants.%s." $name }}
+      {{- $given := include "tokenloom.table" (list $where $table $keys.tenant dict) | fromJson }}
+      {{- include "tokenloom.checkTenant" (list $where $given) }}
+      {{- $tenant := get $tenants $name | default dict }}
+      {{- range $key, $value := $given }}{{ $_ := set $tenant $key $value }}{{ end }}
+      {{- $_ := set $tenants $name $tenant }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- $isDeclared = or $isDeclared (not (empty $tenants)) }}
+{{- toJson (dict "models" $models "tenants" $tenants "settings" (omit $file "models" "tenants") "isDeclared" $isDeclared) }}
+{{- end }}
+
+{{/* Takes the root and file-keys.yaml. Gives `config` as JSON, with its top-level keys checked. */}}
+{{- define "tokenloom.readFile" -}}
+{{- $root := first . }}
+{{- $keys := last . }}
+{{- $file := dict }}
+{{- with $root.Values.config }}
+  {{- if or (not (kindIs "string" .)) (not (regexMatch "[=[]" (toString .))) }}
+    {{- fail "config takes the text of a cluster file: use --set-file config=cluster.toml" }}
+  {{- end }}
+  {{- /* Through tpl, so that a Helm without fromToml can still render the rest of the chart. */}}
+  {{- $file = tpl "{{ fromToml .text | toJson }}" (dict "text" . "Template" $root.Template) | fromJson }}
+{{- end }}
+{{- with $file.Error }}
+  {{- /* The parser's own message may quote an API key. */}}
+  {{- fail (printf "config is not valid TOML: see %s" (regexFind "line [0-9]+" . | default "its numbers")) }}
+{{- end }}
+{{- $known := $keys.top }}
+{{- range list $keys.worker $keys.router $keys.frontend }}
+  {{- $known = concat $known .list .switch .value }}
+{{- end }}
+{{- /* These are true of the chart too. */}}
+{{- range $key, $value := dict "host" "0.0.0.0" "port" $root.Values.ports.http "http" true }}
+  {{- if eq (toJson (get $file $key)) (toJson $value) }}{{ $_ := unset $file $key }}{{ end }}
+{{- end }}
+{{- $file = include "tokenloom.table" (list "" $file $known $keys.refused) | fromJson }}
+{{- if and (hasKey $file "version") (ne (toJson $file.version) "1") }}
+  {{- fail (printf "this chart reads version 1 of the cluster file, not %v" $file.version) }}
+{{- end }}
+{{- range $key := list "models" "tenants" }}
+  {{- if not (kindIs "map" (get $file $key | default dict)) }}
+    {{- fail (printf "%s takes a table for each, as in [%s.NAME]" $key $key) }}
+  {{- end }}
+{{- end }}
+{{- if and $file.api_key $root.Values.keys.api }}
+  {{- fail "give either api_key in the cluster file or keys.api in the values" }}
+{{- end }}
+{{- toJson $file }}
+{{- end }}
+
+{{/*
+Takes the root, file-keys.yaml, the file, and a model's key and entry in the values. Gives JSON with
+the keys of `worker` in the values, and:
+
+  name, source, args, drainSeconds, isOnDemand, idleSeconds
+  declared   what the routers' file says of it, besides its source
+  ignored    the entry's keys that mean nothing
+*/}}
+{{- define "tokenloom.model" -}}
+{{- $root := index . 0 }}
+{{- $keys := index . 1 }}
+{{- $file := index . 2 }}
+{{- $key := index . 3 }}
+{{- $own := index . 4 }}
+{{- $name := toString ($own.name | default $key) }}
+{{- $where := printf "models.%s." $name }}
+{{- $known := concat $keys.model $keys.worker.list $keys.worker.switch $keys.worker.value }}
+{{- $ofChart := list "name" "replicas" "gpus" "gpuResource" "flags" "chatTemplate" "resources" "loadSeconds" "nodeSelector" "tolerations" "autoscaling" }}
+
+{{- /* Values that were valid must stay so, and unknown keys were never refused there. */}}
+{{- $inValues := dict }}
+{{- $ignored := list }}
+{{- range $each, $value := $own }}
+  {{- if has (replace "-" "_" $each) $known }}
+    {{- $_ := set $inValues $each $value }}
+  {{- else if not (has $each $ofChart) }}
+    {{- $ignored = append $ignored (printf "models.%s.%s" $key $each) }}
+  {{- end }}
+{{- end }}
+
+{{- $settings := dict }}
+{{- range $each, $value := $file }}
+  {{- if has $each $known }}{{ $_ := set $settings $each $value }}{{ end }}
+{{- end }}
+{{- $table := get ($file.models | default dict) $name | default dict }}
+{{- range $table := list $table $inValues }}
+  {{- range $each, $value := include "tokenloom.table" (list $where $table $known $keys.refused) | fromJson }}
+    {{- $_ := set $settings $each $value }}
+  {{- end }}
+{{- end }}
+
+{{- $model := mergeOverwrite (deepCopy $root.Values.worker) $own }}
+{{- if $model.chatTemplate }}{{ $_ := unset $settings "chat_template" }}{{ end }}
+{{- $source := required (printf "models.%s needs a source" $key) $settings.source }}
+{{- /* A source in the values was written for the pods, and may be in the image. */}}
+{{- include "tokenloom.checkPaths" (list $where (omit $settings (ternary "" "source" (empty $own.source)))) }}
+{{- include "tokenloom.checkNumbers" (list $where $settings (list "workers") (list "idle_seconds" "load_seconds" "drain_seconds")) }}
+{{- if and (hasKey $settings "workers") (not (hasKey $own "replicas")) }}
+  {{- $_ := set $model "replicas" $settings.workers }}
+{{- end }}
+
+{{- $load := toString ($settings.load | default "always") }}
+{{- $idleSeconds := ternary $settings.idle_seconds 300 (hasKey $settings "idle_seconds") | ceil }}
+{{- if not (has $load (list "always" "on-demand")) }}
+  {{- fail (printf "%sload is always or on-demand, not %s" $where $load) }}
+{{- else if eq $load "on-demand" }}
+  {{- if not $root.Values.monitoring.serviceMonitor }}
+    {{- fail (printf "%sload: an autoscaler loads a model on demand, and it needs monitoring.serviceMonitor" $where) }}
+  {{- else if gt $idleSeconds 3600.0 }}
+    {{- fail (printf "%sidle_seconds: an autoscaler waits for at most 3600" $where) }}
+  {{- end }}
+{{- end }}
+
+{{- $declared := pick $settings "load" "load_seconds" }}
+{{- with concat (include "tokenloom.texts" $settings.aliases | fromJsonArray) (include "tokenloom.texts" $settings.alias | fromJsonArray) }}
+  {{- $_ := set $declared "aliases" . }}
+{{- end }}
+{{- $_ := set $model "name" $name }}
+{{- $_ := set $model "source" $source }}
+{{- $_ := set $model "args" (include "tokenloom.args" (list $where $settings $keys.worker $model.flags) | fromJsonArray) }}
+{{- $_ := set $model "drainSeconds" (ternary $settings.drain_seconds 30 (hasKey $settings "drain_seconds") | ceil) }}
+{{- $_ := set $model "isOnDemand" (eq $load "on-demand") }}
+{{- $_ := set $model "idleSeconds" $idleSeconds }}
+{{- $_ := set $model "declared" $declared }}
+{{- $_ := set $model "ignored" $ignored }}
+{{- toJson $model }}
+{{- end }}
+
+{{/*
+Takes the cluster. Gives the routers' file, which has only what they read, so that a change to a
+worker's flag restarts no router. It writes JSON's texts, numbers and lists, which are TOML's too:
+toToml would write a whole number of the values as a float.
+*/}}
+{{- define "tokenloom.routerFile" -}}
+{{- $models := dict }}
+{{- range .models }}
+  {{- /* Several Deployments may serve one model. */}}
+  {{- $_ := set $models .name (merge (get $models .name | default dict) .declared (dict "source" .source)) }}
+{{- end -}}
+version = 1
+{{- range $kind, $tables := dict "models" $models "tenants" .tenants }}
+{{- range $name, $table := $tables }}
+
+[{{ $kind }}.{{ toJson $name }}]
+{{- range $key, $value := $table }}
+{{ $key }} = {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{ end }}

@@ -1,0 +1,151 @@
+{{/*
+Checks of a cluster file's tables, and their keys as arguments. A "place" is the start of a key's
+name in a message, such as "models.chat.". No message quotes a tenant's keys.
+*/}}
+
+{{/*
+Takes a place, a table, its known keys, and the refused ones with their reasons. Gives the table as
+JSON, with _ for - in its keys and without nulls.
+*/}}
+{{- define "tokenloom.table" -}}
+{{- $where := index . 0 }}
+{{- $known := index . 2 }}
+{{- $refused := index . 3 }}
+{{- if not (kindIs "map" (index . 1)) }}
+  {{- fail (printf "%s must be a table" (trimSuffix "." $where)) }}
+{{- end }}
+{{- $table := dict }}
+{{- range $written, $value := index . 1 }}
+  {{- $key := replace "-" "_" $written }}
+  {{- if hasKey $refused $key }}
+    {{- fail (printf "%s%s cannot be used in Kubernetes: %s" $where $written (get $refused $key)) }}
+  {{- else if not (has $key $known) }}
+    {{- fail (printf "%s%s is not a key here; the nearest is %s" $where $written (include "tokenloom.nearest" (list $key $known))) }}
+  {{- else if hasKey $table $key }}
+    {{- fail (printf "%s%s is given twice" $where $key) }}
+  {{- else if not (kindIs "invalid" $value) }}
+    {{- $_ := set $table $key $value }}
+  {{- end }}
+{{- end }}
+{{- toJson $table }}
+{{- end }}
+
+{{/* Takes a word and a list. Gives the entry that shares most of its pairs of letters with it. */}}
+{{- define "tokenloom.nearest" -}}
+{{- $word := printf " %s " (first . | lower) }}
+{{- $nearest := "" }}
+{{- $best := -1 }}
+{{- range $entry := last . }}
+  {{- $shared := 0 }}
+  {{- range $start := until (int (sub (len $word) 1)) }}
+    {{- if contains (substr $start (int (add $start 2)) $word) (printf " %s " $entry) }}
+      {{- $shared = add1 $shared }}
+    {{- end }}
+  {{- end }}
+  {{- $score := div (mul $shared 1000) (add (len $word) (len $entry)) }}
+  {{- if gt $score $best }}{{ $nearest = $entry }}{{ $best = $score }}{{ end }}
+{{- end }}
+{{- $nearest }}
+{{- end }}
+
+{{/* Takes nothing, a value or a list of values. Gives a JSON list of them as texts. */}}
+{{- define "tokenloom.texts" -}}
+{{- $texts := list }}
+{{- if not (kindIs "invalid" .) }}
+  {{- range ternary . (list .) (kindIs "slice" .) }}
+    {{- /* toString would write a million as 1e+06. */}}
+    {{- $texts = append $texts (ternary . (toJson .) (kindIs "string" .)) }}
+  {{- end }}
+{{- end }}
+{{- toJson $texts }}
+{{- end }}
+
+{{/*
+Takes a place, settings, a process's part of file-keys.yaml, and its `flags` of the values, which
+override the settings. Gives a JSON list of arguments.
+*/}}
+{{- define "tokenloom.args" -}}
+{{- $where := index . 0 }}
+{{- $keys := index . 2 }}
+{{- $given := list }}
+{{- range index . 3 }}
+  {{- $given = append $given (toString . | splitList "=" | first | replace "_" "-") }}
+{{- end }}
+{{- $args := list }}
+{{- range $key, $value := index . 1 }}
+  {{- $flag := replace "_" "-" $key }}
+  {{- if or (has (print "--" $flag) $given) (has (print "--no-" $flag) $given) }}
+  {{- else if has $key $keys.switch }}
+    {{- if not (kindIs "bool" $value) }}
+      {{- fail (printf "%s%s is true or false" $where $key) }}
+    {{- end }}
+    {{- $args = append $args (print (ternary "--" "--no-" $value) $flag) }}
+  {{- else if has $key (concat $keys.list $keys.value) }}
+    {{- if kindIs "bool" $value }}
+      {{- fail (printf "%s%s is not true or false; in YAML, put on and off in quotes" $where $key) }}
+    {{- else if and (kindIs "slice" $value) (has $key $keys.value) }}
+      {{- fail (printf "%s%s takes one value, not a list" $where $key) }}
+    {{- else if and (kindIs "map" $value) (ne $key "chat_template_kwargs") }}
+      {{- fail (printf "%s%s cannot be a table" $where $key) }}
+    {{- end }}
+    {{- range include "tokenloom.texts" $value | fromJsonArray }}
+      {{- /* Kubernetes would expand $(NAME), and reads $$ as $. */}}
+      {{- $args = append $args (printf "--%s=%s" $flag (replace "$" "$$" .)) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- toJson $args }}
+{{- end }}
+
+{{/* Takes the root, the cluster, and router or frontend. Gives a JSON list of its arguments. */}}
+{{- define "tokenloom.sharedArgs" -}}
+{{- $root := first . }}
+{{- $keys := get ($root.Files.Get "file-keys.yaml" | fromYaml) (last .) }}
+{{- $flags := (get $root.Values (last .)).flags | default list }}
+{{- $args := include "tokenloom.args" (list "" (index . 1).settings $keys $flags) | fromJsonArray }}
+{{- toJson (concat $args $flags) }}
+{{- end }}
+
+{{/* Takes a place, a table, its keys that count from 1, and those that are numbers from 0. */}}
+{{- define "tokenloom.checkNumbers" -}}
+{{- range $key, $value := index . 1 }}
+  {{- if and (has $key (index $ 2)) (not (regexMatch "^[1-9][0-9]*$" (toJson $value))) }}
+    {{- fail (printf "%s%s takes a whole number from 1" (first $) $key) }}
+  {{- else if and (has $key (index $ 3)) (not (regexMatch "^[0-9]" (toJson $value))) }}
+    {{- fail (printf "%s%s takes a number that is not negative" (first $) $key) }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a place and a tenant's table. */}}
+{{- define "tokenloom.checkTenant" -}}
+{{- $where := first . }}
+{{- include "tokenloom.checkNumbers" (list $where (last .) (list "tokens_per_minute" "max_open_requests") (list "weight")) }}
+{{- range $key, $value := pick (last .) "keys" "client_keys" "models" }}
+  {{- if or (not (kindIs "slice" $value)) (ne (toJson $value) (include "tokenloom.texts" $value)) }}
+    {{- fail (printf "%s%s takes a list of texts in quotes" $where $key) }}
+  {{- end }}
+{{- end }}
+{{- range $key, $value := pick (last .) "operator" "share_cache" }}
+  {{- if not (kindIs "bool" $value) }}{{ fail (printf "%s%s is true or false" $where $key) }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a place and a model's settings. Fails for a path that a worker's pod does not have. */}}
+{{- define "tokenloom.checkPaths" -}}
+{{- $where := first . }}
+{{- $repo := `^[\w][\w.-]*/[\w][\w.-]*(:.+)?$` }}
+{{- $notPaths := dict "source" $repo "draft" $repo "mmproj" "^none$" "chat_template" `^[\w-]+$` }}
+{{- range $key, $value := pick (last .) "source" "draft" "mmproj" "chat_template" "kv_disk" "lora" }}
+  {{- $paths := include "tokenloom.texts" $value | fromJsonArray }}
+  {{- if eq $key "lora" }}
+    {{- $paths = regexReplaceAll `(^|,)\s*([^=,/]*=)?` (join "," $paths) "," | splitList "," | compact }}
+  {{- end }}
+  {{- range $paths }}
+    {{- $isName := and (hasKey $notPaths $key) (regexMatch (get $notPaths $key) .) (not (regexMatch `^[^:]*\.gguf(:|$)` .)) }}
+    {{- if not (or $isName (hasPrefix "/models/" (clean .))) }}
+      {{- fail (printf "%s%s: a pod does not have %s; give a path under /models, which is the modelCache volume" $where $key .) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- end }}
