@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.." || exit
 if [ ! -x .tools/conda/bin/helm ] && command -v micromamba >/dev/null; then
     micromamba create --yes --quiet --prefix "$PWD/.tools/conda" --channel conda-forge \
         actionlint docker-compose etcd kubernetes-client kubernetes-helm kubernetes-server \
-        prometheus || echo "warning: Helm and the other tools could not be installed" >&2
+        || echo "warning: Helm and the other tools could not be installed" >&2
 fi
 
 missing=()
@@ -19,4 +19,20 @@ fi
 if [ ${#missing[@]} -gt 0 ] && [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
     { apt-get update -qq && apt-get install -y -qq --no-install-recommends "${missing[@]}"; } \
         >/dev/null || echo "warning: ${missing[*]} could not be installed" >&2
+fi
+
+# conda-forge has no promtool. Debian's Prometheus is only unpacked, since installing it would
+# start a server. Newer releases have promtool in a package of its own.
+if [ ! -x .tools/bin/promtool ] && ! command -v promtool >/dev/null; then
+    mkdir -p .tools/bin
+    scratch=$(mktemp -d)
+    (
+        cd "$scratch" || exit
+        apt-cache show prometheus || apt-get update -qq
+        apt-get download -qq promtool || apt-get download -qq prometheus
+        dpkg-deb --extract ./*.deb .
+    ) >/dev/null 2>&1
+    mv "$scratch/usr/bin/promtool" .tools/bin 2>/dev/null ||
+        echo "warning: promtool could not be installed" >&2
+    rm -rf "$scratch"
 fi

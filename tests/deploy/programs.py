@@ -13,7 +13,8 @@ CHART = ROOT / "deploy/helm/tokenloom"
 
 
 def find(name):
-    path = shutil.which(name, path=f"{ROOT}/.tools/conda/bin{os.pathsep}{os.environ['PATH']}")
+    folders = (f"{ROOT}/.tools/conda/bin", f"{ROOT}/.tools/bin", os.environ["PATH"])
+    path = shutil.which(name, path=os.pathsep.join(folders))
     return path or pytest.skip(f"{name} is not installed; see scripts/test-tools.sh")
 
 

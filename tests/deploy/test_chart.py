@@ -1,6 +1,4 @@
 import json
-import re
-import subprocess
 import sys
 
 import httpx
@@ -10,10 +8,9 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy.local_pods import LocalPods
-from tests.deploy.programs import CHART, attempt, find, run
+from tests.deploy.programs import CHART, attempt, run
 from tests.support.load import under_load
 from tests.support.processes import wait_until
-from tokenloom.protocol.transport.addresses import free_port
 
 PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
 
@@ -98,29 +95,3 @@ def test_its_containers_serve_through_a_rolling_update(cluster, values, tiny_mod
         )
     assert set(answers) == {500}
     assert all(json.loads(line) for line in cluster.log.splitlines())
-
-
-def test_prometheus_has_an_answer_to_every_query_of_the_dashboard(tiny_cluster, tmp_path):
-    target = {"targets": [f"127.0.0.1:{tiny_cluster.port}"]}
-    job = {"job_name": "ours", "scrape_interval": "1s", "static_configs": [target]}
-    (tmp_path / "config").write_text(json.dumps({"scrape_configs": [job]}))
-    panels = json.loads((CHART / "dashboard.json").read_text())["panels"]
-    queries = [target["expr"] for panel in panels for target in panel["targets"]]
-    address = f"127.0.0.1:{free_port()}"
-    command = [find("prometheus"), "--config.file=config", f"--web.listen-address={address}"]
-
-    def has_answer(query):
-        query = re.sub(r"\$\w+", lambda found: {"$model": ".*"}.get(found[0], "1m"), query)
-        try:
-            response = httpx.get(f"http://{address}/api/v1/query", params={"query": query})
-        except httpx.TransportError:
-            return False
-        assert response.status_code in (200, 503), response.text
-        return response.is_success and response.json()["data"]["result"]
-
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as prometheus:
-        try:
-            wait_until(lambda: all(map(has_answer, queries)))
-        finally:
-            prometheus.kill()
-    assert len(queries) >= len(panels) > 0

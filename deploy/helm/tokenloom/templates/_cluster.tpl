@@ -15,7 +15,8 @@ gives JSON with:
 {{- $named := dict }}
 {{- range $key, $own := .Values.models }}
   {{- /* Helm adds the default model to everybody's values. */}}
-  {{- $isDefault := eq (toJson (list $key $own)) `["smol",{"source":"HuggingFaceTB/SmolLM2-135M-Instruct"}]` }}
+  {{- $default := dict "smol" (dict "source" "HuggingFaceTB/SmolLM2-135M-Instruct") }}
+  {{- $isDefault := deepEqual (dict $key $own) $default }}
   {{- if and $own (not (and $inFile $isDefault)) }}
     {{- $_ := set $inValues $key $own }}
     {{- $_ := set $named (toString ($own.name | default $key)) true }}
@@ -24,7 +25,7 @@ gives JSON with:
 {{- range $name, $_ := $inFile }}
   {{- if not (hasKey $named $name) }}
     {{- if hasKey $inValues $name }}
-      {{- fail (printf "models.%s has another name in the values; give that entry another key" $name) }}
+      {{- fail (printf "models.%s has another name in the values; change its key there" $name) }}
     {{- end }}
     {{- $_ := set $inValues $name dict }}
   {{- end }}
@@ -36,7 +37,8 @@ gives JSON with:
   {{- $model := include "tokenloom.model" (list $ $keys $file $key $own) | fromJson }}
   {{- if not (regexMatch "^[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?$" $key) }}
     {{- if not (hasKey $inFile $key) }}
-      {{- fail (printf "models.%s: a key is up to 32 small letters, digits and dashes; put anything else in `name`" $key) }}
+      {{- fail (print "models." $key ": a key is up to 32 small letters, digits and dashes; "
+          "put anything else in `name`") }}
     {{- end }}
     {{- $stem := regexReplaceAll "[^a-z0-9]+" (lower $key) "-" | trunc 23 }}
     {{- $key = printf "%s-%s" (trimAll "-" $stem) (sha256sum $key | trunc 8) | trimPrefix "-" }}
@@ -61,7 +63,9 @@ gives JSON with:
   {{- end }}
 {{- end }}
 {{- $isDeclared = or $isDeclared (not (empty $tenants)) }}
-{{- toJson (dict "models" $models "tenants" $tenants "settings" (omit $file "models" "tenants") "isDeclared" $isDeclared) }}
+{{- $settings := omit $file "models" "tenants" }}
+{{- dict "models" $models "tenants" $tenants "settings" $settings "isDeclared" $isDeclared
+    | toJson }}
 {{- end }}
 
 {{/* Takes the root and file-keys.yaml. Gives `config` as JSON, with its top-level keys checked. */}}
@@ -73,12 +77,14 @@ gives JSON with:
   {{- if or (not (kindIs "string" .)) (not (regexMatch "[=[]" (toString .))) }}
     {{- fail "config takes the text of a cluster file: use --set-file config=cluster.toml" }}
   {{- end }}
-  {{- /* Through tpl, so that a Helm without fromToml can still render the rest of the chart. */}}
-  {{- $file = tpl "{{ fromToml .text | toJson }}" (dict "text" . "Template" $root.Template) | fromJson }}
+  {{- /* Through tpl, so that a Helm without fromToml can render the rest of the chart. */}}
+  {{- $context := dict "text" . "Template" $root.Template }}
+  {{- $file = tpl "{{ fromToml .text | toJson }}" $context | fromJson }}
 {{- end }}
 {{- with $file.Error }}
   {{- /* The parser's own message may quote an API key. */}}
-  {{- fail (printf "config is not valid TOML: see %s" (regexFind "line [0-9]+" . | default "its numbers")) }}
+  {{- $line := regexFind "line [0-9]+" . }}
+  {{- fail (printf "config is not valid TOML: see %s" ($line | default "tokenloom doctor")) }}
 {{- end }}
 {{- $known := $keys.top }}
 {{- range list $keys.worker $keys.router $keys.frontend }}
@@ -120,7 +126,8 @@ the keys of `worker` in the values, and:
 {{- $name := toString ($own.name | default $key) }}
 {{- $where := printf "models.%s." $name }}
 {{- $known := concat $keys.model $keys.worker.list $keys.worker.switch $keys.worker.value }}
-{{- $ofChart := list "name" "replicas" "gpus" "gpuResource" "flags" "chatTemplate" "resources" "loadSeconds" "nodeSelector" "tolerations" "autoscaling" }}
+{{- $ofChart := list "name" "replicas" "gpus" "gpuResource" "flags" "chatTemplate" "resources"
+    "loadSeconds" "nodeSelector" "tolerations" "autoscaling" }}
 
 {{- /* Values that were valid must stay so, and unknown keys were never refused there. */}}
 {{- $inValues := dict }}
@@ -139,41 +146,44 @@ the keys of `worker` in the values, and:
 {{- end }}
 {{- $table := get ($file.models | default dict) $name | default dict }}
 {{- range $table := list $table $inValues }}
-  {{- range $each, $value := include "tokenloom.table" (list $where $table $known $keys.refused) | fromJson }}
-    {{- $_ := set $settings $each $value }}
-  {{- end }}
+  {{- $given := include "tokenloom.table" (list $where $table $known $keys.refused) | fromJson }}
+  {{- range $each, $value := $given }}{{ $_ := set $settings $each $value }}{{ end }}
 {{- end }}
 
 {{- $model := mergeOverwrite (deepCopy $root.Values.worker) $own }}
 {{- if $model.chatTemplate }}{{ $_ := unset $settings "chat_template" }}{{ end }}
 {{- $source := required (printf "models.%s needs a source" $key) $settings.source }}
 {{- /* A source in the values was written for the pods, and may be in the image. */}}
-{{- include "tokenloom.checkPaths" (list $where (omit $settings (ternary "" "source" (empty $own.source)))) }}
-{{- include "tokenloom.checkNumbers" (list $where $settings (list "workers") (list "idle_seconds" "load_seconds" "drain_seconds")) }}
+{{- include "tokenloom.checkPaths"
+    (list $where (omit $settings (ternary "" "source" (empty $own.source)))) }}
+{{- include "tokenloom.checkNumbers"
+    (list $where $settings (list "workers") (list "idle_seconds" "load_seconds" "drain_seconds")) }}
 {{- if and (hasKey $settings "workers") (not (hasKey $own "replicas")) }}
   {{- $_ := set $model "replicas" $settings.workers }}
 {{- end }}
 
 {{- $load := toString ($settings.load | default "always") }}
-{{- $idleSeconds := ternary $settings.idle_seconds 300 (hasKey $settings "idle_seconds") | ceil }}
+{{- $idleSeconds := dig "idle_seconds" 300 $settings | ceil }}
 {{- if not (has $load (list "always" "on-demand")) }}
   {{- fail (printf "%sload is always or on-demand, not %s" $where $load) }}
 {{- else if eq $load "on-demand" }}
   {{- if not $root.Values.monitoring.serviceMonitor }}
-    {{- fail (printf "%sload: an autoscaler loads a model on demand, and it needs monitoring.serviceMonitor" $where) }}
+    {{- fail (printf "%sload: on-demand needs monitoring.serviceMonitor" $where) }}
   {{- else if gt $idleSeconds 3600.0 }}
     {{- fail (printf "%sidle_seconds: an autoscaler waits for at most 3600" $where) }}
   {{- end }}
 {{- end }}
 
 {{- $declared := pick $settings "load" "load_seconds" }}
-{{- with concat (include "tokenloom.texts" $settings.aliases | fromJsonArray) (include "tokenloom.texts" $settings.alias | fromJsonArray) }}
+{{- with concat (include "tokenloom.texts" $settings.aliases | fromJsonArray)
+    (include "tokenloom.texts" $settings.alias | fromJsonArray) }}
   {{- $_ := set $declared "aliases" . }}
 {{- end }}
 {{- $_ := set $model "name" $name }}
 {{- $_ := set $model "source" $source }}
-{{- $_ := set $model "args" (include "tokenloom.args" (list $where $settings $keys.worker $model.flags) | fromJsonArray) }}
-{{- $_ := set $model "drainSeconds" (ternary $settings.drain_seconds 30 (hasKey $settings "drain_seconds") | ceil) }}
+{{- $args := include "tokenloom.args" (list $where $settings $keys.worker $model.flags) }}
+{{- $_ := set $model "args" (fromJsonArray $args) }}
+{{- $_ := set $model "drainSeconds" (dig "drain_seconds" 30 $settings | ceil) }}
 {{- $_ := set $model "isOnDemand" (eq $load "on-demand") }}
 {{- $_ := set $model "idleSeconds" $idleSeconds }}
 {{- $_ := set $model "declared" $declared }}
@@ -190,7 +200,8 @@ toToml would write a whole number of the values as a float.
 {{- $models := dict }}
 {{- range .models }}
   {{- /* Several Deployments may serve one model. */}}
-  {{- $_ := set $models .name (merge (get $models .name | default dict) .declared (dict "source" .source)) }}
+  {{- $earlier := get $models .name | default dict }}
+  {{- $_ := set $models .name (merge $earlier .declared (dict "source" .source)) }}
 {{- end -}}
 version = 1
 {{- range $kind, $tables := dict "models" $models "tenants" .tenants }}

@@ -20,7 +20,8 @@ JSON, with _ for - in its keys and without nulls.
   {{- if hasKey $refused $key }}
     {{- fail (printf "%s%s cannot be used in Kubernetes: %s" $where $written (get $refused $key)) }}
   {{- else if not (has $key $known) }}
-    {{- fail (printf "%s%s is not a key here; the nearest is %s" $where $written (include "tokenloom.nearest" (list $key $known))) }}
+    {{- $nearest := include "tokenloom.nearest" (list $key $known) }}
+    {{- fail (printf "%s%s is not a key here; the nearest is %s" $where $written $nearest) }}
   {{- else if hasKey $table $key }}
     {{- fail (printf "%s%s is given twice" $where $key) }}
   {{- else if not (kindIs "invalid" $value) }}
@@ -82,7 +83,7 @@ override the settings. Gives a JSON list of arguments.
     {{- $args = append $args (print (ternary "--" "--no-" $value) $flag) }}
   {{- else if has $key (concat $keys.list $keys.value) }}
     {{- if kindIs "bool" $value }}
-      {{- fail (printf "%s%s is not true or false; in YAML, put on and off in quotes" $where $key) }}
+      {{- fail (printf "%s%s is not true or false; in YAML, quote on and off" $where $key) }}
     {{- else if and (kindIs "slice" $value) (has $key $keys.value) }}
       {{- fail (printf "%s%s takes one value, not a list" $where $key) }}
     {{- else if and (kindIs "map" $value) (ne $key "chat_template_kwargs") }}
@@ -120,14 +121,17 @@ override the settings. Gives a JSON list of arguments.
 {{/* Takes a place and a tenant's table. */}}
 {{- define "tokenloom.checkTenant" -}}
 {{- $where := first . }}
-{{- include "tokenloom.checkNumbers" (list $where (last .) (list "tokens_per_minute" "max_open_requests") (list "weight")) }}
+{{- include "tokenloom.checkNumbers"
+    (list $where (last .) (list "tokens_per_minute" "max_open_requests") (list "weight")) }}
 {{- range $key, $value := pick (last .) "keys" "client_keys" "models" }}
   {{- if or (not (kindIs "slice" $value)) (ne (toJson $value) (include "tokenloom.texts" $value)) }}
     {{- fail (printf "%s%s takes a list of texts in quotes" $where $key) }}
   {{- end }}
 {{- end }}
 {{- range $key, $value := pick (last .) "operator" "share_cache" }}
-  {{- if not (kindIs "bool" $value) }}{{ fail (printf "%s%s is true or false" $where $key) }}{{ end }}
+  {{- if not (kindIs "bool" $value) }}
+    {{- fail (printf "%s%s is true or false" $where $key) }}
+  {{- end }}
 {{- end }}
 {{- end }}
 
@@ -136,15 +140,19 @@ override the settings. Gives a JSON list of arguments.
 {{- $where := first . }}
 {{- $repo := `^[\w][\w.-]*/[\w][\w.-]*(:.+)?$` }}
 {{- $notPaths := dict "source" $repo "draft" $repo "mmproj" "^none$" "chat_template" `^[\w-]+$` }}
-{{- range $key, $value := pick (last .) "source" "draft" "mmproj" "chat_template" "kv_disk" "lora" }}
+{{- range $key, $value := pick
+    (last .) "source" "draft" "mmproj" "chat_template" "kv_disk" "lora" }}
   {{- $paths := include "tokenloom.texts" $value | fromJsonArray }}
   {{- if eq $key "lora" }}
-    {{- $paths = regexReplaceAll `(^|,)\s*([^=,/]*=)?` (join "," $paths) "," | splitList "," | compact }}
+    {{- $paths = regexReplaceAll `(^|,)\s*([^=,/]*=)?` (join "," $paths) "," | splitList ","
+        | compact }}
   {{- end }}
   {{- range $paths }}
-    {{- $isName := and (hasKey $notPaths $key) (regexMatch (get $notPaths $key) .) (not (regexMatch `^[^:]*\.gguf(:|$)` .)) }}
+    {{- $isName := and (hasKey $notPaths $key) (regexMatch (get $notPaths $key) .)
+        (not (regexMatch `^[^:]*\.gguf(:|$)` .)) }}
     {{- if not (or $isName (hasPrefix "/models/" (clean .))) }}
-      {{- fail (printf "%s%s: a pod does not have %s; give a path under /models, which is the modelCache volume" $where $key .) }}
+      {{- fail (print $where $key ": a pod does not have " .
+          "; give a path under /models, which is the modelCache volume") }}
     {{- end }}
   {{- end }}
 {{- end }}

@@ -5,7 +5,7 @@
 {{- $cluster := include "tokenloom.cluster" . | fromJson }}
 {{- /* Only the cluster's own key may speak for tenants. */}}
 {{- $key := ternary "client.key" "cluster.key" (empty $cluster.tenants) }}
-{{- $drainSeconds := ternary $cluster.settings.drain_seconds $frontend.drainSeconds (hasKey $cluster.settings "drain_seconds") }}
+{{- $drainSeconds := dig "drain_seconds" $frontend.drainSeconds $cluster.settings }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

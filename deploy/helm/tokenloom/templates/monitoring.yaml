@@ -41,7 +41,8 @@ data:
   {{- range .rules }}
     {{- if not (has .alert ($.Values.monitoring.disabledAlerts | default list)) }}
       {{- $_ := set . "expr" (replace `job="tokenloom"` $ours .expr) }}
-      {{- $_ := merge .labels (dict "job" (printf "%s-routers" $name) "namespace" $.Release.Namespace) }}
+      {{- $_ := merge .labels
+          (dict "job" (printf "%s-routers" $name) "namespace" $.Release.Namespace) }}
       {{- $rules = append $rules . }}
     {{- end }}
   {{- end }}

@@ -24,7 +24,8 @@ spec:
   {{- end }}
   strategy:
     # Where another worker can take over, an update needs no spare GPU.
-    {{- $fewest := ternary (ternary 1 $scaling.minReplicas $model.isOnDemand) $model.replicas $scaling.enabled }}
+    {{- $fewest := ternary $scaling.minReplicas $model.replicas $scaling.enabled }}
+    {{- if and $scaling.enabled $model.isOnDemand }}{{ $fewest = 1 }}{{ end }}
     {{- $hasOthers := gt (int $fewest) 1 }}
     rollingUpdate: { maxSurge: {{ ternary 0 1 $hasOthers }}, maxUnavailable: {{ ternary 1 0 $hasOthers }} }
   progressDeadlineSeconds: {{ add $model.loadSeconds 600 }}
