@@ -13,19 +13,26 @@ from weakref import WeakValueDictionary
 
 from greenlet import getcurrent, greenlet
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from msgspec import Struct
 
 from tokenloom.frontend.api.errors import ApiError
 
+# Some of the parser's passes cannot be paused, and these four limits keep those short.
 MAX_CHARACTERS = 100_000
-MAX_LINE_CHARACTERS = 10_000  # the parser cannot be paused within some of its work on one line
+MAX_LINES = 4000
+MAX_LINE_CHARACTERS = 10_000
+MAX_MARKS = 10_000
+
 MAX_SECONDS = 1.0  # of work on one text
-MAX_NODES = 30_000
+MAX_NODES = 20_000
 MAX_DEPTH = 40
 
 _SLICE_SECONDS = 0.002
 _REST_PER_WORK = 3  # so that a tenant's texts take at most a quarter of the event loop's time
+_MARKS = "*_~|"
 _SCHEMES = ("http://", "https://", "mailto:")
 
 # A tenant's texts take turns. Its lock lasts while any of them holds it or waits for it.
@@ -46,10 +53,10 @@ class Node(Struct, omit_defaults=True):
 
 async def read_markdown(text: str, tenant: str = "") -> list[Node | str]:
     """Returns a text's blocks. Raises `ApiError` if the text is over one of the limits."""
-    if len(text) > MAX_CHARACTERS:
-        raise _refusal(f"has over {MAX_CHARACTERS:,} characters")
-    if max(map(len, text.split("\n"))) > MAX_LINE_CHARACTERS:
-        raise _refusal(f"has a line of over {MAX_LINE_CHARACTERS:,} characters")
+    _check(len(text), MAX_CHARACTERS, "characters")
+    _check(text.count("\n") + text.count("\r"), MAX_LINES, "lines")
+    _check(max(map(len, text.split("\n"))), MAX_LINE_CHARACTERS, "characters in a line")
+    _check(sum(map(text.count, _MARKS)), MAX_MARKS, f"of the marks {_MARKS}")
     async with _turns.setdefault((asyncio.get_running_loop(), tenant), asyncio.Lock()):
         reading, spent = _Reading(text), 0.0
         try:
@@ -85,16 +92,14 @@ class _Reading(greenlet):
 
     def _children(self, tokens: Iterator[Token], depth: int) -> list[Node | str]:
         """Takes tokens up to the one that closes their parent."""
-        if depth > MAX_DEPTH:
-            raise _refusal("is nested too deeply")
+        _check(depth, MAX_DEPTH, "levels of nesting")
         children: list[Node | str] = []
         for token in tokens:
             if token.nesting < 0:
                 break
-            _pause_if_due()
             self._nodes += 1
-            if self._nodes > MAX_NODES:
-                raise _refusal(f"has over {MAX_NODES:,} parts")
+            _check(self._nodes, MAX_NODES, "parts")
+            _pause_if_due()
             inner = tokens if token.nesting else iter(token.children or ())
             children += _nodes_of(token, self._children(inner, depth + 1))
         return children
@@ -129,12 +134,17 @@ def _link(address: str, children: list[Node | str]) -> list[Node | str]:
     return [Node("a", children, href=address)] if is_safe else children
 
 
-def _pause_if_due(*_: Any) -> bool:
-    """Lets the event loop run if the slice is over. As a rule of the parser, it never matches."""
+def _checkpoint(state: StateBlock | StateInline, *_: Any) -> bool:
+    """Gives the parser a place to pause or to give up, as a rule that never matches."""
+    _check(len(state.tokens), MAX_NODES, "parts")
+    _pause_if_due()
+    return False
+
+
+def _pause_if_due() -> None:
     reading = getcurrent()
     if isinstance(reading, _Reading) and reading.parent and time.perf_counter() > reading.pause_at:
         reading.parent.switch()
-    return False
 
 
 @cache
@@ -144,9 +154,14 @@ def _parser() -> MarkdownIt:
     # A reference could repeat one long address thousands of times.
     parser.enable(["table", "strikethrough"]).disable("reference")
     within = ["paragraph", "blockquote", "list"]  # whose rules ask at each line whether they end
-    parser.block.ruler.before("table", "pause", _pause_if_due, {"alt": within})
-    parser.inline.ruler.before("text", "pause", _pause_if_due)
+    parser.block.ruler.before("table", "checkpoint", _checkpoint, {"alt": within})
+    parser.inline.ruler.before("text", "checkpoint", _checkpoint)
     return parser
+
+
+def _check(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise _refusal(f"has over {limit:,} {what}")
 
 
 def _refusal(reason: str) -> ApiError:

@@ -52,7 +52,7 @@ export async function fillAnswer(chat, answer, stop, onChange) {
   }
 }
 
-/** Leaves out earlier turns that got no answer, since many templates need the roles to alternate. */
+/** Leaves out earlier turns that got no answer, as many templates need roles to alternate. */
 function messagesOf({ settings, turns }) {
   const earlier = turns.slice(0, -1).flatMap((turn) => {
     const { text } = turn.answers[turn.shown];

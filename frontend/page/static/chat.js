@@ -55,7 +55,7 @@ function drawSoon() {
 function storeNotice() {
   const unsaved = store.unsavedChats();
   if (!unsaved.length) return "";
-  const which = unsaved.includes(chat) ? "This chat" : `The chat “${store.titleOf(unsaved[0])}”`;
+  const which = unsaved.includes(chat) ? "This chat" : `“${store.titleOf(unsaved[0])}”`;
   const reason = "because the browser's store is full or switched off";
   return `${which} is not saved, ${reason}. Deleting other chats makes room.`;
 }

@@ -117,7 +117,8 @@ function isChat(entry) {
     Array.isArray(turn.answers) &&
     turn.answers[turn.shown] &&
     turn.answers.every(isAnswer);
-  return entry?.settings && Array.isArray(entry.turns) && entry.turns[0] && entry.turns.every(isTurn);
+  const { settings, turns } = entry ?? {};
+  return settings && Array.isArray(turns) && turns.length > 0 && turns.every(isTurn);
 }
 
 /** Takes in what other tabs have added, changed and deleted. */

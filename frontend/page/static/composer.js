@@ -92,7 +92,8 @@ function showImage(src, name) {
     complain("");
     focusComposer();
   };
-  const holder = button(element("img", { src, alt: `Remove ${name}` }), remove, { title: "Remove" });
+  const image = element("img", { src, alt: `Remove ${name}` });
+  const holder = button(image, remove, { title: "Remove" });
   $("attached").append(holder);
 }
 

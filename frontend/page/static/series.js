@@ -57,7 +57,8 @@ export const quantileOf = (name, part) => (steps) => {
   let left = part * total(counts);
   for (const [bucket, count] of counts.entries()) {
     const low = bounds[bucket - 1] ?? 0;
-    if (count && left <= count) return 1000 * (low + (((bounds[bucket] ?? low) - low) * left) / count);
+    const high = bounds[bucket] ?? low;
+    if (count && left <= count) return 1000 * (low + ((high - low) * left) / count);
     left -= count;
   }
   return null;
