@@ -17,7 +17,8 @@ from tokenloom.protocol.validation import check_size
 # From version 2 on, a router takes a `Chat`, and a client is told when its call is `Accepted`.
 # From version 3 on, it fits an answer to the context, reports progress, and reads every `Prompt`.
 # From version 4 on, it takes an `Embed`, images and adapters.
-VERSION = 4
+# From version 5 on, it knows tenants by their keys, and takes a `Reload`.
+VERSION = 5
 
 _MOST_TOKEN_BYTES = 5  # in msgpack
 
@@ -167,6 +168,7 @@ class Describe(Message):
     call_id: int
     model: str = ""
     fingerprint: str = ""  # of the one that is wanted, while several revisions have the name
+    tenant: str = ""
 
 
 class Cancel(Message):
@@ -176,7 +178,15 @@ class Cancel(Message):
 
 
 class GetStatus(Message):
-    """Asks for the cluster's `Status`."""
+    """Asks for the cluster's `Status`, as a tenant may see it."""
+
+    call_id: int
+    tenant: str = ""
+    is_brief: bool = False  # only who the caller is: no workers, models or tenants
+
+
+class Reload(Message):
+    """Asks for the cluster file and the key to be read again. `Status` answers once they apply."""
 
     call_id: int
 
@@ -268,6 +278,7 @@ _FAILURES: dict[str, type[errors.TokenloomError]] = {
     for error in (
         errors.InvalidRequest,
         errors.UnknownModel,
+        errors.Unauthorized,
         errors.RequestFailed,
         errors.DeadlineExceeded,
     )
@@ -283,22 +294,31 @@ class Failure(Message):
     retry_after: float = 1.0
     context: tuple[int, int, int] | None = None  # the sizes of a `ContextExceeded`
     version: int = 1  # the sender's
+    exceeded: str = ""  # this and the next are those of an `Overloaded`
+    allowances: tuple[errors.Allowance, ...] = ()
+    is_logged: bool = False
 
     @classmethod
     def of(cls, call_id: int, error: errors.TokenloomError) -> "Failure":
         """Makes the message for an exception, under a name that every client knows."""
         sizes = error.sizes if isinstance(error, errors.ContextExceeded) else None
         kind = errors.InvalidRequest if sizes else type(error)
-        retry_after = getattr(error, "retry_after", 1.0)
-        return cls(call_id, kind.__name__, str(error), retry_after, sizes, VERSION)
+        failure = cls(call_id, kind.__name__, str(error), context=sizes, version=VERSION)
+        if isinstance(error, errors.Overloaded):
+            failure.retry_after = error.retry_after
+            failure.exceeded, failure.allowances = error.exceeded, error.allowances
+        return failure
 
     def exception(self) -> errors.TokenloomError:
         """Returns the exception that the caller is to see."""
+        error = _FAILURES.get(self.kind, errors.RequestFailed)(self.message)
         if self.context:
-            return errors.ContextExceeded(*self.context)
-        if self.kind == errors.Overloaded.__name__:
-            return errors.Overloaded(self.message, self.retry_after)
-        return _FAILURES.get(self.kind, errors.RequestFailed)(self.message)
+            error = errors.ContextExceeded(*self.context)
+        elif self.kind == errors.Overloaded.__name__:
+            error = errors.Overloaded(self.message, self.retry_after)
+            error.exceeded, error.allowances = self.exceeded, self.allowances
+        error.is_logged = self.is_logged
+        return error
 
 
 class Tokens(Message):
@@ -331,11 +351,11 @@ class Description(Message):
 
 
 class Status(Message):
-    """Answers `GetStatus` and `Drain`."""
+    """Answers `GetStatus`, `Drain` and `Reload`."""
 
     call_id: int
     cluster: ClusterStatus
 
 
-FromClient = Generate | Cancel | GetStatus | Drain | Ping | Tokenize | Describe | Embed
+FromClient = Generate | Cancel | GetStatus | Drain | Reload | Ping | Tokenize | Describe | Embed
 ToClient = Accepted | Chunks | Failure | Status | Pong | Tokens | Description | Vectors

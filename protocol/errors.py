@@ -1,6 +1,7 @@
 """Every exception that tokenloom raises on purpose."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 ABANDONED_STATUS = 499  # as nginx logs a client that went away
 _MAX_QUOTED = 300
@@ -8,6 +9,8 @@ _MAX_QUOTED = 300
 
 class TokenloomError(Exception):
     """Base of all our errors. The message is one line that names the cause."""
+
+    is_logged = False  # in a router's line for the request
 
 
 class InvalidRequest(TokenloomError):
@@ -47,8 +50,29 @@ class UnknownModel(InvalidRequest):
         )
 
 
+class Unauthorized(InvalidRequest):
+    """The request's key is missing, wrong or revoked."""
+
+    @classmethod
+    def of_api_key(cls) -> "Unauthorized":
+        """Makes the error for an API key that nobody has."""
+        return cls("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
+
+
+class Allowance(NamedTuple):
+    """One of a tenant's limits, what is left of it, and how soon all of it will be back."""
+
+    unit: str  # tokens or requests
+    limit: int
+    remaining: int
+    reset_seconds: float
+
+
 class Overloaded(TokenloomError):
-    """A queue is at its limit. The same request may succeed in `retry_after` seconds."""
+    """A queue or a tenant is at its limit. The request may succeed in `retry_after` seconds."""
+
+    exceeded = ""  # the unit of the tenant's limit, if it was one
+    allowances: tuple[Allowance, ...] = ()
 
     def __init__(self, message: str, retry_after: float = 1.0) -> None:
         super().__init__(message)

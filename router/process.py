@@ -14,6 +14,7 @@ from tokenloom.protocol.chat_format import FormatName
 from tokenloom.protocol.detokenizer_wire import Vocabulary
 from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import MalformedFrame, StartupError
+from tokenloom.protocol.rules import Rules
 from tokenloom.protocol.transport import sockets
 from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.config import RouterConfig
@@ -50,6 +51,7 @@ class Router:
         self._handlers: dict[sockets.Socket | int, Callable[[], None]] = {}
         self._losses: deque[Callable[[], None]] = deque()
         self._wake = sockets.Wake()
+        self._reload_wake = sockets.Wake()
         self._tokenizers: dict[str, Tokenizers] = {}
 
     def run(
@@ -57,6 +59,7 @@ class Router:
         config: RouterConfig,
         key: Key | None,
         own_model: OwnModel | None,
+        read_rules: Callable[[], Rules],
         on_listening: Callable[[], None],
     ) -> None:
         """Binds the sockets, calls `on_listening`, and serves until the process is stopped."""
@@ -72,19 +75,25 @@ class Router:
                 config.max_requests,
                 config.expect,
                 is_priority_global=config.priority_scope == "cluster",
+                read_rules=read_rules,
             )
             if key:
-                authenticator = Authenticator(key)
+                authenticator = Authenticator(key, lambda: self._state.accounts.public_keys)
                 self._watch(authenticator.socket, authenticator.answer)
             self._clients = ClientSocket(config.listen, key, self._state, self._watch)
             cleanup.callback(self._clients.close)
             self._workers = WorkerSockets(config.handshake, key, self._state, self._watch)
             cleanup.callback(self._workers.close)
             self._watch(self._wake.fd, self._on_tokenizer)
+            self._watch(self._reload_wake.fd, self._on_reload)
             log.info("clients connect at %s, workers at %s", config.listen, config.handshake)
             on_listening()
             collect_garbage_rarely()
             self._loop()
+
+    def ask_for_reload(self) -> None:
+        """Has the loop read the rules again. A signal handler may call it."""
+        self._reload_wake.signal()
 
     def send_peer(self, peer: bytes, payload: bytes) -> None:
         """Sends to a client or a detokenizer, and drops one that cannot take it."""
@@ -141,6 +150,10 @@ class Router:
     def _watch(self, source: sockets.Socket | int, handler: Callable[[], None]) -> None:
         self._waiter.add(source)
         self._handlers[source] = handler
+
+    def _on_reload(self) -> None:
+        self._reload_wake.clear()
+        self._state.reload()
 
     def _on_tokenizer(self) -> None:
         self._wake.clear()

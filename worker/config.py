@@ -121,6 +121,8 @@ class WorkerConfig:
     """How long a step with prompt tokens should take while other requests are generating."""
     memory_share: float = 1.0
     """The part of the free memory from which this worker takes its defaults."""
+    host_memory_mb: int | None = None
+    """The host memory that its weights and KV cache are fitted to. Default: what is free."""
 
     kernels: Literal["auto", "stock"] = "auto"
     """With auto, the CPU runs our own kernels where it can. With stock, only llama.cpp's."""
@@ -364,6 +366,7 @@ class WorkerConfig:
             ("batch_tokens", self.max_seqs or 1, 1 << 16),
             ("max_pause_ms", 1, 3_600_000),
             ("memory_share", 0.001, 1),
+            ("host_memory_mb", 1, MAX_MEGABYTES),
             ("gpu_layers", 0, 1 << 16),
             ("gpu_share", 0.001, 1),
             ("n_cpu_moe", 0, 1 << 16),

@@ -4,7 +4,7 @@ import secrets
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from tokenloom import InvalidRequest, RouterClient
+from tokenloom import ClusterStatus, InvalidRequest, ModelInfo, RouterClient
 from tokenloom.frontend.api.store import Store
 from tokenloom.protocol import limits
 
@@ -20,12 +20,21 @@ class Caller:
 
     client: RouterClient
     request_id: str
-    tenant: str = ""
+    tenant: str = ""  # as the router is told; it may stand for a key, so it is never logged
     store: Store | None = None  # None where nothing is kept between requests
     image_hosts: frozenset[str] = frozenset()  # from which its images may be fetched
     is_strict: bool = False
     is_llama_servers: bool = False  # where llama-server and OpenAI differ, it expects the former
     ignored: dict[str, None] = field(default_factory=dict)  # each fit for a header and a log
+    owner: str = ""  # its tenant's name
+
+    async def describe(self, model: str | None) -> ModelInfo:
+        """Describes one of the models that its tenant may use."""
+        return await self.client.describe(model, tenant=self.tenant)
+
+    async def status(self) -> ClusterStatus:
+        """Returns what its tenant may see of the cluster."""
+        return await self.client.status(tenant=self.tenant)
 
     def ignore(self, name: object, what: str = "unknown field") -> None:
         """Notes a part of the request that has no effect, or refuses it if the server is strict."""

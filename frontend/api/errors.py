@@ -9,12 +9,14 @@ from tokenloom.protocol.errors import (
     InvalidRequest,
     Overloaded,
     TokenloomError,
+    Unauthorized,
     UnknownModel,
 )
 
 ErrorFormat = Callable[[TokenloomError], tuple[int, dict[str, Any]]]  # gives a status and a body
 
 _KINDS = (
+    (Unauthorized, 401, "invalid_api_key"),
     (UnknownModel, 404, "model_not_found"),
     (InvalidRequest, 400, None),
     (Overloaded, 429, "rate_limit_exceeded"),

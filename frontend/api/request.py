@@ -89,7 +89,7 @@ class ApiRequest(ModelRequest):
         if (bias := self._options.get("logit_bias")) is not None:
             self._options["logit_bias"] = await read_logit_bias(self.caller, self._model_name, bias)
         if self.caller.is_llama_servers:
-            model = model or await self._client.describe(self._model_name)
+            model = model or await self.caller.describe(self._model_name)
             self._options = as_llama_server_has(self._options, model)
 
     def _set_schema(self, schema: Json | None, owner: str) -> None:

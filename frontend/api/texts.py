@@ -118,14 +118,14 @@ class TextRequest(ApiRequest):
     async def _has_vocabulary_changed(self) -> bool:
         if not (self._tokenized and all(isinstance(e, str | InfillPrompt) for e in self._given)):
             return False
-        now = await self._client.describe(self._model_name)
+        now = await self.caller.describe(self._model_name)
         used = {vocabulary_of(each.model.fingerprint) for each in self._tokenized}
         return used != {vocabulary_of(now.fingerprint)}
 
     async def _refuse_if_it_never_fits(self) -> None:
         if len(self._given) > 1:
             count = len(self._given) * self._n
-            most = (await self._client.status()).max_tenant_requests
+            most = (await self.caller.status()).max_tenant_requests
             if count > most > 0:
                 raise InvalidRequest(
                     f"the prompts times n make {count} answers, and the router holds {most} for "

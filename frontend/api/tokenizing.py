@@ -59,7 +59,7 @@ async def tokenize_mixed(
         else:
             result, is_first = next(each), keeps_bos and not number
             ids += result.ids[has_added_bos(part, result) and not is_first :]
-    return Tokenized(ids, results[0].model if results else await caller.client.describe(model))
+    return Tokenized(ids, results[0].model if results else await caller.describe(model))
 
 
 async def read_logit_bias(caller: Caller, model: str, given: Any) -> dict[int, float]:

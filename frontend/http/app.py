@@ -17,9 +17,14 @@ from tokenloom import ClusterStatus, RouterClient, RouterUnavailable
 from tokenloom.frontend.api.bodies import Json
 from tokenloom.frontend.api.caller import Caller
 from tokenloom.frontend.api.errors import ApiError
+from tokenloom.frontend.http.access import AccessCheck
 from tokenloom.frontend.http.endpoint import Endpoint, Shared
-from tokenloom.frontend.http.incoming import AccessCheck
-from tokenloom.frontend.http.outgoing import ID_HEADERS, IGNORED_HEADER, error_response
+from tokenloom.frontend.http.outgoing import (
+    ID_HEADERS,
+    IGNORED_HEADER,
+    RATE_LIMIT_HEADERS,
+    error_response,
+)
 from tokenloom.frontend.page.routes import PAGE
 from tokenloom.frontend.routes import OPENAI, ROUTES, Api, Handler
 from tokenloom.protocol.errors import one_line
@@ -34,20 +39,21 @@ def create_app(
     strict: bool = False,
     like_llama_server: bool = False,
     image_hosts: Collection[str] = (),
+    tenant_keys: bool = False,
+    insecure: bool = False,
 ) -> Starlette:
     """Makes the ASGI app that serves the HTTP APIs through `client`.
 
     It needs no start-up or shut-down, so it can be mounted under any path of another app. The last
-    three arguments are the frontend's flags of those names.
+    five arguments are the frontend's flags of those names.
     """
     api_keys, allow_origins, image_hosts = (
         [given] if isinstance(given, str) else given
         for given in (api_keys, allow_origins, image_hosts)
     )
-    own, access = _OwnRoutes(), AccessCheck(api_keys, allow_origins)
-    shared = Shared(
-        client or RouterClient(), own.replies, strict, frozenset(map(str.lower, image_hosts))
-    )
+    client, own = client or RouterClient(), _OwnRoutes()
+    access = AccessCheck(api_keys, allow_origins, client if tenant_keys else None, insecure)
+    shared = Shared(client, own.replies, strict, frozenset(map(str.lower, image_hosts)))
 
     def route(
         method: str, path: str, handler: Handler, api: Api = OPENAI, is_open: bool = False
@@ -70,7 +76,7 @@ def create_app(
         allow_origins=list(allow_origins),
         allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
-        expose_headers=["retry-after", *ID_HEADERS, IGNORED_HEADER],
+        expose_headers=["retry-after", *ID_HEADERS, IGNORED_HEADER, *RATE_LIMIT_HEADERS],
     )
     return Starlette(
         routes=routes,
@@ -90,12 +96,12 @@ class _OwnRoutes:
         )
 
     async def status(self, caller: Caller, _: Any) -> ClusterStatus:
-        return await caller.client.status()
+        return await caller.status()
 
     async def metrics(self, caller: Caller, _: Any) -> Response:
         status = None
         with suppress(RouterUnavailable):
-            status = await caller.client.status()
+            status = await caller.status()
         text = metrics.render(status) + generate_latest(self._registry)
         return Response(text, media_type=metrics.CONTENT_TYPE)
 

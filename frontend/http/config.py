@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
+from tokenloom.frontend.http.tls import load_context
 from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.limits import DRAIN_SECONDS
 from tokenloom.protocol.transport.addresses import is_host_and_port, is_local
@@ -19,6 +21,12 @@ class FrontendConfig:
     """The port that serves HTTP."""
     api_key: tuple[str, ...] = ()
     """A key that HTTP clients must send. May be repeated, or list several with commas."""
+    tenant_keys: bool = False
+    """Take the API keys of the router's tenants too. With `serve --config`, this is always so."""
+    tls_cert: Path | None = None
+    """A certificate, and any chain, in PEM. With it the server speaks HTTPS alone."""
+    tls_key: Path | None = None
+    """The certificate's private key, in PEM."""
     allow_origin: tuple[str, ...] = ()
     """A web site whose pages may call the API, such as https://app.example. May be repeated."""
     image_host: tuple[str, ...] = ()
@@ -48,7 +56,12 @@ class FrontendConfig:
     @property
     def url(self) -> str:
         """The server's base URL."""
-        return f"http://{self.address}"
+        return f"http{'s' * bool(self.tls_cert)}://{self.address}"
+
+    @property
+    def is_local(self) -> bool:
+        """Whether only this machine can reach the server."""
+        return is_local(f"tcp://{self.address}")
 
     def check(self, insecure: bool) -> None:
         """Raises `StartupError` for a bad setting, or for a public server with no key."""
@@ -61,7 +74,11 @@ class FrontendConfig:
                 raise StartupError(f"--image-host takes a name such as img.example.com, not {host}")
         if self.api_key and not self.api_keys:
             raise StartupError("--api-key is empty; give a key, or leave the flag out")
-        if not (self.api_keys or insecure or is_local(f"tcp://{self.address}")):
+        if self.tls_cert and self.tls_key:
+            load_context(self.tls_cert, self.tls_key)
+        elif self.tls_cert or self.tls_key:
+            raise StartupError("--tls-cert and --tls-key go together; give both")
+        if not (self.api_keys or self.tenant_keys or insecure or self.is_local):
             raise StartupError(
                 f"anybody who can reach {self.url} could use the models; give --api-key, or say "
                 "--insecure"

@@ -11,20 +11,21 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenloom import RouterClient, TokenloomError
+from tokenloom import InvalidRequest, RouterClient, TokenloomError
 from tokenloom.frontend.api.caller import Caller
 from tokenloom.frontend.api.errors import ApiError
 from tokenloom.frontend.api.request import ApiRequest, ModelRequest
 from tokenloom.frontend.api.store import Store
 from tokenloom.frontend.http import tracing
+from tokenloom.frontend.http.access import AccessCheck
 from tokenloom.frontend.http.ignored import IgnoredFields
-from tokenloom.frontend.http.incoming import AccessCheck, read_json, request_id_for
+from tokenloom.frontend.http.incoming import read_json, request_id_for
 from tokenloom.frontend.http.outgoing import Reply, json_response
 from tokenloom.frontend.http.room import Claim, Room
 from tokenloom.frontend.routes import CHAT_PATHS, Api, Handler
 from tokenloom.protocol import limits
 from tokenloom.protocol.errors import ABANDONED_STATUS
-from tokenloom.protocol.request_ids import log_event
+from tokenloom.protocol.request_ids import log_event, log_outcome
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +83,11 @@ class Endpoint:
                 await reply.send(json_response(await outcome.whole()))
 
         try:
-            caller.tenant = self._access.check(request) if self._access else ""
-            if request.method == "POST":
-                with shared.room.claim(caller.tenant) as claim:
+            is_post = request.method == "POST"
+            if self._access:
+                caller.tenant, caller.owner = await self._access.check(request, is_post)
+            if is_post:
+                with shared.room.claim(caller.owner) as claim:
                     body = [await read_json(request, claim, self._route in CHAT_PATHS)]
                     await reply.unless_abandoned(answer(body, claim))
             else:
@@ -98,6 +101,8 @@ class Endpoint:
             raise
         except TokenloomError as error:
             await reply.fail(error)
+            if request.method == "POST" and not error.is_logged:
+                self._log_refusal(caller, error, reply.status)
         except Exception:
             log.exception("request %s failed", request_id)
             await reply.fail(ApiError(500, "internal_error", "see the frontend's log"))
@@ -109,3 +114,9 @@ class Endpoint:
             )
         if isinstance(outcome, ModelRequest):
             tracing.record(self._route, request.headers, started, reply.status, outcome)
+
+    def _log_refusal(self, caller: Caller, error: TokenloomError, status: int) -> None:
+        """Logs the line of a request whose error no router has logged."""
+        if isinstance(error, ApiError) and status < 500:
+            error = InvalidRequest()
+        log_outcome(caller.request_id, caller.owner, "", error, route=self._route, status=status)

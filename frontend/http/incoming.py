@@ -1,9 +1,6 @@
-"""What an HTTP request must pass before it reaches the cluster."""
+"""Reading an HTTP request's id and its body, within their limits."""
 
 import asyncio
-import hashlib
-import hmac
-from collections.abc import Collection
 from typing import Any
 
 from starlette.requests import Request
@@ -13,35 +10,6 @@ from tokenloom.frontend.api.caller import new_request_id
 from tokenloom.frontend.api.errors import ApiError
 from tokenloom.frontend.http.room import Claim
 from tokenloom.protocol import limits, request_ids
-
-
-class AccessCheck:
-    """Decides who may use the API, by key and by the web site that a request comes from."""
-
-    def __init__(self, api_keys: Collection[str], origins: Collection[str]) -> None:
-        self._keys = [key.encode() for key in api_keys]
-        self._origins = origins
-
-    def check(self, request: Request) -> str:
-        """Returns the request's tenant, which is empty without API keys. Raises `ApiError`."""
-        headers = request.headers
-        # A page of any site can make its visitor's browser post to a server on loopback.
-        is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
-        is_allowed = "*" in self._origins or headers.get("origin") in self._origins
-        if is_foreign and request.method in ("POST", "DELETE") and not is_allowed:
-            raise ApiError(403, "origin_not_allowed", "this site needs the server's --allow-origin")
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-        sent = given.encode("latin-1")
-        matches = [hmac.compare_digest(sent, key) for key in self._keys]
-        if matches and not any(matches):
-            raise ApiError(
-                401,
-                "invalid_api_key",
-                "the API key is missing or wrong; send it as `Authorization: Bearer KEY`",
-            )
-        # The same on every frontend, and the key itself stays out of the cluster.
-        return f"key-{hashlib.sha256(sent).hexdigest()[:16]}" if matches else ""
 
 
 def request_id_for(request: Request) -> str:

@@ -20,6 +20,11 @@ from tokenloom.protocol.errors import Overloaded, TokenloomError
 
 IGNORED_HEADER = "x-ignored-fields"
 ID_HEADERS = ("x-request-id", "request-id")  # Anthropic's clients read the latter
+RATE_LIMIT_HEADERS = tuple(
+    f"x-ratelimit-{what}-{unit}"
+    for what in ("limit", "remaining", "reset")
+    for unit in ("requests", "tokens")
+)
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -40,9 +45,19 @@ def error_response(error: TokenloomError, describe: ErrorFormat = openai_error) 
     response = json_response(body, status)
     if isinstance(error, Overloaded):
         response.headers["retry-after"] = str(math.ceil(error.retry_after))
+        for unit, limit, remaining, seconds in error.allowances:
+            response.headers[f"x-ratelimit-limit-{unit}"] = str(limit)
+            response.headers[f"x-ratelimit-remaining-{unit}"] = str(remaining)
+            response.headers[f"x-ratelimit-reset-{unit}"] = _duration(seconds)
     if status == 401:
         response.headers["www-authenticate"] = "Bearer"
     return response
+
+
+def _duration(seconds: float) -> str:
+    """Formats a time as OpenAI's headers do, such as 20s or 6m0s."""
+    minutes, rest = divmod(math.ceil(seconds), 60)
+    return f"{minutes}m{rest}s" if minutes else f"{rest}s"
 
 
 class Reply:

@@ -14,6 +14,7 @@ from tokenloom.frontend.http import tracing
 from tokenloom.frontend.http.app import create_app
 from tokenloom.frontend.http.config import FrontendConfig
 from tokenloom.frontend.http.connections import LimitedConnection
+from tokenloom.frontend.http.tls import renewing_context
 from tokenloom.protocol import limits
 from tokenloom.protocol.transport.addresses import listen_on
 from tokenloom.runtime.lifecycle import collect_garbage_rarely
@@ -29,7 +30,7 @@ class _Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
 
-def run_frontend(router: str, key: Path | None, config: FrontendConfig) -> None:
+def run_frontend(router: str, key: Path | None, config: FrontendConfig, insecure: bool) -> None:
     """Serves HTTP for the router at `router` until the process is told to stop."""
     client = RouterClient(router, key=key)
     app = create_app(
@@ -39,6 +40,8 @@ def run_frontend(router: str, key: Path | None, config: FrontendConfig) -> None:
         strict=config.strict,
         like_llama_server=config.like_llama_server,
         image_hosts=config.image_hosts,
+        tenant_keys=config.tenant_keys,
+        insecure=insecure,
     )
     listener = listen_on(config.host, config.port, "--port")
     _allow_many_connections()
@@ -53,6 +56,9 @@ def run_frontend(router: str, key: Path | None, config: FrontendConfig) -> None:
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=math.ceil(config.drain_seconds),
     )
+    if config.tls_cert and config.tls_key:
+        settings.load()
+        settings.ssl = renewing_context(config.tls_cert, config.tls_key)
     send_last_spans = tracing.start_exporting()
     log.info("HTTP at %s", config.url)
     collect_garbage_rarely()

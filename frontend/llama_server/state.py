@@ -14,8 +14,8 @@ from tokenloom.frontend.openai.choices import FINGERPRINT
 
 async def props(caller: Caller, query: Mapping[str, str]) -> Json:
     """Answers `/props`."""
-    model = await caller.client.describe(query.get("model"))
-    workers = _workers_of(await caller.client.status(), model.name)
+    model = await caller.describe(query.get("model"))
+    workers = _workers_of(await caller.status(), model.name)
     defaults = generation_settings(as_llama_server_has({}, model))
     return {
         "default_generation_settings": {"params": defaults, "n_ctx": model.max_model_len},
@@ -34,9 +34,9 @@ async def props(caller: Caller, query: Mapping[str, str]) -> Json:
 
 async def slots(caller: Caller, query: Mapping[str, str]) -> list[Json]:
     """Answers `/slots`, with an entry for each request that a worker can run at once."""
-    name = query.get("model") and (await caller.client.describe(query["model"])).name
+    name = query.get("model") and (await caller.describe(query["model"])).name
     entries: list[Json] = []
-    for worker in _workers_of(await caller.client.status(), name):
+    for worker in _workers_of(await caller.status(), name):
         busy = max(worker.requests, worker.running)  # this router's, or all routers'
         entries += [
             {
@@ -54,10 +54,10 @@ async def slots(caller: Caller, query: Mapping[str, str]) -> list[Json]:
 
 async def adapters(caller: Caller, query: Mapping[str, str]) -> list[Json]:
     """Answers `/lora-adapters`. A worker's paths are its own, so `path` is the adapter's name."""
-    name = (await caller.client.describe(query.get("model"))).name
+    name = (await caller.describe(query.get("model"))).name
     return [
         {"id": number, "name": each.name, "path": each.name, "scale": each.default_scale}
-        for model in _models_named(await caller.client.status(), name)
+        for model in _models_named(await caller.status(), name)
         for number, each in enumerate(model.adapters)
     ]
 

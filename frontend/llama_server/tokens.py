@@ -62,13 +62,13 @@ async def tokenize(caller: Caller, given: Any) -> Json:
 async def detokenize(caller: Caller, given: Any) -> Json:
     """Answers `/detokenize`."""
     body = read_body(given, DetokenizeBody, caller)
-    text = (await caller.client.describe(body.model)).decode(body.tokens)
+    text = (await caller.describe(body.model)).decode(body.tokens)
     return {"prompt": text, "content": text}
 
 
 async def tokenizer_info(caller: Caller, query: Mapping[str, str]) -> Json:
     """Answers `/tokenizer_info` as vLLM does. lm-eval asks before it uses the other two."""
-    return describe_tokenizer(await caller.client.describe(query.get("model")))
+    return describe_tokenizer(await caller.describe(query.get("model")))
 
 
 def describe_tokenizer(model: ModelInfo) -> Json:

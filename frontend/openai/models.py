@@ -11,7 +11,7 @@ _STARTED = int(time.time())
 
 
 async def list_models(caller: Caller, _: Mapping[str, str]) -> Json:
-    """Lists the models that have workers, each followed by its adapters."""
+    """Lists the models that have workers or will get them, each followed by its adapters."""
     cards = [card for model in await _served(caller) for card in _cards(model)]
     return {"object": "list", "data": cards, "has_more": False}
 
@@ -21,14 +21,17 @@ async def retrieve_model(caller: Caller, query: Mapping[str, str]) -> Json:
     name, models = query["name"], await _served(caller)
     served = {card["id"]: card for model in models for card in _cards(model)}
     if name not in served and any(model.aliases for model in models):
-        name = (await caller.client.describe(name)).name
+        # Describing a cold model would load it.
+        cold = (each.name for each in models if name in each.aliases and not each.workers)
+        name = next(cold, "") or (await caller.describe(name)).name
     if name not in served:
         raise UnknownModel.among(name, served)
     return served[name]
 
 
 async def _served(caller: Caller) -> list[ModelStatus]:
-    return [model for model in (await caller.client.status()).models if model.workers]
+    models = (await caller.status()).models
+    return [each for each in models if each.workers or each.state in ("cold", "loading")]
 
 
 def _cards(model: ModelStatus) -> list[Json]:
@@ -46,8 +49,9 @@ def _cards(model: ModelStatus) -> list[Json]:
         "lifecycle": "active",
         "meta": {"n_ctx": model.max_model_len},
         "task": model.task,
+        "state": model.state or "ready",
         "takes_images": model.takes_images,
     }
-    names = [adapter.name for adapter in model.adapters if adapter.workers]
+    names = [adapter.name for adapter in model.adapters if adapter.workers or not model.workers]
     adapted = {"parent": model.name, "aliases": ()}
     return [card, *(card | adapted | {"id": name, "display_name": name} for name in names)]

@@ -28,7 +28,7 @@ def save(caller: Caller, items: list[Json], response: Json) -> None:
     if store := caller.store:
         entry = {"response": response, "items": items + response["output"]}
         for key, value in ((response["id"], entry), *((i["id"], i) for i in response["output"])):
-            store.put(caller.tenant, key, msgspec.json.encode(value))
+            store.put(caller.owner, key, msgspec.json.encode(value))
 
 
 class History:
@@ -76,12 +76,12 @@ async def delete(caller: Caller, query: Mapping[str, str]) -> Json:
     response = msgspec.json.decode(await retrieve(caller, query))
     assert caller.store
     for each in (response, *response["output"]):
-        caller.store.delete(caller.tenant, each["id"])
+        caller.store.delete(caller.owner, each["id"])
     return {"id": response["id"], "object": "response", "deleted": True}
 
 
 def _get(caller: Caller, key: str) -> bytes | None:
-    return caller.store.get(caller.tenant, key) if caller.store else None
+    return caller.store.get(caller.owner, key) if caller.store else None
 
 
 def _entry(caller: Caller, key: str, status: int, code: str | None) -> _Entry:

@@ -13,7 +13,8 @@ KEY_VARIABLE = "TOKENLOOM_KEY"
 CLUSTER_FILE = "cluster.key"
 _MAX_FILE_BYTES = 1 << 20
 
-_Z85 = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}\Z")]
+PUBLIC_KEY_PATTERN = r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}\Z"
+_Z85 = Annotated[str, msgspec.Meta(pattern=PUBLIC_KEY_PATTERN)]
 
 
 class Key(msgspec.Struct, frozen=True):

@@ -15,6 +15,7 @@ from tokenloom.protocol.client_wire import (
     Drain,
     Generate,
     GetStatus,
+    Reload,
     Status,
     Tokenize,
     TokenPrompt,
@@ -172,13 +173,23 @@ class RouterClient:
         """
         return await self._tokenize(make_tokenize(prompt, options))
 
-    async def describe(self, model: str | None = None) -> ModelInfo:
+    async def describe(self, model: str | None = None, *, tenant: str = "") -> ModelInfo:
         """Returns a model's name, context and vocabulary. Its `decode` turns ids into text."""
-        return (await self.tokenize([], model=model)).model
+        return (await self.tokenize([], model=model, tenant=tenant)).model
 
-    async def status(self) -> ClusterStatus:
-        """Returns the cluster's models, workers, queues and counters as they are now."""
-        return (await self._ask(GetStatus(0), Status)).cluster
+    async def status(self, *, tenant: str = "", brief: bool = False) -> ClusterStatus:
+        """Returns the cluster's models, workers, tenants, queues and counters as they are now.
+
+        With a `tenant`, it has only what that may see. If `brief`, it only says who the caller is.
+        """
+        return (await self._ask(GetStatus(0, tenant, brief), Status)).cluster
+
+    async def reload(self) -> ClusterStatus:
+        """Has the cluster file and the key read again, and returns the status once they apply.
+
+        Raises `InvalidRequest` if they are bad, and then nothing has changed.
+        """
+        return (await self._ask(Reload(0), Status)).cluster
 
     async def drain(self, worker: str) -> ClusterStatus:
         """Moves a worker's requests to the others, has it exit, and returns the new status."""
@@ -206,7 +217,8 @@ class RouterClient:
         async with aclosing(self._answer(call)) as replies:
             async for reply in replies:
                 if isinstance(reply, Accepted):  # a vocabulary is fetched while the prompt is read
-                    accepted, model = reply, await self._model_info(reply.model, reply.fingerprint)
+                    accepted = reply
+                    model = await self._model_info(reply.model, reply.fingerprint, call.tenant)
                     continue
                 if not (decoders or reply.progress):  # until now, the call could change revision
                     decoders = _make_decoders(call, accepted, model)
@@ -258,13 +270,14 @@ class RouterClient:
 
     async def _tokenize(self, call: Tokenize) -> Tokenized:
         tokens = await self._ask(call, Tokens)
-        return Tokenized(tokens.ids, await self._model_info(tokens.model, tokens.fingerprint))
+        model = await self._model_info(tokens.model, tokens.fingerprint, call.tenant)
+        return Tokenized(tokens.ids, model)
 
-    async def _model_info(self, name: str, fingerprint: str) -> ModelInfo:
+    async def _model_info(self, name: str, fingerprint: str, tenant: str) -> ModelInfo:
         async with self._connect().describing:  # so that a burst fetches a vocabulary once
             info = self._models.pop((name, fingerprint), None)
             if info is None:
-                info = (await self._ask(Describe(0, name, fingerprint), Description)).info
+                info = (await self._ask(Describe(0, name, fingerprint, tenant), Description)).info
             same_name = [key for key in self._models if key[0] == name]
             for key in same_name[: 1 - _KEPT_PER_NAME] + list(self._models)[:-MAX_MODELS]:
                 self._models.pop(key, None)

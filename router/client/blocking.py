@@ -154,13 +154,23 @@ class BlockingRouterClient:
         """
         return self._wait(lambda client: client.tokenize(prompt, **options))
 
-    def describe(self, model: str | None = None) -> ModelInfo:
+    def describe(self, model: str | None = None, *, tenant: str = "") -> ModelInfo:
         """Returns a model's name, context and vocabulary. Its `decode` turns ids into text."""
-        return self._wait(lambda client: client.describe(model))
+        return self._wait(lambda client: client.describe(model, tenant=tenant))
 
-    def status(self) -> ClusterStatus:
-        """Returns the cluster's models, workers, queues and counters as they are now."""
-        return self._wait(lambda client: client.status())
+    def status(self, *, tenant: str = "", brief: bool = False) -> ClusterStatus:
+        """Returns the cluster's models, workers, tenants, queues and counters as they are now.
+
+        With a `tenant`, it has only what that may see. If `brief`, it only says who the caller is.
+        """
+        return self._wait(lambda client: client.status(tenant=tenant, brief=brief))
+
+    def reload(self) -> ClusterStatus:
+        """Has the cluster file and the key read again, and returns the status once they apply.
+
+        Raises `InvalidRequest` if they are bad, and then nothing has changed.
+        """
+        return self._wait(lambda client: client.reload())
 
     def drain(self, worker: str) -> ClusterStatus:
         """Moves a worker's requests to the others, has it exit, and returns the new status."""

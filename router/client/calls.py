@@ -21,6 +21,7 @@ from tokenloom.protocol.client_wire import (
     GetStatus,
     Ping,
     Pong,
+    Reload,
     Status,
     ToClient,
     Tokenize,
@@ -46,7 +47,7 @@ from tokenloom.router.client.options import encode_call
 
 _MOST_FRUITLESS_TRIES = 16
 
-CallMessage = Generate | Embed | GetStatus | Drain | Tokenize | Describe
+CallMessage = Generate | Embed | GetStatus | Drain | Reload | Tokenize | Describe
 
 
 class OldRouterRefusal(NamedTuple):

@@ -49,7 +49,7 @@ class Admission:
                     + ", or raise --max-requests"
                     * (quota is self._requests)
                 )
-            has_others = quota.held.rank(tenant)[0] > whole - more
+            has_others = quota.held.amounts(tenant)[0] > whole - more
             if more > 0 and has_others and quota.is_over_share(tenant, more):
                 raise self.refusal("this tenant has its share of the router", now)
             if quota.is_full(more):

@@ -6,7 +6,7 @@ It is postponed while it needs a word from a worker, or a kind of worker that ma
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,7 +17,9 @@ from tokenloom.protocol.client_wire import (
     Accepted,
     Describe,
     Description,
+    Embed,
     Failure,
+    Generate,
     ToClient,
     Tokens,
 )
@@ -32,7 +34,7 @@ from tokenloom.protocol.errors import (
 )
 from tokenloom.protocol.model_info import vocabulary_of
 from tokenloom.protocol.sampling_defaults import with_defaults
-from tokenloom.router.core import tasks
+from tokenloom.router.core import accounts, endings, tasks
 from tokenloom.router.core.admission import Admission, memory_of
 from tokenloom.router.core.dispatcher import Dispatcher
 from tokenloom.router.core.effects import Effects
@@ -46,6 +48,7 @@ from tokenloom.router.records.calls import (
     CallMessage,
     EmbedTask,
     GenerateTask,
+    Identify,
     Sender,
     read_call,
 )
@@ -54,17 +57,29 @@ from tokenloom.router.records.requests import Queued, Request, TokenizedCall
 from tokenloom.router.tokenizer.jobs import ChatSetup, PromptParts
 
 MODEL_CHANGED = "the cluster's model changed during the request"
+_NO_WORKER = "the router has no worker; start one with `tokenloom worker MODEL`"
+_INSTALMENT_SECONDS = 1.0
 
 
 @dataclass(slots=True)
 class _Route:
     """Where a call is, and what it carries from one revision to another."""
 
+    model: Model | None = None
     pool: Pool | None = None  # None while it waits for its model
     job: int | None = None  # while it is with the tokenizer
     vocabulary: str = ""  # that its token ids are of
     losses: int = 0
     failed_in: tuple[Pool, ...] = ()
+
+    def move_to(self, model: Model | None, now: float) -> None:
+        """Counts the call among another model's open ones."""
+        if self.model:
+            self.model.open_calls -= 1
+            self.model.last_used = now
+        self.model = model
+        if model:
+            model.open_calls += 1
 
 
 class CallTable:
@@ -77,6 +92,7 @@ class CallTable:
         models: ModelRegistry,
         admission: Admission,
         dispatcher: Dispatcher,
+        identify: Identify,
     ) -> None:
         self.by_peer: dict[bytes, dict[int, Call]] = {}  # of the clients that have any
         self._effects = effects
@@ -84,6 +100,8 @@ class CallTable:
         self._models = models
         self._admission = admission
         self._dispatcher = dispatcher
+        self._identify = identify
+        self._next_instalment = 0.0
         self._serial = itertools.count(1)
         self._routes: dict[Call, _Route] = {}  # oldest first
         self._unrouted: dict[Call, None] = {}
@@ -98,14 +116,24 @@ class CallTable:
 
     def open(self, sender: Sender, message: CallMessage, size: int, now: float) -> None:
         """Checks and admits a new call and sets it going, or refuses it."""
+        call = None
         try:
             if message.call_id in self.by_peer.get(sender.peer, ()):
                 raise InvalidRequest(f"call id {message.call_id} is already open")
-            call = read_call(sender, message, size, now)
+            call = read_call(sender, message, size, self._identify, now)
+            if call.is_for_workers:
+                call.account.check_open(call.answer_count, call.is_resumed, now)
             self._admit(call, memory_of(call), now)
         except TokenloomError as error:
-            self._effects.send_peer(sender.peer, encode(Failure.of(message.call_id, error)))
+            failure = Failure.of(message.call_id, error)
+            failure.is_logged = isinstance(message, Generate | Embed)
+            if call:
+                endings.record(call, "", error, now)
+            elif isinstance(message, Generate | Embed):
+                endings.record_unread(message, error)
+            self._effects.send_peer(sender.peer, encode(failure))
             return
+        call.account.open_requests += call.answer_count * call.is_for_workers
         self.by_peer.setdefault(call.peer, {})[call.call_id] = call
         self._routes[call] = _Route(vocabulary=_vocabulary_asked(call))
         if call.options.deadline is not None:
@@ -121,7 +149,7 @@ class CallTable:
         counts = Counter[str]()
         for call, route in self._routes.items():
             if not self._dispatcher.requests_of(call):
-                counts[route.pool.name if route.pool else call.options.model] += call.answer_count
+                counts[route.model.name if route.model else call.options.model] += call.answer_count
         return counts
 
     def reroute(self, now: float) -> None:
@@ -190,13 +218,22 @@ class CallTable:
         )
         if self._unrouted or len(self._models.pools) > len(self._models.by_name):
             self.reroute(now)
-        reason = "the router has no worker; start one with `tokenloom worker MODEL`"
-        self.fail_if_waited_long(self._unrouted, reason, now)
+        for call in list(self._unrouted):
+            model = self._routes[call].model
+            seconds = model.wait_seconds if model else limits.CLUSTER_WAIT_SECONDS
+            if now - call.arrived >= seconds:
+                reason = model.lateness if model and model.rule else _NO_WORKER
+                self.fail({call: RequestFailed(reason)}, now)
         self.retry_postponed(now)
+        if now >= self._next_instalment:
+            self._next_instalment = now + _INSTALMENT_SECONDS
+            for call in self._routes:
+                if call.account.rule.tokens_per_minute:
+                    accounts.charge_so_far(call, self._dispatcher.requests_of(call), now)
 
-    def fail_if_waited_long(self, calls: Collection[Call], reason: str, now: float) -> None:
-        """Fails those of `calls` that arrived longer ago than a call waits for the cluster."""
-        late = [call for call in calls if now - call.arrived >= limits.CLUSTER_WAIT_SECONDS]
+    def fail_if_waited_long(self, pool: Pool, seconds: float, reason: str, now: float) -> None:
+        """Fails those of a pool's calls that arrived at least `seconds` ago."""
+        late = [call for call in self.calls_of(pool) if now - call.arrived >= seconds]
         self.fail(dict.fromkeys(late, RequestFailed(reason)), now)
 
     def fail(self, failures: Mapping[Call, TokenloomError], now: float) -> None:
@@ -204,12 +241,18 @@ class CallTable:
         for call, error in failures.items():
             for request in self._dispatcher.requests_of(call):
                 request_ids.log_request("failed", request.rid, error=type(error).__name__)
-            self._answer(call, Failure.of(call.call_id, error), now)
+            failure = Failure.of(call.call_id, error)
+            failure.is_logged = call.is_for_workers
+            self._effects.send_peer(call.peer, encode(failure))
+            self.close(call, now, error)
 
-    def close(self, call: Call, now: float) -> None:
-        """Stops all work on a call and forgets it, without a word to its client."""
+    def close(self, call: Call, now: float, outcome: TokenloomError | str = "finished") -> None:
+        """Stops all work on a call, counts it and forgets it, without a word to its client."""
         self._withdraw(call)
-        del self._routes[call]
+        route = self._routes.pop(call)
+        call.account.open_requests -= call.answer_count * call.is_for_workers
+        endings.record(call, route.model.name if route.model else "", outcome, now)
+        route.move_to(None, now)
         self._deadlines.pop(call, None)
         self._admission.release(call, now)
         del self.by_peer[call.peer][call.call_id]
@@ -260,8 +303,14 @@ class CallTable:
         route, task = self._routes[call], call.task
         model = self._models.by_name[route.pool.name] if route.pool else None
         if not (model and model.has_workers):
-            model = self._models.choose(call.options.model, is_patient)
+            model = self._models.choose(call.options.model, is_patient, call.account.rule.models)
+        if model is not route.model:
+            route.move_to(model, now)
         if model is None:
+            return None
+        if model.holds(call) and not (isinstance(task, Describe) and task.fingerprint):
+            if failure := model.failure:
+                raise failure
             return None
         if route.pool and route.pool.name != model.name:  # its caller meant whichever there is
             route.vocabulary = _vocabulary_asked(call)
@@ -307,6 +356,7 @@ class CallTable:
         if not lengths:
             raise InvalidRequest("the call has no inputs; give at least one")
         self._admit(call, memory_of(call, tokens), now)
+        accounts.reserve(call, sum(lengths), 0, now)
         cuts = split_inputs(call, pool.key, tokens, lengths, len(pool.workers), now)
         run = next(self._serial)
         for source, inputs in cuts:
@@ -356,7 +406,7 @@ class CallTable:
             validation.check_fits(len(tokens), options.max_new_tokens, model.max_model_len)
         is_flexible = task.fit_to_context or options.max_new_tokens is None  # as a default is
         options = with_defaults(options, task.left_to_model, pool.sampling_defaults)
-        options = tasks.with_adapters(options, call, pool)
+        options = call.account.isolate(tasks.with_adapters(options, call, pool))
         self._admit(call, memory_of(call, prompt, options), now)
         projector = pool.offers.projector if images else ""
         source = TokenizedCall(call, pool.key, prompt, options, task.stream, now, images, projector)
@@ -371,6 +421,7 @@ class CallTable:
                 raise error
             validation.check_in_vocabulary("resume", request.output, len(model.pieces))
         validation.check_prompt(tokens, options, len(model.pieces), bool(images))
+        accounts.reserve(call, len(tokens), options.max_new_tokens, now)
         pool.count_adapters(options, len(requests))
         for request in requests:
             self._dispatcher.add(request, self._routes[call].losses)

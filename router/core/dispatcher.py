@@ -74,6 +74,9 @@ class Dispatcher:
         del self.requests[request.name], self._of_call[request.call][request]
         if not self._of_call[request.call]:
             del self._of_call[request.call]
+        receipt = request.call.receipt
+        receipt.generated_tokens += len(request.output) - request.resumed_tokens
+        receipt.last_token_at = max(receipt.last_token_at, request.last_token_at or 0)
         self._detokenizers.close(request, has_ended)
         self._withdraw(request)
         self.suspects.forget(request)
@@ -86,9 +89,9 @@ class Dispatcher:
     def record_frame(self, frame: BatchTokenIDOutSlim, payload: bytes, now: float) -> None:
         """Adds a frame's tokens to the journals, and passes it on to the detokenizers."""
         requests = list(map(self._on_workers.get, frame.rids))
-        rows = zip(requests, frame.output_ids, frame.finished_reasons, strict=True)
+        columns = frame.output_ids, frame.finished_reasons, frame.cached_tokens
         gaps = []
-        for request, tokens, finished in rows:
+        for request, tokens, finished, cached in zip(requests, *columns, strict=True):
             if request is None:
                 continue
             if tokens:
@@ -102,6 +105,7 @@ class Dispatcher:
                 if len(request.output) > request.paid_for:
                     self._pool_of(request).placer.charge(request)
             if finished or type(request.state) is not Decoding:
+                request.call.receipt.begin(cached, len(tokens), now)
                 self._advance(request, finished, now)
         self._detokenizers.forward(frame, payload, requests, now)
         if gaps:  # a frame is of one model, and most rows are alike, so counting first is quicker
@@ -183,6 +187,7 @@ class Dispatcher:
             request = self._on_workers.get(row.rid) if row.finish_reason == "abort" else None
             if request and request in self._pools[worker.pool].placer.loads[worker].requests:
                 error = (row.finish_details or FinishDetails("abort")).error()
+                request.call.receipt.error = error
                 if not isinstance(error, InvalidRequest):
                     failed[request] = isinstance(error, Overloaded)
         return failed
@@ -237,6 +242,7 @@ class Dispatcher:
             old_rid = request.rid
             self._withdraw(request, abort)
             request.begin_attempt()
+            request.call.receipt.moves += 1
             request.state = Queued(now)
             self._detokenizers.move(request, old_rid)
             error = fit_or_refuse(request, pool)
@@ -261,6 +267,7 @@ class Dispatcher:
         else:
             self._send(request, worker)
         pool.counters.latencies.queue.observe(queued)
+        request.call.receipt.place(request.name, worker.name, now)
         log_request("placed", request.rid, worker=worker.name, attempt=request.attempt)
         tokenizing = 0.0 if request.attempt else request.source.tokenized_at - request.call.arrived
         origin = Origin(pool.name_for(request.call), worker.name, queued, tokenizing)

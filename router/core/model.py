@@ -2,7 +2,11 @@
 
 from collections.abc import Collection
 
-from tokenloom.protocol.status import ModelStatus
+from tokenloom.protocol import limits
+from tokenloom.protocol.errors import RequestFailed
+from tokenloom.protocol.launcher_wire import ModelReport
+from tokenloom.protocol.rules import ModelRule
+from tokenloom.protocol.status import AdapterStatus, ModelState, ModelStatus
 from tokenloom.router.core.pool import Counters, Pool
 from tokenloom.router.records.calls import Call
 
@@ -17,6 +21,11 @@ class Model:
         self.pools: list[Pool] = []  # newest first
         self.counters = Counters()
         self.aliases: set[str] = set()  # they outlast its workers, so that those can restart
+        self.rule: ModelRule | None = None  # if the cluster file has it
+        self.was_declared = False  # by an earlier version of that file
+        self.report: ModelReport | None = None  # if a launcher looks after it
+        self.open_calls = 0
+        self.last_used = 0.0
 
     @property
     def has_workers(self) -> bool:
@@ -24,9 +33,53 @@ class Model:
         return any(pool.workers for pool in self.pools)
 
     @property
+    def has_staying_workers(self) -> bool:
+        """Whether any revision has a worker that is not leaving."""
+        return any(len(pool.workers) > len(pool.leaving) for pool in self.pools)
+
+    @property
     def is_served(self) -> bool:
-        """Whether it has workers, and a vocabulary at least on the way."""
-        return any(pool.workers and pool.vocabulary_hash for pool in self.pools)
+        """Whether the cluster file has it, or it has workers and a vocabulary on the way."""
+        return bool(self.rule) or any(pool.workers and pool.vocabulary_hash for pool in self.pools)
+
+    @property
+    def is_withdrawn(self) -> bool:
+        """Whether it has been taken out of the cluster file, and only finishes what it has."""
+        return self.was_declared and not (self.rule or self.has_staying_workers)
+
+    @property
+    def wait_seconds(self) -> float:
+        """How long its calls wait for a worker."""
+        return self.rule.load_seconds if self.rule else limits.CLUSTER_WAIT_SECONDS
+
+    @property
+    def lateness(self) -> str:
+        """What a call is told that has waited for that long."""
+        return (
+            f"the model {self.name!r} had no worker within {self.wait_seconds:g} seconds; see "
+            "`tokenloom status`, or raise its load_seconds"
+        )
+
+    @property
+    def failure(self) -> RequestFailed | None:
+        """The error for its calls, if its launcher could not load it."""
+        if not (self.report and self.report.has_failed):
+            return None
+        return RequestFailed(f"the model {self.name!r} cannot load: {self.report.problem}")
+
+    @property
+    def state(self) -> ModelState:
+        """Whether it can answer, or else whether it will."""
+        if self.current.is_ready:
+            return "ready"
+        if self.failure:
+            return "failed"
+        is_on_demand = bool(self.rule and self.rule.is_on_demand)
+        is_starting = self.has_staying_workers and self.current.vocabulary is None
+        is_starting |= bool(self.report and self.report.is_loading)
+        if is_starting or (is_on_demand and self.open_calls):
+            return "loading"
+        return "cold" if is_on_demand else "down"
 
     @property
     def claimed_aliases(self) -> set[str]:
@@ -35,8 +88,19 @@ class Model:
         return {alias for each in facts if each for alias in each.aliases} - {self.name}
 
     def has_adapter(self, name: str) -> bool:
-        """Says whether any revision has, or has had, an adapter of this name."""
-        return any(name in pool.offers.adapters for pool in self.pools)
+        """Says whether it is to have an adapter of this name, or any revision has had one."""
+        is_declared = bool(self.rule and name in self.rule.adapters)
+        return is_declared or any(name in pool.offers.adapters for pool in self.pools)
+
+    def holds(self, call: Call) -> bool:
+        """Says whether a call is to wait for the worker that the cluster file promises."""
+        if self.rule is None or self.has_staying_workers:
+            return False
+        return not any(pool.takes(call) for pool in self.pools)
+
+    def idle_seconds(self, now: float) -> float:
+        """Returns the time since its last call ended, or 0 while any is open."""
+        return 0.0 if self.open_calls else now - self.last_used
 
     @property
     def current(self) -> Pool:
@@ -69,9 +133,12 @@ class Model:
             suitable = [pool for pool in suitable if len(pool.workers) > len(pool.leaving)]
         return max(suitable, key=lambda pool: len(pool.workers) > len(pool.leaving), default=None)
 
-    def status(self, unqueued: int) -> ModelStatus:
+    def status(self, unqueued: int, now: float) -> ModelStatus:
         """Describes the model. `unqueued` requests wait for its vocabulary or its tokenizer."""
-        offers = self.current.offers
+        offers, rule, report = self.current.offers, self.rule or ModelRule(), self.report
+        adapters = offers.adapter_status(self.counters.adapter_requests)
+        if not self.has_workers and self.rule:
+            adapters = [AdapterStatus(name, 0, 0, 0) for name in rule.adapters]
         return ModelStatus(
             name=self.name,
             ready=self.current.is_ready,
@@ -81,11 +148,16 @@ class Model:
             generated_tokens=self.counters.generated_tokens,
             latencies=self.counters.latencies,
             sampling_defaults=self.current.sampling_defaults,
-            aliases=tuple(sorted(self.aliases)),
-            task=offers.task,
+            aliases=tuple(sorted(self.aliases.union(rule.aliases))),
+            task=report.task if report and not self.has_workers else offers.task,
             dimensions=offers.dimensions,
             embedded_inputs=self.counters.embedded_inputs,
             embedded_tokens=self.counters.embedded_tokens,
             takes_images=bool(offers.projector),
-            adapters=offers.adapter_status(self.counters.adapter_requests),
+            adapters=adapters,
+            state=self.state,
+            problem=report.problem if report else "",
+            is_on_demand=rule.is_on_demand,
+            open_calls=self.open_calls,
+            idle_seconds=self.idle_seconds(now),
         )

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import get_args
 
 from msgspec import UnsetType
@@ -17,6 +17,7 @@ from tokenloom.protocol.detokenizer_wire import Vocabulary
 from tokenloom.protocol.engine.handshake import ReadyResponse, WorkerFacts
 from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import InvalidRequest, StartupError, UnknownModel
+from tokenloom.protocol.rules import ModelRule
 from tokenloom.protocol.template_args import read_template_args
 from tokenloom.router.core.effects import Effects
 from tokenloom.router.core.layouts import Layouts
@@ -72,6 +73,18 @@ class ModelRegistry:
         """Returns the pool that a worker is in."""
         return self.pools[worker.pool]
 
+    def declare(self, rules: Mapping[str, ModelRule]) -> None:
+        """Takes the models of the cluster file, in place of those that it had before."""
+        for name, model in self.by_name.items():
+            model.was_declared |= bool(model.rule)
+            model.rule = rules.get(name)
+        for name in rules.keys() - self.by_name.keys():
+            self.by_name[name] = Model(name)
+            self.by_name[name].rule = rules[name]
+            self._add_pool(name)
+        in_order = [*rules, *(name for name in self.by_name if name not in rules)]
+        self.by_name = {name: self.by_name[name] for name in in_order}
+
     def lifetime(self, pool: Pool) -> float:
         """Returns the seconds for which a pool is kept when it cannot serve."""
         model = self.by_name[pool.name]
@@ -81,7 +94,12 @@ class ModelRegistry:
             return limits.CLUSTER_WAIT_SECONDS
         if pool.name == self.fixed_name or pool.name in self._expected:
             return math.inf
-        is_renamed = any(each.has_workers for each in self._with_alias(pool.name))
+        if model.rule:  # it keeps its name, and gives up its tokenizer
+            is_unused = pool.vocabulary_hash and not model.open_calls
+            return limits.CLUSTER_WAIT_SECONDS if is_unused else math.inf
+        if model.was_declared:
+            return limits.CLUSTER_WAIT_SECONDS
+        is_renamed = any(each.has_workers for each in _with_alias(self.by_name.values(), pool.name))
         return limits.CLUSTER_WAIT_SECONDS if is_renamed else limits.RETIRE_SECONDS
 
     def needs_vocabulary(self, facts: WorkerFacts | UnsetType) -> bool:
@@ -90,18 +108,25 @@ class ModelRegistry:
         is_known = bool(facts and facts.header_hash in known)
         return not is_known and self._name_for(facts) != self.fixed_name
 
-    def choose(self, name: str, is_patient: bool) -> Model | None:
+    def choose(
+        self, name: str, is_patient: bool, allowed: Collection[str] | None = None
+    ) -> Model | None:
         """Returns the model for a call, or None if it is to wait for more workers.
 
-        A real name beats an adapter's, that beats an alias, and that beats `*`.
-        Raises `InvalidRequest`.
+        A real name beats an adapter's, that beats an alias, and that beats `*`. The models that
+        are not `allowed` might as well not exist. Raises `InvalidRequest`.
         """
-        if model := self.by_name.get(name):
+
+        def is_open(model: Model) -> bool:
+            return (allowed is None or model.name in allowed) and not model.is_withdrawn
+
+        if (model := self.by_name.get(name)) and is_open(model):
             return model
-        aliased = [each for each in self.by_name.values() if name and each.has_adapter(name)]
-        aliased = aliased or self._with_alias(name)
+        models = list(filter(is_open, self.by_name.values()))
+        aliased = [each for each in models if name and each.has_adapter(name)]
+        aliased = aliased or _with_alias(models, name)
         if not aliased and not (name and is_patient):  # its own model may be yet to rejoin
-            aliased = self._with_alias(ANY_NAME)
+            aliased = _with_alias(models, ANY_NAME)
         if len(aliased) == 1:
             return aliased[0]
         if aliased and name:
@@ -109,13 +134,12 @@ class ModelRegistry:
                 f"{name[:80]!r} could mean any of {_listed(aliased)}; name one of those, or take "
                 "the --alias or the --lora from the others"
             )
-        models = list(self.by_name.values())
         served = [model for model in models if model.is_served or model.name in self._expected]
         if not name and len(candidates := served or models) == 1:
             return candidates[0]
-        if not served or (name and is_patient):
+        if (name and is_patient) or not (served or len(models) < len(self.by_name)):
             return None
-        if name:
+        if name or not served:
             names = ((model.name, *model.current.offers.adapters) for model in served)
             raise UnknownModel.among(name, itertools.chain.from_iterable(names))
         raise InvalidRequest(f"this cluster serves several models; name one of {_listed(served)}")
@@ -158,13 +182,13 @@ class ModelRegistry:
         model.pools.remove(pool)
         del self.pools[pool.key]
         self._sources.pop(pool, None)
-        if not model.pools:
+        if not model.pools and model.rule:
+            offers = self._add_pool(pool.name).offers
+            offers.task, offers.dimensions = pool.offers.task, pool.offers.dimensions
+        elif not model.pools:
             del self.by_name[pool.name]
         if pool.name != self.fixed_name:
             self._effects.unload_tokenizer(pool.tokenizer)
-
-    def _with_alias(self, alias: str) -> list[Model]:
-        return [model for model in self.by_name.values() if alias in model.aliases]
 
     def _take_aliases(self, model: Model) -> None:
         """Gives a model that a worker has joined the aliases of the workers that it has now."""
@@ -173,7 +197,7 @@ class ModelRegistry:
         for alias in sorted(model.aliases - before):
             if alias in self.by_name:
                 log.warning("%r is a model's own name, which beats %r's alias", alias, model.name)
-            elif len(rivals := self._with_alias(alias)) > 1:
+            elif len(rivals := _with_alias(self.by_name.values(), alias)) > 1:
                 log.warning("calls to %r fail while it is an alias of %s", alias, _listed(rivals))
 
     def _hand_over_aliases(self) -> None:
@@ -220,7 +244,7 @@ class ModelRegistry:
 
     def _add_pool(self, name: str) -> Pool:
         model, number = self.by_name.get(name) or Model(name), next(self._numbers)
-        if not model.pools and len(self.by_name) >= limits.MAX_MODELS:
+        if name not in self.by_name and len(self.by_name) >= limits.MAX_MODELS:
             raise _Refused(f"the cluster has its limit of {limits.MAX_MODELS} models")
         if len(model.pools) >= limits.MAX_REVISIONS:
             raise _Refused(
@@ -247,6 +271,12 @@ class ModelRegistry:
         log.warning("refused worker %r: %s", worker.name[:80], reason)
         if worker.is_ours:
             self._effects.send_worker(worker.key, MessageType.REFUSE, encode(reason))
+
+
+def _with_alias(models: Collection[Model], alias: str) -> list[Model]:
+    """Returns the models that have an alias. The cluster file's word beats the workers'."""
+    declared = [model for model in models if model.rule and alias in model.rule.aliases]
+    return declared or [model for model in models if alias in model.aliases]
 
 
 def _check_settings(facts: WorkerFacts) -> None:

@@ -6,7 +6,7 @@ and forgets it when the detokenizer has ended it.
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 
 from tokenloom.protocol import limits
@@ -22,6 +22,7 @@ from tokenloom.protocol.client_wire import (
     GetStatus,
     Ping,
     Pong,
+    Reload,
     Status,
     Tokenize,
 )
@@ -39,15 +40,19 @@ from tokenloom.protocol.engine.images import ImageLayout
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.protocol.engine.requests import MessageType
-from tokenloom.protocol.errors import InvalidRequest, MalformedFrame, RequestFailed
+from tokenloom.protocol.errors import InvalidRequest, MalformedFrame, RequestFailed, Unauthorized
+from tokenloom.protocol.launcher_wire import Orders
+from tokenloom.protocol.rules import Rules
 from tokenloom.protocol.status import ClusterStatus, WorkerStatus
 from tokenloom.protocol.tasks import ModelTask
+from tokenloom.router.core.accounts import Accounts
 from tokenloom.router.core.admission import Admission
 from tokenloom.router.core.calls import MODEL_CHANGED, CallTable
 from tokenloom.router.core.detokenizer_pool import DetokenizerPool
 from tokenloom.router.core.dispatcher import Dispatcher
 from tokenloom.router.core.effects import Effects
 from tokenloom.router.core.health import Health
+from tokenloom.router.core.launcher import LauncherLink
 from tokenloom.router.core.models import ModelRegistry
 from tokenloom.router.core.pool import Pool
 from tokenloom.router.placement.load import Load
@@ -58,11 +63,14 @@ from tokenloom.router.tokenizer.jobs import NO_PARTS, ChatSetup, PromptParts
 
 log = logging.getLogger(__name__)
 
+_ABORTED = RequestFailed("its answer was aborted; see the worker's log")
+
 
 class RouterState:
     """Owns the router's parts and its clock, and passes each event to the parts that it concerns.
 
-    `name` is part of every request id, so it must differ between runs.
+    `name` is part of every request id, so it must differ between runs. `read_rules` gives the
+    rules as they are at the time, or raises `StartupError`.
     """
 
     def __init__(
@@ -74,6 +82,7 @@ class RouterState:
         max_requests: int = limits.MAX_OPEN_REQUESTS,
         expect: Collection[str] = (),
         is_priority_global: bool = False,
+        read_rules: Callable[[], Rules] = Rules,
     ) -> None:
         self.now = 0.0  # seconds since the start
         self.dropped = DroppedFrames()
@@ -88,10 +97,17 @@ class RouterState:
             lambda w: self._health.strike(w, self.now),
         )
         self._admission = Admission(max_requests)
-        self._calls = CallTable(effects, name, self.models, self._admission, self.dispatcher)
+        self.accounts = Accounts()
+        self._calls = CallTable(
+            effects, name, self.models, self._admission, self.dispatcher, self.accounts.identify
+        )
+        self._launcher = LauncherLink(
+            effects, name, self.models, read_rules, self._follow, self.status
+        )
         self._effects = effects
         self._name = name
         self._down_since: dict[Pool, float] = {}  # of those that cannot serve
+        self._follow(read_rules())
 
     @property
     def needs_ticks(self) -> bool:
@@ -106,33 +122,45 @@ class RouterState:
         self.now += seconds
 
     def peer_message(
-        self, peer: bytes, message: FromClient | FromDetokenizer, size: int, client_key: str = ""
+        self,
+        peer: bytes,
+        message: FromClient | FromDetokenizer | Orders,
+        size: int,
+        client_key: str = "",
     ) -> None:
-        """Acts on a message from a client or a detokenizer.
+        """Acts on a message from a client, a detokenizer or a launcher.
 
         `client_key` names the key that it came with, unless that is the cluster's own. Raises
         `MalformedFrame` if only the cluster's own processes may send it.
         """
         match message:
-            case Decoded() | DetokenizerHello() if client_key:
-                raise MalformedFrame("a client's key cannot act as a detokenizer")
+            case Decoded() | DetokenizerHello() | Orders() if client_key:
+                raise MalformedFrame("a client's key cannot act as a detokenizer or a launcher")
             case Decoded() if peer in self.detokenizers.members:
                 if self.detokenizers.accepts(peer, message, self.now):
                     self._deliver(message)
                 if not (message.finished or message.failed):
                     return
             case Generate() | Embed() | Tokenize() | Describe():
-                sender = Sender(peer, f"{self._name}-{peer.hex()}", client_key)
-                self._calls.open(sender, message, size, self.now)
+                self._calls.open(self._sender(peer, client_key), message, size, self.now)
+                self._launcher.tell_if_wanted(self.now)
             case Cancel():
                 if call := self._calls.by_peer.get(peer, {}).get(message.call_id):
-                    self._calls.close(call, self.now)
+                    self._calls.close(call, self.now, "abandoned")
             case Ping():
-                known = self._calls.by_peer.get(peer, ())
+                known = {*self._calls.by_peer.get(peer, ()), *self._launcher.waiting_calls(peer)}
                 unknown = [call_id for call_id in message.open_calls if call_id not in known]
                 self._effects.send_peer(peer, encode(Pong(unknown, VERSION)))
             case GetStatus():
-                self._effects.send_peer(peer, encode(Status(message.call_id, self.status())))
+                reply = self._answer_status(message, self._sender(peer, client_key))
+                self._effects.send_peer(peer, encode(reply))
+            case Reload() if client_key:
+                error = InvalidRequest("a client's key cannot reload; use the cluster's")
+                self._effects.send_peer(peer, encode(Failure.of(message.call_id, error)))
+            case Reload():
+                self._launcher.reload((peer, message.call_id), self.now)
+            case Orders():
+                self._obey(peer, message)
             case Drain():
                 self._effects.send_peer(peer, encode(self._answer_drain(message, client_key)))
             case DetokenizerHello() | Decoded():  # the latter from one that we had given up on
@@ -141,23 +169,30 @@ class RouterState:
                 self.detokenizers.add(peer, version, self.models.vocabularies, self.now)
         self._dispatch()
 
+    def reload(self) -> None:
+        """Reads the rules again, as a `Reload` would."""
+        self._launcher.reload(None, self.now)
+        self._dispatch()
+
     def peer_lost(self, peer: bytes) -> None:
         """Ends a departed client's calls, or moves a departed detokenizer's streams."""
         for call in list(self._calls.by_peer.get(peer, {}).values()):
-            self._calls.close(call, self.now)
+            self._calls.close(call, self.now, "abandoned")
         self.detokenizers.remove(peer, self.now)
+        self._launcher.peer_lost(peer)
         self._dispatch()
 
     def worker_joined(self, key: WorkerKey, ready: ReadyResponse) -> None:
         """Adds a worker to the pool of its revision, unless it has to be refused."""
         self.worker_lost(key)
         pool = self.models.add_worker(key, ready, self.now)
-        if pool and len(pool.workers) == 1:
+        if pool and len(pool.workers) - len(pool.leaving) == 1:
             self._calls.reroute(self.now)
         if pool and pool.is_only_of_its_kind(self.models.workers[key]):
             self._calls.fail(self.dispatcher.find_unservable(pool), self.now)
         self._calls.retry_postponed(self.now)
         self._dispatch()
+        self._launcher.tell(self.now)
 
     def worker_lost(self, key: WorkerKey) -> None:
         """Moves the requests of a worker whose connection has closed."""
@@ -265,13 +300,16 @@ class RouterState:
         self._dispatch()
 
     def status(self) -> ClusterStatus:
-        """Describes the cluster as it is now."""
+        """Describes the cluster as it is now, but for its tenants."""
         unqueued, oldest = self._calls.count_unqueued(), self._calls.oldest
         models = [
-            model.status(unqueued.pop(name, 0)) for name, model in self.models.by_name.items()
+            model.status(unqueued.pop(name, 0), self.now)
+            for name, model in self.models.by_name.items()
+            if not model.is_withdrawn
         ]
+        servable = (e for e in models if e.ready or (e.is_on_demand and e.state != "failed"))
         return ClusterStatus(
-            ready=any(each.ready and self._has_helpers(each.task) for each in models),
+            ready=any(self._has_helpers(each.task) for each in servable),
             workers=list(map(self._status_of, self.models.workers.values())),
             detokenizers=len(self.detokenizers.members),
             open_requests=self._admission.open_requests,
@@ -282,7 +320,30 @@ class RouterState:
             models=models,
             oldest_call_seconds=self.now - oldest.arrived if oldest else 0.0,
             max_tenant_requests=self._admission.max_tenant_requests,
+            reload_problem=self._launcher.reload_problem,
         )
+
+    def _sender(self, peer: bytes, client_key: str) -> Sender:
+        return Sender(peer, f"{self._name}-{peer.hex()}", client_key)
+
+    def _answer_status(self, asked: GetStatus, sender: Sender) -> Status | Failure:
+        status = ClusterStatus(False, [], 0, 0, 0, 0, 0, 0) if asked.is_brief else self.status()
+        try:
+            seen = self.accounts.view(status, sender, asked.tenant, self.now, asked.is_brief)
+        except Unauthorized as error:
+            return Failure.of(asked.call_id, error)
+        return Status(asked.call_id, seen)
+
+    def _follow(self, rules: Rules) -> None:
+        self.accounts.follow(rules)
+        self.models.declare(rules.models)
+
+    def _obey(self, peer: bytes, orders: Orders) -> None:
+        if self._launcher.take_orders(peer, orders):
+            for worker in list(self.models.workers.values()):
+                if worker.name in orders.leaving and worker.leaving_since is None:
+                    self._drain(worker)
+            self._launcher.tell(self.now)
 
     def _status_of(self, worker: Worker) -> WorkerStatus:
         load, pool = self._load_of(worker), self.models.pool_of(worker)
@@ -311,16 +372,21 @@ class RouterState:
         if missing is None:
             self._calls.fail(self.dispatcher.find_stranded(pool, now), now)
             return
-        if not pool.workers and self.models.by_name[pool.name].has_workers:
+        model, wait_seconds = self.models.by_name[pool.name], limits.CLUSTER_WAIT_SECONDS
+        if not pool.workers and model.has_workers:
             missing = MODEL_CHANGED
+        elif not pool.workers and (failure := model.failure):
+            missing, wait_seconds = str(failure), 0
+        elif not pool.workers and model.rule:
+            missing, wait_seconds = model.lateness, model.wait_seconds
         down_seconds = now - self._down_since.setdefault(pool, now)
         if down_seconds >= self.models.lifetime(pool):
             self._calls.fail(dict.fromkeys(self._calls.calls_of(pool), RequestFailed(missing)), now)
             self.models.retire(pool)
             del self._down_since[pool]
             self.detokenizers.announce(pool.set_vocabulary(Vocabulary([], [], [], False)))
-        elif down_seconds >= limits.CLUSTER_WAIT_SECONDS:
-            self._calls.fail_if_waited_long(self._calls.calls_of(pool), missing, now)
+        elif down_seconds >= wait_seconds and (model.open_calls or not model.rule):
+            self._calls.fail_if_waited_long(pool, wait_seconds, missing, now)
 
     def _dispatch(self) -> None:
         if self.dispatcher.suspects.requests:
@@ -384,4 +450,4 @@ class RouterState:
                     self._calls.close(request.call, self.now)
         for rid in decoded.failed:
             if request := self.dispatcher.find(rid):
-                self._calls.close(request.call, self.now)
+                self._calls.close(request.call, self.now, request.call.receipt.error or _ABORTED)

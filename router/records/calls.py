@@ -1,6 +1,7 @@
 """A client's call, and the task that it asks for. Neither changes once it has arrived."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenloom.protocol import validation
@@ -8,7 +9,9 @@ from tokenloom.protocol.client_wire import Describe, Embed, Generate, Tokenize
 from tokenloom.protocol.options import CallOptions, EmbeddingOptions, GenerationOptions
 from tokenloom.protocol.sampling_defaults import SAMPLING_KEYS
 from tokenloom.protocol.tasks import ModelTask
+from tokenloom.router.records.accounts import Account
 from tokenloom.router.records.prompts import EncodedPrompt, read_inputs, read_prompt
+from tokenloom.router.records.receipts import Receipt
 from tokenloom.runtime.tenants import Tenant
 
 
@@ -78,6 +81,13 @@ class Call:
     task: Task
     tenant: Tenant
     arrived: float
+    account: Account = field(default_factory=Account)
+    receipt: Receipt = field(default_factory=Receipt)
+
+    @property
+    def is_for_workers(self) -> bool:
+        """Whether it makes requests, which the router cannot answer by itself."""
+        return isinstance(self.task, GenerateTask | EmbedTask)
 
     @property
     def answer_count(self) -> int:
@@ -101,7 +111,12 @@ class Call:
         return isinstance(self.task, GenerateTask) and bool(self.task.resume)
 
 
-def read_call(sender: Sender, message: CallMessage, size: int, now: float) -> Call:
+Identify = Callable[[Sender, str], tuple[Account, Tenant]]
+
+
+def read_call(
+    sender: Sender, message: CallMessage, size: int, identify: Identify, now: float
+) -> Call:
     """Checks all that can be checked of a call without its model. Raises `InvalidRequest`."""
     task: Task
     if isinstance(message, Generate):
@@ -121,5 +136,9 @@ def read_call(sender: Sender, message: CallMessage, size: int, now: float) -> Ca
         task = TokenizeTask(read_prompt(message.prompt), message.images)
     else:
         validation.check_size(size)
-        options, task = CallOptions.read({"model": message.model}), message
-    return Call(sender.peer, message.call_id, options, task, sender.tenant(options.tenant), now)
+        options, task = (
+            CallOptions.read({"model": message.model, "tenant": message.tenant}),
+            message,
+        )
+    account, tenant = identify(sender, options.tenant)
+    return Call(sender.peer, message.call_id, options, task, tenant, now, account)

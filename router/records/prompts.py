@@ -19,12 +19,14 @@ from tokenloom.protocol.client_wire import (
     Inputs,
     Ping,
     Prompt,
+    Reload,
     Tokenize,
     TokenPrompt,
 )
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.detokenizer_wire import FromDetokenizer
 from tokenloom.protocol.errors import InvalidRequest, MalformedFrame
+from tokenloom.protocol.launcher_wire import Orders
 from tokenloom.runtime.prefix_tree import pack
 
 
@@ -47,7 +49,7 @@ class LazyEmbed(Embed, tag="Embed"):
 
 
 _Call = LazyGenerate | LazyTokenize | LazyEmbed | Describe
-FromPeer = _Call | Cancel | GetStatus | Drain | Ping | FromDetokenizer
+FromPeer = _Call | Cancel | GetStatus | Drain | Reload | Ping | Orders | FromDetokenizer
 decode_peer = Decoder[FromPeer](FromPeer)
 
 

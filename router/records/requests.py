@@ -118,6 +118,7 @@ class Request:
         self.namespace = cache_namespace(source.options)
         self.adapters = frozenset((source.options.lora or {}).items())
         self.output = output  # the journal: every token so far
+        self.resumed_tokens = len(output)
         self.state: State = Queued(source.call.arrived)
         self.last_token_at: float | None = None
         self.suspicion: Suspicion | None = None

@@ -1,5 +1,7 @@
 """Who may connect: libzmq asks here about each key (the ZAP protocol)."""
 
+from collections.abc import Callable, Container
+
 import zmq
 from zmq.utils import z85
 
@@ -13,11 +15,8 @@ class Authenticator:
     It must exist before any socket binds, or libzmq lets every key in.
     """
 
-    def __init__(self, key: Key) -> None:
-        self._allowed = {
-            sockets.MEMBERS: {key.public.encode()},
-            sockets.EVERYONE: {each.encode() for each in (key.public, *key.clients)},
-        }
+    def __init__(self, key: Key, clients: Callable[[], Container[str]]) -> None:
+        self._key, self._clients = key, clients
         self.socket = sockets.open_socket(zmq.REP)
         self.socket.bind("inproc://zeromq.zap.01")
 
@@ -25,5 +24,7 @@ class Authenticator:
         """Answers libzmq's next question about a connection."""
         version, request_id, domain, _, _, mechanism, *credentials = self.socket.recv_multipart()
         public = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
-        verdict = [b"200", b"OK"] if public in self._allowed.get(domain, ()) else [b"400", b"No"]
+        is_client = domain == sockets.EVERYONE and public.decode() in self._clients()
+        is_allowed = is_client or public.decode() == self._key.public
+        verdict = [b"200", b"OK"] if is_allowed else [b"400", b"No"]
         self.socket.send_multipart([version, request_id, *verdict, public, b""])

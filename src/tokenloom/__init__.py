@@ -9,10 +9,18 @@ from tokenloom.protocol.errors import (
     RequestFailed,
     RouterUnavailable,
     TokenloomError,
+    Unauthorized,
     UnknownModel,
 )
 from tokenloom.protocol.model_info import ModelInfo
-from tokenloom.protocol.status import AdapterStatus, ClusterStatus, ModelStatus, WorkerStatus
+from tokenloom.protocol.status import (
+    AdapterStatus,
+    ClusterStatus,
+    ModelStatus,
+    TenantStatus,
+    TenantUsage,
+    WorkerStatus,
+)
 from tokenloom.router.chat.events import (
     ChatEnd,
     ChatEvent,
@@ -56,12 +64,15 @@ __all__ = [
     "RequestFailed",
     "RouterClient",
     "RouterUnavailable",
+    "TenantStatus",
+    "TenantUsage",
     "TextDelta",
     "Tokenized",
     "TokenloomError",
     "ToolCall",
     "ToolCallDelta",
     "ToolCallStart",
+    "Unauthorized",
     "UnknownModel",
     "WorkerStatus",
 ]

@@ -10,6 +10,7 @@ from tokenloom.models.llama.library import c_function, cpu_device
 from tokenloom.runtime.hardware import format_size
 from tokenloom.worker.llama.context import Context
 from tokenloom.worker.llama.devices import Gpu
+from tokenloom.worker.llama.model import Model
 
 # llama.cpp gives them only as a std::map. These are the words that hold the root of its tree, and a
 # node's children, in libc++ and in libstdc++. In both, a node's entry follows four words.
@@ -47,14 +48,20 @@ def measure_buffers(*contexts: Context) -> Footprint:
     footprint: Footprint = dict.fromkeys([*contexts[0].model.placement.gpus, None], Buffers())
     for number, context in enumerate(contexts):
         is_counted = any(other.model is context.model for other in contexts[:number])
-        for buffer_type, buffers in _entries(_breakdown(context.handle).words[_ROOT]):
-            own = buffers._replace(weights=0) if is_counted else buffers
-            for place, part in _locate(context, buffer_type, own):
-                footprint[place] = footprint[place].plus(part)
+        for place, part in buffers_of(context.model, context.handle):
+            footprint[place] = footprint[place].plus(
+                part._replace(weights=0) if is_counted else part
+            )
         # The breakdown leaves out the logits.
         logits = 4 * context.max_outputs * context.vocabulary_size
         footprint[None] = footprint[None].plus(Buffers(compute=logits))
     return footprint
+
+
+def buffers_of(model: Model, handle: Any) -> Iterator[tuple[Gpu | None, Buffers]]:
+    """Yields the buffers of a `llama_context` and its model, each with its place."""
+    for buffer_type, buffers in _entries(_breakdown(handle).words[_ROOT]):
+        yield from _locate(model, buffer_type, buffers)
 
 
 def describe_footprint(footprint: Footprint) -> str:
@@ -78,14 +85,14 @@ def _entries(node: int) -> Iterator[tuple[int, Buffers]]:
 
 
 def _locate(
-    context: Context, buffer_type: int, buffers: Buffers
+    model: Model, buffer_type: int, buffers: Buffers
 ) -> Iterator[tuple[Gpu | None, Buffers]]:
-    placement, device = context.model.placement, _device_of(buffer_type)
+    placement, device = model.placement, _device_of(buffer_type)
     if _is_host(buffer_type) or device in (None, cpu_device()):
         yield None, buffers
     elif owners := [gpu for gpu in placement.gpus if gpu.handle == device]:
         yield owners[0], buffers
-    elif context.model.splits_tensors:  # over one device that stands for all the GPUs
+    elif model.splits_tensors:  # over one device that stands for all the GPUs
         shares = placement.shares or (1,) * len(placement.gpus)
         for gpu, share in zip(placement.gpus, shares, strict=True):
             weights, state = (int(size * share / sum(shares)) for size in buffers[:2])

@@ -32,13 +32,13 @@ class PoolingContext:
         params.embeddings, params.pooling_type = True, POOLING_TYPES[pooling]
         params.n_outputs_max = params.n_batch
         with attention_for(model):
-            self._handle: Any = llama_cpp.llama_init_from_model(model.handle, params)
-        if not self._handle:
+            self.handle: Any = llama_cpp.llama_init_from_model(model.handle, params)
+        if not self.handle:
             raise StartupError(
                 f"cannot make room for inputs of {shape.batch_tokens} tokens ({take_error()}); "
                 "lower --max-model-len or --gpu-layers"
             )
-        self._memory: Any = llama_cpp.llama_get_memory(self._handle)  # only a decoder has any
+        self._memory: Any = llama_cpp.llama_get_memory(self.handle)  # only a decoder has any
         self._batch = NativeBatch(params.n_batch)
         self.width = 1 if pooling == "rank" else llama_cpp.llama_model_n_embd_out(model.handle)
 
@@ -53,11 +53,11 @@ class PoolingContext:
         if self._memory:
             llama_cpp.llama_memory_clear(self._memory, False)
         run = llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode
-        if code := run(self._handle, self._batch.fill(batch)):
+        if code := run(self.handle, self._batch.fill(batch)):
             raise Unknown(code, take_error())
         vectors = np.empty((len(lengths), self.width), np.float32)
         address, size = vectors.ctypes.data, vectors.strides[0]
         for slot in range(len(lengths)):
-            pooled: Any = llama_cpp.llama_get_embeddings_seq(self._handle, slot)
+            pooled: Any = llama_cpp.llama_get_embeddings_seq(self.handle, slot)
             ctypes.memmove(address + slot * size, pooled, size)
         return vectors

@@ -1,5 +1,6 @@
 """How much memory a worker may take on each of its GPUs and on the host."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from tokenloom.runtime.hardware import available_memory
@@ -21,7 +22,8 @@ class Budget:
 
     def __init__(self, gpus: Sequence[Gpu], config: WorkerConfig) -> None:
         self._memory_share = config.memory_share
-        self._room: dict[Gpu | None, float] = {None: available_memory()}
+        most = config.host_memory_mb << 20 if config.host_memory_mb else math.inf
+        self._room: dict[Gpu | None, float] = {None: min(available_memory(), most)}
         for gpu in gpus:
             free, total = gpu.memory()
             # A share of the whole card is the same whoever started first.
@@ -47,6 +49,10 @@ class Budget:
         """Returns whether `footprint` fits everywhere if no margin is kept."""
         return all(sum(buffers) <= self._room[place] for place, buffers in _loads(footprint))
 
+    def could_allow(self, footprint: Footprint) -> bool:
+        """Returns whether `footprint` would fit on the GPUs if nothing else were on them."""
+        return all(sum(each) <= gpu.memory().total for gpu, each in footprint.items() if gpu)
+
     def allows_by_default(self, footprint: Footprint) -> bool:
         """Returns whether the cache in `footprint` is within the share that a default may take."""
         is_unified = any(gpu and gpu.is_unified for gpu in footprint)
@@ -69,6 +75,13 @@ class Budget:
         if place:
             return room - min(_GPU_MARGIN_BYTES, room * _GPU_MARGIN_SHARE)
         return room * (1 - _HOST_MARGIN_SHARE)  # Linux grants more, and kills the process later
+
+
+def with_margin(size: int, place: Gpu | None) -> int:
+    """Returns the least room, on a GPU or on the host, of which `size` bytes are usable."""
+    if place:
+        return size + math.ceil(min(_GPU_MARGIN_BYTES, size / (1 / _GPU_MARGIN_SHARE - 1)))
+    return math.ceil(size / (1 - _HOST_MARGIN_SHARE))
 
 
 def _loads(footprint: Footprint) -> Iterator[tuple[Gpu | None, Buffers]]:

@@ -18,6 +18,7 @@ from tokenloom.runtime.prefix_tree import TOKEN_BYTES
 from tokenloom.worker.config import MAX_SEQS, NO_PROJECTOR, Pooling, WorkerConfig
 from tokenloom.worker.embedding.engine import EmbedderShape, EmbeddingEngine
 from tokenloom.worker.errors import DecodeError
+from tokenloom.worker.llama.buffers import Buffers, Footprint, buffers_of
 from tokenloom.worker.llama.context import ContextShape
 from tokenloom.worker.llama.model import Model
 from tokenloom.worker.llama.pooling import POOLING_TYPES, PoolingContext
@@ -65,11 +66,8 @@ class LoadedEmbedder:
         self.names = self._identity.names
         self.remote_gpus = [gpu for gpu in model.placement.gpus if gpu.is_remote]
         task: ModelTask = "rerank" if pooling == "rank" else "embed"
-        longest = _longest_input(model, config)
-        slots = min(config.max_seqs or MAX_SEQS, config.batch_tokens)
-        self._shape = EmbedderShape(
-            task, model.vocabulary_size, longest, config.batch_tokens, slots
-        )
+        self._shape = _embedder_shape(model, config, task)
+        longest = self._shape.context
         shape = _context_shape(self._shape, config)
         self._context = context = PoolingContext(model, shape, pooling)
         self.description = (
@@ -105,6 +103,23 @@ class LoadedEmbedder:
                 init.tokenloom, features=(TENANT,), task=shape.task, dimensions=self._context.width
             )
         return ready
+
+
+def embedder_footprint(path: Path, config: WorkerConfig, pooling: Pooling) -> Footprint:
+    """Returns what the model would take on each device, without allocating it."""
+    _check_flags(config)
+    model = Model(path, config, is_outline=True, is_encoder=True)
+    shape = _context_shape(_embedder_shape(model, config, "embed"), config)
+    footprint: Footprint = dict.fromkeys([*model.placement.gpus, None], Buffers())
+    for place, part in buffers_of(model, PoolingContext(model, shape, pooling).handle):
+        footprint[place] = footprint[place].plus(part)
+    return footprint
+
+
+def _embedder_shape(model: Model, config: WorkerConfig, task: ModelTask) -> EmbedderShape:
+    slots = min(config.max_seqs or MAX_SEQS, config.batch_tokens)
+    longest = _longest_input(model, config)
+    return EmbedderShape(task, model.vocabulary_size, longest, config.batch_tokens, slots)
 
 
 def _has_scoring_head(path: Path) -> bool:

@@ -15,7 +15,7 @@ from tokenloom.models.llama.header import list_tensors
 from tokenloom.protocol.errors import StartupError
 from tokenloom.runtime.hardware import format_size
 from tokenloom.worker.config import WorkerConfig
-from tokenloom.worker.llama.buffers import Footprint, measure_buffers
+from tokenloom.worker.llama.buffers import Buffers, Footprint, measure_buffers
 from tokenloom.worker.llama.context import Context, ContextShape
 from tokenloom.worker.llama.model import Model
 from tokenloom.worker.llama.placement import Placement, expert_layers, given_placement
@@ -87,6 +87,23 @@ def fits_on_gpus(path: Path, config: WorkerConfig) -> bool:
     """Returns whether the whole model fits on the GPUs, beside a useful cache."""
     with closing(_Trials(path, config)) as trials:
         return not trials.outline(trials.given).uses_cpu and trials.holds(trials.given, USEFUL)
+
+
+def footprints(path: Path, config: WorkerConfig) -> tuple[Footprint, Footprint]:
+    """Returns what the model takes where it is asked to go: with a useful cache, and at most."""
+    with closing(_Trials(path, config)) as trials:
+        given, companions = trials.given, Buffers(weights=_companion_bytes(path, config))
+        wanted = trials.shape(given)
+        while wanted.kv_tokens > _QUICK_TRIAL_TOKENS and not config.kv_tokens:
+            if trials.fits(given, wanted, trials.budget.could_allow):
+                break
+            wanted = replace(wanted, kv_tokens=wanted.kv_tokens // 2)
+        place = next(iter(given.gpus), None)
+        least, most = (trials.measure(given, e) for e in (trials.shape(given, USEFUL), wanted))
+        return (
+            least | {place: least[place].plus(companions)},
+            most | {place: most[place].plus(companions)},
+        )
 
 
 class _Trials:

@@ -45,6 +45,7 @@ class Cluster:
             *("serve", str(settings.model), f"--listen={listen}", f"--handshake={handshake}"),
             *(f"--port={port}", f"--threads={settings.threads}", f"--max-seqs={settings.slots}"),
             *(f"--kv-tokens={settings.kv_tokens}", f"--workers={settings.workers}", *flags),
+            TOKENLOOM_LOG_REQUESTS="false",  # or those lines would bury the results
         )
         try:
             async with RouterClient(listen) as client:

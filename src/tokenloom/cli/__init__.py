@@ -5,14 +5,18 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
 from typing import cast
 
 import cyclopts
 
 from tokenloom.cli import ask, batch, bench, doctor, launch, prepare, ray, rpc
+from tokenloom.cli.given import note_given
 from tokenloom.cli.llama_server.translation import Translation, unread_variables
-from tokenloom.launch.commands import EXPLAINED_EXIT, ChildExplained
+from tokenloom.cli.terminal import printable
+from tokenloom.launch.commands import EXPLAINED_EXIT, LAST_WORDS_VARIABLE, ChildExplained
 from tokenloom.protocol.errors import TokenloomError
 from tokenloom.runtime.children import exit_with_parent
 from tokenloom.runtime.lifecycle import stop_on_signals
@@ -38,7 +42,7 @@ def build_app() -> cyclopts.App:
         name="tokenloom",
         help="A serving cluster for GGUF language models.",
         version=version("tokenloom"),
-        config=cyclopts.config.Env("TOKENLOOM_", command=False),
+        config=(cyclopts.config.Env("TOKENLOOM_", command=False), note_given),
         default_parameter=cyclopts.Parameter(negative_iterable=(), negative_none=()),
         result_action="return_value",
     )
@@ -47,6 +51,7 @@ def build_app() -> cyclopts.App:
         *_CLIENTS,
         ask.status,
         ask.drain,
+        ask.reload,
         prepare.pull,
         prepare.keygen,
         doctor.doctor,
@@ -101,14 +106,18 @@ def _act_on(translation: Translation, unread: list[str], app: cyclopts.App, comm
         _, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
         set_up_logging(command, bound.arguments.get("logs"))
         for note in translation.notes:
-            logging.getLogger(__name__).info("%s", ask.printable(note))
+            logging.getLogger(__name__).info("%s", printable(note))
     if unread:
         logging.getLogger(__name__).warning(
             "llama-server's variables are not read (%s); give their flags instead",
-            ask.printable(", ".join(unread)),
+            printable(", ".join(unread)),
         )
 
 
 def _exit(message: str, status: int) -> None:
-    logging.getLogger(__name__).error("error: %s", ask.printable(" ".join(message.split())))
+    message = printable(" ".join(message.split()))
+    logging.getLogger(__name__).error("error: %s", message)
+    if last_words := os.environ.get(LAST_WORDS_VARIABLE):
+        with suppress(OSError):
+            Path(last_words).write_text(message, errors="replace")
     sys.exit(status)

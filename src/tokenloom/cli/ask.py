@@ -1,6 +1,5 @@
 """Commands that talk to a running cluster."""
 
-import re
 import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -10,13 +9,11 @@ import msgspec
 from cyclopts import Parameter
 
 from tokenloom.cli.flags import KeyFlag, ModelName, RouterFlag, Switch
+from tokenloom.cli.terminal import printable
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.limits import ROUTER_ADDRESS
-from tokenloom.protocol.status import ClusterStatus
 from tokenloom.router.client.blocking import BlockingRouterClient
 from tokenloom.router.client.options import PromptInput
-
-_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +103,7 @@ def chat(
 def status(
     *, json: Switch = False, router: RouterFlag = ROUTER_ADDRESS, key: KeyFlag = None
 ) -> None:
-    """Show the workers, their load, and the models' aliases.
+    """Show the workers, their load, the models and the tenants.
 
     Parameters
     ----------
@@ -118,7 +115,9 @@ def status(
     if json:
         print(msgspec.json.format(msgspec.json.encode(cluster).decode()))
     else:
-        _print_table(cluster)
+        from tokenloom.cli.status_tables import print_status
+
+        print_status(cluster)
 
 
 def drain(worker: str, *, router: RouterFlag = ROUTER_ADDRESS, key: KeyFlag = None) -> None:
@@ -135,9 +134,13 @@ def drain(worker: str, *, router: RouterFlag = ROUTER_ADDRESS, key: KeyFlag = No
     print(f"{outcome}; {len(set(names) - {worker})} other workers remain")
 
 
-def printable(text: str) -> str:
-    """Escapes control characters, so that the text cannot send commands to a terminal."""
-    return _TERMINAL_CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+def reload(*, router: RouterFlag = ROUTER_ADDRESS, key: KeyFlag = None) -> None:
+    """Have a running cluster read its file and its key again. A bad file changes nothing."""
+    for address in router.split(","):
+        with BlockingRouterClient(address, key=key) as client:
+            cluster = client.reload()
+        states = ", ".join(f"{each.name} is {each.state}" for each in cluster.models)
+        print(printable(f"reloaded {address.strip()}" + f": {states}" * bool(states)))
 
 
 def _stream(client: BlockingRouterClient, prompt: PromptInput, sampling: Sampling | None) -> str:
@@ -153,41 +156,3 @@ def _stream(client: BlockingRouterClient, prompt: PromptInput, sampling: Samplin
         raise
     print()
     return answer
-
-
-def _print_table(cluster: ClusterStatus) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(
-        f"{'ready' if cluster.ready else 'not ready'}: workers {len(cluster.workers)}, "
-        f"detokenizers {cluster.detokenizers}, open requests {cluster.open_requests}, "
-        f"queued {cluster.queued_requests}"
-    )
-    table = Table(box=None, pad_edge=False)
-    headings = ("worker", "model", "device", "kernels", "requests", "KV", "generated", "cached")
-    for heading in (*headings, "drafts"):
-        table.add_column(heading, overflow="fold")
-    for worker in cluster.workers:
-        cached = sum(worker.cached_tokens.values())
-        table.add_row(
-            *map(printable, (worker.name, worker.model, worker.device, worker.kernels)),
-            f"{worker.requests}/{worker.max_seqs}",
-            f"{worker.kv_tokens_used}/{worker.kv_tokens}",
-            str(worker.generated_tokens),
-            f"{cached / max(cached + worker.prefilled_tokens, 1):.0%}",
-            f"{worker.accept_draft_tokens:.1f} in each of {worker.spec_verify_ct}",
-        )
-    if cluster.workers:
-        console.print(table)
-    for model in cluster.models:
-        if model.aliases:
-            print(printable(f"{model.name} also answers to {', '.join(model.aliases)}"))
-        if names := ", ".join(each.name for each in model.adapters):
-            print(printable(f"{model.name} has the adapters {names}"))
-    for worker in cluster.workers:
-        ailment = "stuck" if worker.is_stalled else worker.ailment
-        remarks = [ailment, "leaving" * worker.is_leaving, "outdated" * worker.is_outdated]
-        if any(remarks):
-            print(printable(f"{worker.name} is {' and '.join(filter(None, remarks))}"))

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from cyclopts import Parameter, validators
 
 from tokenloom import RouterClient, TokenloomError
-from tokenloom.cli.ask import printable
 from tokenloom.cli.flags import KeyFlag, ModelName, RouterFlag, Switch
+from tokenloom.cli.terminal import printable
 from tokenloom.protocol.limits import MAX_OPEN_REQUESTS, ROUTER_ADDRESS
 
 Concurrency = Annotated[

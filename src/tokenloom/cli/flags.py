@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from tokenloom.frontend.http.config import FrontendConfig
 from tokenloom.protocol.transport.addresses import DNS_SCHEME, check_address
@@ -17,6 +17,9 @@ Model = Annotated[
     str, Parameter(help="A GGUF file, a safetensors folder, or a Hugging Face repo[:quant].")
 ]
 ClusterKey = Annotated[Path | None, Parameter(help="The cluster.key from `tokenloom keygen`.")]
+ConfigFlag = Annotated[
+    Path | None, Parameter(help="A cluster file, in TOML. Flags and variables override it.")
+]
 RouterFlags = Annotated[RouterConfig | None, Parameter(name="*")]
 FrontendFlags = Annotated[FrontendConfig | None, Parameter(name="*")]
 ProbeFlag = Annotated[
@@ -25,6 +28,13 @@ ProbeFlag = Annotated[
 WorkerFlags = Annotated[WorkerConfig | None, Parameter(name="*")]
 RouterFlag = Annotated[str, Parameter(help="A router's --listen address, or several with commas.")]
 KeyFlag = Annotated[Path | None, Parameter(help="A key from `tokenloom keygen`.")]
+TotalMemory = Annotated[
+    int | None,
+    Parameter(
+        help="With --config, the host memory for all workers together. Default: what is free.",
+        validator=validators.Number(gte=1),
+    ),
+]
 Switch = Annotated[bool, Parameter(negative=())]
 LogFlags = Annotated[LogConfig | None, Parameter(name="*")]
 ModelName = Annotated[

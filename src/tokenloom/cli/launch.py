@@ -1,7 +1,9 @@
 """Commands that start the cluster's processes. Each imports only what its process needs."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +13,7 @@ from tokenloom import BlockingRouterClient
 from tokenloom.cli.flags import (
     DEFAULT_MODEL,
     ClusterKey,
+    ConfigFlag,
     FrontendFlags,
     KeyFlag,
     LogFlags,
@@ -19,31 +22,38 @@ from tokenloom.cli.flags import (
     RouterFlag,
     RouterFlags,
     Switch,
+    TotalMemory,
     WorkerFlags,
     router_addresses,
 )
+from tokenloom.cli.given import file_reader
 from tokenloom.frontend.http.config import FrontendConfig
 from tokenloom.launch import supervisor
+from tokenloom.launch.cluster_file.contents import ClusterFile
 from tokenloom.launch.commands import pull
+from tokenloom.launch.router_rules import rules_of_file, rules_without_file
 from tokenloom.protocol.chat_format import FormatName
 from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.limits import DRAIN_SECONDS, HANDSHAKE_ADDRESS, ROUTER_ADDRESS
 from tokenloom.protocol.transport.addresses import check_address, dialable, listen_on
 from tokenloom.protocol.transport.keys import load_cluster_key
 from tokenloom.router.config import RouterConfig
-from tokenloom.runtime.logs import set_up_logging
+from tokenloom.runtime.lifecycle import reload_on_hangup
+from tokenloom.runtime.logs import LogConfig, set_up_logging
 from tokenloom.worker.config import WorkerConfig
 
 
 def serve(
     model: Model = DEFAULT_MODEL,
     *,
+    config: ConfigFlag = None,
     workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=256))] = None,
+    total_memory_mb: TotalMemory = None,
     http: bool = True,
     key: ClusterKey = None,
     frontend: FrontendFlags = None,
     routing: RouterFlags = None,
-    config: WorkerFlags = None,
+    settings: WorkerFlags = None,
     logs: LogFlags = None,
 ) -> None:
     """Run a router, a detokenizer, workers and the HTTP frontend, and keep them running.
@@ -58,20 +68,39 @@ def serve(
         Start the HTTP frontend.
     """
     set_up_logging("serve", logs)
+    if config:
+        own = {"workers": workers, "total_memory_mb": total_memory_mb, "http": http, "key": key}
+        _serve_file(file_reader(config, frontend, routing, settings, logs, model=model, **own))
+        return
+    if total_memory_mb:
+        raise StartupError("--total-memory-mb goes with --config; one model has --host-memory-mb")
     routing, frontend = routing or RouterConfig(), frontend or FrontendConfig()
     routing.check(load_cluster_key(key))
     supervisor.check_free(routing.listen, routing.handshake)
     frontend.check(routing.insecure or not http)
     if http:
         listen_on(frontend.host, frontend.port, "--port").close()
-    config = config or WorkerConfig()
+    settings = settings or WorkerConfig()
     supervisor.Supervisor(routing, frontend if http else None, key, frontend.drain_seconds).run(
-        pull(model, with_projector=not config.mmproj), workers, config
+        pull(model, with_projector=not settings.mmproj), workers, settings
     )
+
+
+def _serve_file(read: Callable[[], ClusterFile]) -> None:
+    from tokenloom.launch.file_supervisor import FileSupervisor, check_servable
+
+    file = read()
+    set_up_logging("serve", file.logs)
+    check_servable(file)
+    supervisor.check_free(file.router.listen, file.router.handshake)
+    if file.launch.http:
+        listen_on(file.frontend.host, file.frontend.port, "--port").close()
+    FileSupervisor(file, read).serve()
 
 
 def router(
     *,
+    config: ConfigFlag = None,
     model: str = "",
     name: str = "",
     chat_template: Path | None = None,
@@ -99,9 +128,20 @@ def router(
     """
     from tokenloom.router.process import OwnModel, Router
 
-    set_up_logging("router", logs)
-    config, loaded_key = routing or RouterConfig(), load_cluster_key(key)
-    config.check(loaded_key)
+    process = Router()
+    if config:
+        reload_on_hangup(process.ask_for_reload)
+        read = file_reader(config, routing, logs, key=key, probe=probe, detokenizer=detokenizer)
+        file = read()
+        routing, logs, loaded_key = file.router, file.logs, file.key
+        key, probe, detokenizer = file.launch.key, file.launch.probe, file.launch.detokenizer
+        read_rules = rules_of_file(file, read)
+    else:
+        routing, loaded_key = routing or RouterConfig(), load_cluster_key(key)
+        read_rules = rules_without_file(key, loaded_key)
+    set_up_logging("router", logs or LogConfig())
+    routing.check(loaded_key)
+    listen = routing.listen
     own_model = None
     if model:
         from tokenloom.models.resolve import resolve_tokenizer
@@ -116,23 +156,24 @@ def router(
 
         def on_listening() -> None:
             if detokenizer:
-                cleanup.enter_context(supervisor.own_detokenizer(config.listen, key))
+                cleanup.enter_context(supervisor.own_detokenizer(listen, key))
             if probe:
                 from tokenloom.router.probe_routes import probe_routes
                 from tokenloom.runtime.probe import serve_probe
 
-                client = BlockingRouterClient(dialable(config.listen), timeout=1, key=key)
+                client = BlockingRouterClient(dialable(listen), timeout=1, key=key)
                 serve_probe(probe, probe_routes(client, detokenizer))
 
-        Router().run(config, loaded_key, own_model, on_listening)
+        process.run(routing, loaded_key, own_model, read_rules, on_listening)
 
 
 def frontend(
     *,
+    config: ConfigFlag = None,
     router: RouterFlag = ROUTER_ADDRESS,
     key: KeyFlag = None,
     insecure: Switch = False,
-    config: FrontendFlags = None,
+    settings: FrontendFlags = None,
     logs: LogFlags = None,
 ) -> None:
     """Run the HTTP frontend: OpenAI's API, the metrics and the web page.
@@ -144,12 +185,21 @@ def frontend(
     """
     from tokenloom.frontend.http.process import run_frontend
 
-    set_up_logging("frontend", logs)
-    config = config or FrontendConfig()
-    config.check(insecure)
+    settings = settings or FrontendConfig()
+    if config:
+        # A --key may be a client's, which the file would refuse, and an --api-key is its own.
+        file = file_reader(
+            config, replace(settings, api_key=()), logs, router=router, insecure=insecure
+        )()
+        has_keys = file.frontend.tenant_keys or bool(file.rules.tenants or file.rules.api_keys)
+        settings = replace(file.frontend, api_key=settings.api_key, tenant_keys=has_keys)
+        router, key = file.launch.router, key or file.launch.key
+        logs, insecure = file.logs, file.router.insecure
+    set_up_logging("frontend", logs or LogConfig())
+    settings.check(insecure)
     for address in router.split(","):
         check_address(address.strip())
-    run_frontend(router, key, config)
+    run_frontend(router, key, settings, insecure)
 
 
 def worker(

@@ -13,6 +13,7 @@ from tokenloom.runtime.children import Child
 from tokenloom.worker.config import WorkerConfig
 
 EXPLAINED_EXIT = 1  # the status of a process that has printed why it stops
+LAST_WORDS_VARIABLE = "_TOKENLOOM_LAST_WORDS"  # names a file to which it writes that too
 
 
 class ChildExplained(Exception):

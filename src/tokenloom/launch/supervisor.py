@@ -4,7 +4,7 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -28,7 +28,7 @@ from tokenloom.worker.config import WorkerConfig
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1
+POLL_SECONDS = 0.1
 _POLLS_PER_HEALTH_CHECK = 30
 _LAST_WORDS_SECONDS = 3.0  # for the frontend to send its errors
 _NOT_FOR_THE_ROUTER = dict.fromkeys(
@@ -57,7 +57,7 @@ def own_detokenizer(listen: str, key: Path | None) -> Iterator[None]:
 
     def keep() -> None:
         polls_alive = 0
-        while not stopping.wait(_POLL_SECONDS):
+        while not stopping.wait(POLL_SECONDS):
             polls_alive = polls_alive + 1 if restarter.child.process.poll() is None else 0
             if polls_alive > _POLLS_PER_HEALTH_CHECK:
                 restarter.note(is_working=True, seconds=0)
@@ -90,6 +90,7 @@ class Supervisor:
         self._restarters: list[Restarter] = []  # in the order in which they started
         self._workers: list[Restarter] = []
         self._frontend: Restarter | None = None
+        self._may_be_open = True  # to requests without a key; `serve` has checked that
         self._client = BlockingRouterClient(addresses.dialable(config.listen), timeout=1, key=key)
 
     def run(self, model: Path, workers: int | None, config: WorkerConfig) -> None:
@@ -98,6 +99,15 @@ class Supervisor:
         It also ends, with an error, if a process dies during start-up, or if restarts keep failing
         for every worker or for any other process.
         """
+
+        def start_workers() -> None:
+            # One at a time: each worker sees how much of the host's memory the others have left.
+            for index, plan in enumerate(plan_workers(model, workers, config)):
+                self._start_worker(model, index, plan)
+
+        self._run(start_workers)
+
+    def _run(self, start_workers: Callable[[], None]) -> None:
         with ExitStack() as cleanup:
             cleanup.callback(self._remove_socket_files)
             cleanup.callback(self._stop_all)
@@ -108,9 +118,7 @@ class Supervisor:
             self._restarters.append(self._detokenizer)
             if self._frontend_config:
                 self._start_frontend(self._frontend_config)
-            # One at a time: each worker sees how much of the host's memory the others have left.
-            for index, plan in enumerate(plan_workers(model, workers, config)):
-                self._start_worker(model, index, plan)
+            start_workers()
             http = f" and {self._frontend_config.url}" if self._frontend_config else ""
             log.info("ready at %s%s", self._config.listen, http)
             try:
@@ -125,7 +133,8 @@ class Supervisor:
         return self._restarters[-1]
 
     def _start_frontend(self, config: FrontendConfig) -> None:
-        flags = [f"--router={addresses.dialable(self._config.listen)}", "--insecure"]
+        flags = [f"--router={addresses.dialable(self._config.listen)}"]
+        flags += ["--insecure"] * self._may_be_open
         flags += as_flags(replace(config, api_key=()))  # other users can read a command line
         keys = ",".join(config.api_keys) or None
         self._frontend = self._keep("the frontend", "frontend", *flags, TOKENLOOM_API_KEY=keys)
@@ -143,30 +152,30 @@ class Supervisor:
             check_alive(restarter.child for restarter in self._restarters)
             if self._check_health(seconds=0) and all(each.has_worked for each in self._restarters):
                 return
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
 
     def _watch(self) -> None:
         polls = 0
         while True:
-            time.sleep(_POLL_SECONDS)
+            self._pause()
             polls += 1
             for restarter in self._restarters:
                 restarter.check()
             lost = [restarter for restarter in self._restarters if restarter.has_given_up]
             vital = [restarter for restarter in lost if restarter not in self._workers]
-            if vital or len(lost) == len(self._workers):
+            if vital or 0 < len(lost) == len(self._workers):
                 name = (vital or lost)[0].child.name
                 raise StartupError(f"{name} failed to start {MOST_FAILED_STARTS} times in a row")
             is_starting = not all(each.has_worked or each.has_given_up for each in self._restarters)
             if is_starting or polls >= _POLLS_PER_HEALTH_CHECK:
-                self._check_health(polls * _POLL_SECONDS)
+                self._check_health(polls * POLL_SECONDS)
                 polls = 0
 
     def _check_health(self, seconds: float) -> bool:
         """Tells each restarter whether its child works. Returns True if the cluster is ready."""
         router, detokenizer, workers = self._router, self._detokenizer, self._workers
         if self._frontend and (http := self._frontend_config):
-            self._frontend.note(is_healthy(http.host, http.port), seconds)
+            self._frontend.note(is_healthy(http.host, http.port, bool(http.tls_cert)), seconds)
         try:
             status = self._client.status()
         except RouterUnavailable:
@@ -194,7 +203,14 @@ class Supervisor:
             for restarter in self._restarters:
                 if restarter is not self._frontend:
                     restarter.check()
-            time.sleep(_POLL_SECONDS)
+            self._pause()
+
+    def _pause(self) -> None:
+        time.sleep(POLL_SECONDS)
+
+    def _stop_workers(self) -> None:
+        for restarter in self._workers:
+            restarter.child.process.terminate()
 
     def _stop_all(self) -> None:
         # The router after its workers, or they would rejoin, and before the detokenizer, or it
@@ -202,8 +218,7 @@ class Supervisor:
         if self._frontend:
             for number in (signal.SIGTERM, signal.SIGINT):  # two, so that it waits no longer
                 self._frontend.child.process.send_signal(number)
-        for restarter in self._workers:
-            restarter.child.process.terminate()
+        self._stop_workers()
         for restarter in self._restarters:
             restarter.child.stop()
 

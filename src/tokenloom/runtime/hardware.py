@@ -11,7 +11,7 @@ _PROCESS = Path("/proc/self")
 # Version 2's names, then version 1's. Above memory.high a process is slowed to a crawl.
 _MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 _CORES_WITH_ONE_TO_SPARE = 8
-_MOST_HOST_CACHE_BYTES = 8 << 30
+MOST_HOST_CACHE_BYTES = 8 << 30
 
 
 def usable_cores() -> int:
@@ -48,7 +48,7 @@ def available_memory() -> int:
 
 def host_cache_bytes(share: float) -> int:
     """Returns the default size of a worker's host cache, given its share of the memory."""
-    return min(int(available_memory() * share / 4), _MOST_HOST_CACHE_BYTES)
+    return min(int(available_memory() * share / 4), MOST_HOST_CACHE_BYTES)
 
 
 def format_size(size: float) -> str:

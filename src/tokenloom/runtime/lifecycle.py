@@ -46,6 +46,19 @@ def stop_on_signals(is_server: bool) -> None:
             signal.signal(number, stop)
 
 
+def reload_on_hangup(reload: Callable[[], None]) -> None:
+    """Has SIGHUP call `reload`, unless it comes of this process's terminal closing."""
+    had_terminal = os.isatty(2) and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+
+    def on_hangup(*_: object) -> None:
+        if had_terminal and not os.isatty(2):
+            os.kill(os.getpid(), signal.SIGTERM)
+        else:
+            reload()
+
+    signal.signal(signal.SIGHUP, on_hangup)
+
+
 def put_off_stop(seconds: float, on_signal: Callable[[], None]) -> None:
     """Has the next stop signal only call `on_signal`, so that a server can finish its work.
 

@@ -1,9 +1,10 @@
 """A few GET routes on a thread, for supervisors that cannot speak ZeroMQ."""
 
+import ssl
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tokenloom.protocol.errors import StartupError
@@ -52,10 +53,15 @@ def serve_probe(address: str, routes: Routes) -> None:
     threading.Thread(target=server.serve_forever, args=[60], name="probe", daemon=True).start()
 
 
-def is_healthy(host: str, port: int) -> bool:
+def is_healthy(host: str, port: int, has_tls: bool = False) -> bool:
     """Returns whether the probe or frontend bound to `host` answers `/health` with 200."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    with suppress(OSError, HTTPException), closing(HTTPConnection(host, port, timeout=1)) as http:
+    http = HTTPConnection(host, port, timeout=1)
+    if has_tls:  # it is our own child, and is told no secret, so any certificate will do
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        http = HTTPSConnection(host, port, timeout=1, context=context)
+    with suppress(OSError, HTTPException), closing(http):
         http.request("GET", "/health")
         return http.getresponse().status == 200
     return False

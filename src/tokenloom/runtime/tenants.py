@@ -1,10 +1,15 @@
 """Tenants, and the counts by which each process shares itself out among them."""
 
+import functools
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 CROWD = 4  # times another tenant's amount, which no history can justify
 OPEN_TO_ALL = 0.75  # the rest of a quota is for tenants that have less than an equal share
+LEAST_WEIGHT, MOST_WEIGHT = 0.001, 1000.0
+
+_WEIGHTED = re.compile(r"tenant \S+ x([0-9]{1,4}(?:\.[0-9]{1,12})?)")
 
 
 class Tenant(NamedTuple):
@@ -18,8 +23,22 @@ class Tenant(NamedTuple):
     name: str = ""
 
 
+def weighted_group(name: str, weight: float) -> str:
+    """Returns the group of a cluster file's tenant. Its name takes the weight to every worker."""
+    return f"tenant {name} x{weight:g}"
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _weight_of(group: str) -> float:
+    found = _WEIGHTED.fullmatch(group)
+    return min(max(float(found[1]), LEAST_WEIGHT), MOST_WEIGHT) if found else 1
+
+
 class Tally:
-    """An amount for each tenant that has any, and the sum for each group."""
+    """An amount for each tenant that has any, and the sum for each group.
+
+    Groups are compared by their sums over their weights.
+    """
 
     def __init__(self, amounts: Iterable[tuple[Tenant, float]] = ()) -> None:
         self.groups: dict[str, dict[str, float]] = {}
@@ -48,30 +67,41 @@ class Tally:
             if not names:
                 del self.groups[group], self._sums[group]
 
-    def rank(self, tenant: Tenant) -> tuple[float, float]:
-        """Returns a key that sorts the lightest group first, and in it the lightest tenant."""
+    def amounts(self, tenant: Tenant) -> tuple[float, float]:
+        """Returns the sum of a tenant's group, and its own amount."""
         return self._sums.get(tenant.group, 0), self[tenant]
+
+    def rank(self, tenant: Tenant, more: float = 0) -> tuple[float, float]:
+        """Returns a key that sorts the lightest group first, and in it the lightest tenant."""
+        group = tenant.group
+        return (self._sums.get(group, 0) + more) / _weight_of(group), self[tenant] + more
 
     def heaviest(self) -> Tenant:
         """Returns the tenant that has most in the group that has most. There must be one."""
-        group = max(self._sums, key=self._sums.__getitem__)
+        group = max(self._sums, key=self._weighted_sum)
         names = self.groups[group]
         return Tenant(group, max(names, key=names.__getitem__))
 
     def heavier_than(self, tenant: Tenant, margin: float) -> Iterator[Tenant]:
         """Yields the tenants that have more than `tenant` by over `margin`, heaviest first."""
-        for group in sorted(self._sums, key=self._sums.__getitem__, reverse=True):
+        for group in sorted(self._sums, key=self._weighted_sum, reverse=True):
             names = self.groups[group]
             for name in sorted(names, key=names.__getitem__, reverse=True):
-                own, theirs = self.compare(tenant, Tenant(group, name))
-                if own + margin >= theirs:
+                own, theirs = self.compare(tenant, Tenant(group, name), margin)
+                if own >= theirs:
                     return
                 yield Tenant(group, name)
 
-    def compare(self, one: Tenant, other: Tenant) -> tuple[float, float]:
-        """Returns the amounts of two tenants' groups, or their own if they are in one group."""
+    def compare(self, one: Tenant, other: Tenant, more: float = 0) -> tuple[float, float]:
+        """Returns the ranks of two tenants' groups, or their own if they are in one group.
+
+        `one` is taken to have `more` than it has.
+        """
         level = one.group == other.group
-        return self.rank(one)[level], self.rank(other)[level]
+        return self.rank(one, more)[level], self.rank(other)[level]
+
+    def _weighted_sum(self, group: str) -> float:
+        return self._sums[group] / _weight_of(group)
 
 
 class Usage(Tally):
@@ -103,14 +133,14 @@ class Usage(Tally):
         That is the one that holds most, if it has had more and would still not hold less.
         """
         heaviest = held.heaviest() if held else tenant
-        own, theirs = held.compare(tenant, heaviest)
-        return heaviest if own + needed < theirs and self.is_lighter(tenant, heaviest) else None
+        own, theirs = held.compare(tenant, heaviest, needed)
+        return heaviest if own < theirs and self.is_lighter(tenant, heaviest) else None
 
     def may_take_slot(self, tenant: Tenant, slots: Tally) -> Tenant | None:
         """Returns the tenant that must give up one of the `slots`, so that `tenant` can run."""
         heaviest = slots.heaviest() if slots else tenant
-        own, theirs = slots.compare(tenant, heaviest)
-        return heaviest if CROWD * (own + 1) <= theirs else self.may_displace(tenant, slots, 1)
+        own, theirs = slots.compare(tenant, heaviest, 1)
+        return heaviest if CROWD * own <= theirs else self.may_displace(tenant, slots, 1)
 
 
 class Quota:
@@ -136,7 +166,7 @@ class Quota:
 
     def is_over_share(self, tenant: Tenant, more: int) -> bool:
         """Says whether this much more would take a tenant into what is kept for lighter ones."""
-        (of_group, own), used = self.held.rank(tenant), (self.used + more) / self.limit
+        (of_group, own), used = self.held.amounts(tenant), (self.used + more) / self.limit
         if not of_group or used <= OPEN_TO_ALL:
             return False
         share = self.limit / (len(self.held.groups) + 1)  # one is yet to come

@@ -70,9 +70,12 @@ _MODELS = [
     Row("--check-tensors", Refused("tokenloom checks only that the file is whole; leave it out")),
     Row(
         "--models-dir --models-preset --models-max --models-memory-margin N",
-        Refused("no model loads on demand; start a `tokenloom worker` for each"),
+        Refused("list the models in a cluster file, and give --config"),
     ),
-    Row("--models-autoload", Refused("no model loads on demand; start a worker for each")),
+    Row(
+        "--models-autoload",
+        Refused("a cluster file, for --config, says which load on demand"),
+    ),
     Row("--no-models-autoload", Unneeded("no model loads on demand")),
     Row("--sleep-idle-seconds N", Refused("a worker keeps its model loaded"), {"-1": _IS_DEFAULT}),
     Row(
@@ -360,9 +363,8 @@ _HTTP = [
     ),
     Row("--cors-credentials", Refused("pages send an API key, not cookies; use --allow-origin")),
     Row("--no-cors-credentials", _IS_DEFAULT),
-    Row(
-        "--ssl-key-file --ssl-cert-file FILE", Refused("tokenloom has no TLS; put a proxy in front")
-    ),
+    Row("--ssl-key-file FILE", Ours("--tls-key")),
+    Row("--ssl-cert-file FILE", Ours("--tls-cert")),
     Row("--api-prefix --path PATH", Refused("mount tokenloom.asgi's app in one of your own")),
     Row("--reuse-port", Refused("give each `tokenloom frontend` a port of its own")),
     Row("--connect", Refused("there is no tunnel; `tokenloom worker --connect` joins a router")),

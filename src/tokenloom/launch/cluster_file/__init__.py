@@ -1,0 +1,1 @@
+"""The cluster file: its keys, how it is read, and what it says."""

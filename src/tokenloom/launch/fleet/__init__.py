@@ -1,0 +1,1 @@
+"""The workers of a cluster file: which are to run, in how much memory, and keeping it so."""
