@@ -111,12 +111,27 @@ def cluster():
         yield empty
 
 
-@pytest.fixture
-def page():
+@pytest.fixture(scope="module")  # no wider, as no async test can run while Playwright's loop does
+def browser():
     chromium = shutil.which("chromium") or shutil.which("google-chrome")
     if not chromium:
         pytest.skip("there is no chromium on the PATH")
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        expect.set_options(timeout=60_000)
-        yield page
+        expect.set_options(timeout=30_000)
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def page(browser):
+    """A tab on a small laptop. A script's error or a breach of the page's policy fails the test."""
+    faults = []
+
+    def note_breach(message):
+        if "Content Security Policy" in message.text:
+            faults.append(message.text)
+
+    with browser.new_context(viewport={"width": 1280, "height": 600}) as context:
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        context.on("console", note_breach)
+        yield context.new_page()
+    assert not faults

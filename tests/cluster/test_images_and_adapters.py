@@ -179,7 +179,7 @@ def test_an_adapter_is_chosen_as_a_model_or_by_a_field(served):
 
 def test_the_page_sends_an_image_to_an_adapter(served, page):
     page.goto(served.url)
-    page.locator("#model").select_option("poet")
+    page.get_by_label("Model", exact=True).select_option("poet")
     with page.expect_file_chooser() as chooser:
         page.get_by_role("button", name="Add image").click()
     chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": FILE})
@@ -189,6 +189,8 @@ def test_the_page_sends_an_image_to_an_adapter(served, page):
         page.keyboard.press("Enter")
     assert sent.value.post_data_json["messages"] == chat(data_url(FILE))
     expect(page.locator(".assistant small")).to_contain_text(served.named(served.able).name)
+    page.reload()
+    expect(page.get_by_label("Model", exact=True)).to_have_value("poet")
     assert page.locator(".user img").evaluate("image => image.naturalWidth") == 40
 
 

@@ -7,6 +7,7 @@ import { samplingOf } from "./settings.js";
 import { reconnect } from "./status.js";
 
 const SILENCE_SECONDS = 60; // a server that is alive sends a keep-alive far more often
+export const PAGE_CLOSED = "closed"; // as the reason for a stop, it leaves the answer unfinished
 
 /** `ending` becomes done, limit, context, stopped or failed. It is empty until then. */
 export function newAnswer(model) {
@@ -42,6 +43,7 @@ export async function fillAnswer(chat, answer, stop, onChange) {
     }
     answer.ending = reason === "length" ? whatCut(answer, body, model) : "done";
   } catch (error) {
+    if (stop.reason === PAGE_CLOSED) return;
     answer.requestId ??= error.requestId;
     answer.ending = stop.aborted ? "stopped" : "failed";
     if (silence.signal.aborted) answer.error = `The server was silent for ${SILENCE_SECONDS} s.`;

@@ -1,6 +1,6 @@
 // The chat view: which chat is open, and what the reader's actions do to it.
 
-import { fillAnswer, newAnswer } from "./answer.js";
+import { fillAnswer, newAnswer, PAGE_CLOSED } from "./answer.js";
 import * as store from "./chats.js";
 import { complain, drawComposer, focusComposer, restoreDraft, startComposer } from "./composer.js";
 import { $, announce, setText } from "./dom.js";
@@ -15,9 +15,10 @@ const SAVE_MS = 2000; // between saves of an answer that is being written
 
 const running = new Map(); // from a chat to what stops its answer
 let chat = store.newChat();
+let address = null;
 let frame = null;
 
-export const chatAddress = () => (chat.turns.length ? `#chat/${chat.id}` : "#chat");
+const chatAddress = () => (chat.turns.length ? `#chat/${chat.id}` : "#chat");
 
 /** Opens the chat with this id, or else an empty one. */
 export function openChat(id) {
@@ -26,6 +27,7 @@ export function openChat(id) {
     chat = wanted;
     followLatest();
   }
+  address = null;
   draw();
 }
 
@@ -41,8 +43,11 @@ function draw() {
   $("show-settings").classList.toggle("changed", Object.keys(chat.settings).length > 0);
   setText($("store-notice"), storeNotice());
   $("to-chat").href = chatAddress();
-  const isInAddress = ["#cluster", chatAddress()].includes(location.hash || "#chat");
-  if (!isInAddress) history.replaceState(null, "", chatAddress());
+  // Only on a change, or this could undo a step back whose event has not come yet.
+  if (address !== chatAddress() && location.hash !== "#cluster") {
+    history.replaceState(null, "", chatAddress());
+  }
+  address = chatAddress();
 }
 
 function drawSoon() {
@@ -144,7 +149,15 @@ $("conversation").onkeydown = (event) => {
   if (event.key === "Escape" && !event.isComposing) stop();
 };
 
-addEventListener("pagehide", () => [...running.keys()].forEach(store.saveChat));
+// The browser breaks the streams as the page goes, which must not look like the server's failure.
+for (const name of ["beforeunload", "pagehide"]) {
+  addEventListener(name, () => {
+    for (const [asked, stopper] of running) {
+      stopper.abort(PAGE_CLOSED);
+      store.saveChat(asked);
+    }
+  });
+}
 
 startComposer(send, stop);
 store.watchChats(draw);

@@ -1,7 +1,7 @@
 // Starts the page, keeps its header, and shows the view that the address names.
 
 import { isLocked } from "./unlock.js";
-import { chatAddress, openChat } from "./chat.js";
+import { openChat } from "./chat.js";
 import { drawCluster } from "./cluster.js";
 import { focusComposer } from "./composer.js";
 import { $, setText } from "./dom.js";
@@ -42,7 +42,6 @@ function showView() {
 
 function navigate() {
   if (location.hash !== "#cluster") openChat(location.hash.split("/")[1]);
-  $("to-chat").href = chatAddress();
   showView();
 }
 
