@@ -16,7 +16,7 @@ class Survey(Struct, frozen=True):
     """A model's file, and the memory that its workers take, with their margins."""
 
     path: str
-    stamp: str  # changes with any file that a worker reads
+    stamps: dict[str, tuple[int, int]]  # of each file that a worker reads
     task: ModelTask
     least: Sizes  # with a useful cache
     wanted: Sizes

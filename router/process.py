@@ -24,7 +24,7 @@ from tokenloom.router.sockets.authentication import Authenticator
 from tokenloom.router.sockets.clients import ClientSocket
 from tokenloom.router.sockets.workers import WorkerSockets
 from tokenloom.router.tokenizer.jobs import PromptSettings
-from tokenloom.router.tokenizer.tokenizers import Loaded, Tokenizers
+from tokenloom.router.tokenizer.tokenizers import Loaded, Spare, Tokenizers
 from tokenloom.runtime.lifecycle import collect_garbage_rarely
 from tokenloom.runtime.tenants import Tenant
 
@@ -52,6 +52,7 @@ class Router:
         self._losses: deque[Callable[[], None]] = deque()
         self._wake = sockets.Wake()
         self._reload_wake = sockets.Wake()
+        self._spare = Spare()
         self._tokenizers: dict[str, Tokenizers] = {}
 
     def run(
@@ -108,7 +109,11 @@ class Router:
     def load_tokenizer(self, key: str, source: TokenizerSource) -> None:
         """Starts a tokenizer's processes, in place of any that had this key."""
         self.unload_tokenizer(key)
-        self._tokenizers[key] = Tokenizers(source, self._wake)
+        self._tokenizers[key] = Tokenizers(source, self._wake, self._spare)
+
+    def expect_loads(self, are_coming: bool) -> None:
+        """Keeps a tokenizer's process in reserve, or stops doing so."""
+        self._spare.keep(are_coming)
 
     def unload_tokenizer(self, key: str) -> None:
         """Stops a tokenizer's processes, if there are any."""
@@ -176,5 +181,6 @@ class Router:
         return result
 
     def _close_tokenizers(self) -> None:
+        self._spare.keep(False)
         for key in list(self._tokenizers):
             self.unload_tokenizer(key)

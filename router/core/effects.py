@@ -21,6 +21,9 @@ class Effects(Protocol):
     def load_tokenizer(self, key: str, source: TokenizerSource) -> None:
         """Starts a tokenizer. `vocabulary_loaded` follows, with the same `key`."""
 
+    def expect_loads(self, are_coming: bool) -> None:
+        """Says whether models load on demand, so that a call will wait for `load_tokenizer`."""
+
     def unload_tokenizer(self, key: str) -> None:
         """Stops a tokenizer, if there is one with this key."""
 

@@ -337,6 +337,7 @@ class RouterState:
     def _follow(self, rules: Rules) -> None:
         self.accounts.follow(rules)
         self.models.declare(rules.models)
+        self._effects.expect_loads(any(each.is_on_demand for each in rules.models.values()))
 
     def _obey(self, peer: bytes, orders: Orders) -> None:
         if self._launcher.take_orders(peer, orders):

@@ -4,6 +4,7 @@ Each later one is a prompt and its settings. It answers with the packed token id
 setup, and the prompt's parts. To either, a string says what was wrong.
 """
 
+import os
 from itertools import chain
 
 from msgspec import structs
@@ -89,4 +90,6 @@ class _Jobs:
 
 
 if __name__ == "__main__":
+    if os.environ.get("_TOKENLOOM_IS_SPARE"):  # it has time now, and its model will be a GGUF
+        import tokenloom.models.llama.vocabulary  # noqa: F401
     serve_parent(_Jobs().answer)

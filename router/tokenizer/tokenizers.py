@@ -1,5 +1,6 @@
 """The router's handle on one model's tokenizer processes. No method waits for one."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -20,6 +21,8 @@ _LONG_PROMPT_BYTES = 16 << 10
 _IMAGE_BYTES_PER_BYTE = 64  # that take as long to hash as a byte of text does to tokenize
 _LONG_PROCESSES = 2  # a tenant has only one at a time, so another's prompt finds one free
 _LOAD_SECONDS = 120.0
+_SPARE_AFTER_SECONDS = 2.0  # so that its imports do not slow the answer that a load was for
+_MODULE = "tokenloom.router.tokenizer.child"
 _TRIES = 2  # a crash may be no fault of the prompt's
 
 _decode_vocabulary = Decoder[Vocabulary | str](Vocabulary | str)
@@ -49,12 +52,49 @@ class _Job:
     settings: PromptSettings
 
 
+class Spare:
+    """A tokenizer process that has done its imports, for the next model that loads on demand."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._is_wanted = False
+        self._helper: Helper | None = None
+
+    def keep(self, is_wanted: bool) -> None:
+        """Says whether there is to be one."""
+        self._is_wanted = is_wanted
+        self._replace()
+
+    def take(self) -> Helper | None:
+        """Returns the process if there is one, and starts another a little later."""
+        with self._lock:
+            helper, self._helper = self._helper, None
+        if helper:
+            timer = threading.Timer(_SPARE_AFTER_SECONDS, self._replace)
+            timer.daemon = True
+            timer.start()
+        return helper if helper and helper.is_alive else None
+
+    def _replace(self) -> None:
+        with self._lock:
+            if self._is_wanted and self._helper is None:
+                self._helper = Helper("the tokenizer", _MODULE, False, _TOKENLOOM_IS_SPARE="1")
+            elif self._helper and not self._is_wanted:
+                self._helper.kill()
+                self._helper = None
+
+
 class _Feeder:
     """Feeds one process, one job at a time, and replaces it when it dies."""
 
     def __init__(
-        self, source: bytes, post: Callable[[Loaded | Encoded], None], is_for_long: bool
+        self,
+        source: bytes,
+        post: Callable[[Loaded | Encoded], None],
+        is_for_long: bool,
+        spare: Spare | None = None,
     ) -> None:
+        self._spare = spare
         self._source = source
         self._post = post
         self._is_for_long = is_for_long
@@ -99,8 +139,8 @@ class _Feeder:
 
     def _start(self) -> tuple[Helper, bytes]:
         self.close()
-        module = "tokenloom.router.tokenizer.child"
-        helper = self._helper = Helper("the tokenizer", module, in_background=self._is_for_long)
+        helper = self._spare.take() if self._spare else None
+        helper = self._helper = helper or Helper("the tokenizer", _MODULE, self._is_for_long)
         return helper, helper.ask(self._source, seconds=_LOAD_SECONDS)
 
 
@@ -110,12 +150,12 @@ class Tokenizers:
     Long prompts have processes of their own, started on first use, so short ones never wait.
     """
 
-    def __init__(self, source: TokenizerSource, wake: Wake) -> None:
+    def __init__(self, source: TokenizerSource, wake: Wake, spare: Spare | None = None) -> None:
         self._wake = wake
         self._results: deque[Loaded | Encoded] = deque()
         self._jobs: dict[int, _Job] = {}
         encoded = encode(source)
-        self._short = Lane[_Job]("tokenizer", [_Feeder(encoded, self._post, is_for_long=False)])
+        self._short = Lane[_Job]("tokenizer", [_Feeder(encoded, self._post, False, spare)])
         feeders = [_Feeder(encoded, self._post, is_for_long=True) for _ in range(_LONG_PROCESSES)]
         self._long = Lane[_Job]("tokenizer", feeders)
 

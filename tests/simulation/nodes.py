@@ -103,6 +103,9 @@ class Router(Process):
         self._tokenizers[key] = tokenizer_of(number)
         self.later(0.3, lambda: self._awake().vocabulary_loaded(key, vocabulary_of(number)))
 
+    def expect_loads(self, are_coming):
+        pass
+
     def unload_tokenizer(self, key):
         del self._tokenizers[key]
 

@@ -94,6 +94,9 @@ class World:
         self.loaded.append(source.contents)
         self.loading[model] = source.contents
 
+    def expect_loads(self, are_coming):
+        self.expects_loads = are_coming
+
     def unload_tokenizer(self, model):
         self.unloaded.append(model)
 

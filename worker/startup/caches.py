@@ -2,12 +2,14 @@
 
 import hashlib
 import logging
+from pathlib import Path
 
 from tokenloom.models.parts import model_parts
 from tokenloom.runtime.hardware import format_size, host_cache_bytes
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.base import KvCache
 from tokenloom.worker.cache.checkpoints import Checkpoints
+from tokenloom.worker.cache.digests import file_digest
 from tokenloom.worker.cache.disk import Disk
 from tokenloom.worker.cache.events import CacheEvents
 from tokenloom.worker.cache.idle_slots import IdleSlots
@@ -69,7 +71,8 @@ def open_cache(
         host_bytes = 0
     disk = None
     if config.kv_disk:
-        disk = Disk(config.kv_disk, _fingerprint(context, head, view), config.kv_disk_mb << 20)
+        fingerprint = _fingerprint(context, head, view, config.kv_disk)
+        disk = Disk(config.kv_disk, fingerprint, config.kv_disk_mb << 20)
     store, shape, model = Store(events, host_bytes, disk), context.shape, context.model
     keeps_slots = pooled and model.has_partial_state
     kind = "idle slots" if keeps_slots else "checkpoints"
@@ -96,7 +99,7 @@ def _least_saved(context: Context) -> int:
     return _LEAST_SAVED_FROM_GPU
 
 
-def _fingerprint(context: Context, head: Context | None, view: bytes) -> bytes:
+def _fingerprint(context: Context, head: Context | None, view: bytes, root: Path) -> bytes:
     """Returns a digest of all that saved state depends on, including the model's files.
 
     llama.cpp would load another model's state without an error.
@@ -109,6 +112,5 @@ def _fingerprint(context: Context, head: Context | None, view: bytes) -> bytes:
         digest.update(repr(overrides).encode())
     for path in dict.fromkeys(each.model.path for each in (context, head) if each):
         for part in model_parts(path):
-            with part.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+            digest.update(file_digest(part, root))
     return digest.digest()[:16]

@@ -5,13 +5,12 @@ The launcher runs this as a child, because asking a GPU for its memory takes som
 """
 
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
-from tokenloom.models.parts import model_parts
+from tokenloom.models.parts import model_parts, stamp_of
 from tokenloom.models.resolve import resolve_model
 from tokenloom.models.template_file import read_template
 from tokenloom.protocol.errors import TokenloomError
@@ -19,6 +18,7 @@ from tokenloom.protocol.survey import Sizes, Survey
 from tokenloom.protocol.tasks import ModelTask
 from tokenloom.runtime.children import exit_with_parent
 from tokenloom.runtime.logs import set_up_logging
+from tokenloom.worker.cache.digests import file_digest
 from tokenloom.worker.config import WorkerConfig
 from tokenloom.worker.llama.buffers import Footprint
 from tokenloom.worker.llama.devices import Gpu
@@ -30,7 +30,7 @@ from tokenloom.worker.startup.gpu_sharing import group_gpus
 from tokenloom.worker.startup.projection import find_projector
 
 
-def survey(source: str, config: WorkerConfig, workers: int) -> Survey:
+def survey(source: str, config: WorkerConfig, workers: int, will_serve: bool) -> Survey:
     """Downloads a model if need be, and measures it. Raises `StartupError`."""
     path = resolve_model(source, with_projector=not config.mmproj)
     if config.chat_template:
@@ -47,9 +47,12 @@ def survey(source: str, config: WorkerConfig, workers: int) -> Survey:
         least = wanted = embedder_footprint(path, config, pooling)
     else:
         least, wanted = footprints(path, config)
+    if will_serve and config.kv_disk and not pooling:
+        for part in model_parts(path):  # now, and not while the first request waits
+            file_digest(part, config.kv_disk)
     return Survey(
         path=str(path),
-        stamp=_stamp(path, config),
+        stamps={str(file): stamp_of(file) for file in _files(path, config)},
         task=task,
         least=_sizes(least),
         wanted=_sizes(wanted),
@@ -69,22 +72,16 @@ def _memory_of(gpus: list[Gpu], name: str) -> tuple[int, int]:
     return sum(each.free for each in memories), sum(each.total for each in memories)
 
 
-def _stamp(model: Path, config: WorkerConfig) -> str:
+def _files(model: Path, config: WorkerConfig) -> list[Path]:
     files = [*model_parts(model), *(each.path for each in config.adapters)]
     files += filter(None, [config.chat_template, find_projector(model, config)])
-    files += [Path(config.draft)] if config.draft else []
-    stamps = []
-    for file in files:
-        with suppress(OSError):  # it is only a name, or else a worker will say what is wrong
-            stat = file.stat()
-            stamps.append((stat.st_size, stat.st_mtime_ns))
-    return repr(stamps)
+    return files + ([Path(config.draft)] if config.draft else [])
 
 
 if __name__ == "__main__":
     exit_with_parent()
     set_up_logging("serve")
-    request = tuple[str, WorkerConfig, int]
+    request = tuple[str, WorkerConfig, int, bool]
     arguments = msgspec.json.decode(sys.argv[1], type=request, dec_hook=lambda kind, v: kind(v))
     try:
         answer: Survey | str = survey(*arguments)

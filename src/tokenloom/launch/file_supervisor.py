@@ -55,7 +55,8 @@ class FileSupervisor(Supervisor):
             self._write_rules(file)
             os.environ[RULES_VARIABLE] = str(self._rules)
             links = Links([dialable(file.router.listen)], file.key)
-            self._fleet = Fleet(file, Machine(arguments), links, self._reread, self._write_rules)
+            self._machine = Machine(arguments)
+            self._fleet = Fleet(file, self._machine, links, self._reread, self._write_rules)
             reload_on_hangup(self._fleet.ask_for_reload)
             self._run(self._start_fleet)
 
@@ -68,6 +69,7 @@ class FileSupervisor(Supervisor):
             raise ChildExplained
 
     def _pause(self) -> None:
+        self._machine.keep_spare(is_quiet=not self._fleet.is_loading)
         self._fleet.run_for(POLL_SECONDS)
 
     def _stop_workers(self) -> None:

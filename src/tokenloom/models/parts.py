@@ -36,3 +36,12 @@ def sample_of(path: Path) -> bytes:
                 file.seek(start)
                 digest.update(file.read(_BLOCK_BYTES))
     return digest.digest()
+
+
+def stamp_of(path: Path) -> tuple[int, int]:
+    """Returns a file's size and the time when it was written, or zeros if there is none."""
+    try:
+        stat = path.stat()
+    except OSError:
+        return 0, 0
+    return stat.st_size, stat.st_mtime_ns

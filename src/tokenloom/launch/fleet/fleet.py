@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tokenloom.launch.cluster_file.contents import ClusterFile
+from tokenloom.launch.cluster_file.contents import ClusterFile, ModelEntry
 from tokenloom.launch.fleet.links import Links
 from tokenloom.launch.fleet.residency import Residency
 from tokenloom.launch.fleet.site import Plan, Site
@@ -55,6 +55,11 @@ class Fleet:
     def has_settled(self) -> bool:
         """Whether each model that is always loaded has all its workers, or has failed."""
         return self._has_heard and not self._looks_until and self._residency.has_settled
+
+    @property
+    def is_loading(self) -> bool:
+        """Whether any worker has been started and has not joined yet."""
+        return self._residency.is_loading
 
     @property
     def has_nothing(self) -> bool:
@@ -112,17 +117,23 @@ class Fleet:
                     self._site.look_again(entry)
             if self._reload:
                 plan = self._site.plan(self._reload.file)
-                if now >= self._reload.due or not self._site.is_looking:
+                models = self._reload.file.models
+                awaited = (name for name in plan.pending if not self._was_lacking(models[name]))
+                if now >= self._reload.due or not any(awaited):
                     self._apply(self._reload.file, plan)
                     self._conclude("")
         except StartupError as error:
             log.error("nothing was changed: %s", error)
             self._conclude(str(error))
 
+    def _was_lacking(self, entry: ModelEntry) -> bool:
+        """Says whether a model is unchanged and had no plan, and so is no fault of a reload's."""
+        is_unchanged = entry == self._file.models.get(entry.name)
+        return is_unchanged and not self._plan.models[entry.name].workers
+
     def _apply(self, file: ClusterFile, plan: Plan) -> None:
         for name, entry in file.models.items():
-            was_broken = entry == self._file.models.get(name) and self._plan.models[name].problem
-            if (problem := plan.models[name].problem) and not was_broken:
+            if (problem := plan.models[name].problem) and not self._was_lacking(entry):
                 raise StartupError(f"{file.path}: [models.{name}]: {problem}")
         self._on_reload(file)
         self._file, self._plan = file, plan

@@ -1,57 +1,38 @@
 """This machine as the site of a fleet: its memory, and workers as children."""
 
 import os
-import tempfile
+import time
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 
 from tokenloom.launch.cluster_file.contents import ClusterFile, ModelEntry
-from tokenloom.launch.commands import EXPLAINED_EXIT, LAST_WORDS_VARIABLE, start_command
 from tokenloom.launch.fleet.allotment import HOST
+from tokenloom.launch.fleet.local_worker import LocalWorker
 from tokenloom.launch.fleet.memory_plan import plan_memory
-from tokenloom.launch.fleet.site import Exit, Plan, WorkerPlan
+from tokenloom.launch.fleet.site import Plan, WorkerPlan
 from tokenloom.launch.fleet.surveys import Surveys
 from tokenloom.protocol.survey import Survey
 from tokenloom.runtime.hardware import available_memory, decoding_threads
-from tokenloom.runtime.lifecycle import worker_name
 
 _SERVICES_BYTES = 384 << 20  # the launcher, the router, the detokenizer and the frontend
+_SPARE_AFTER_SECONDS = 1.0  # so that its imports do not slow the answer that a load was for
 # OpenMP's threads would spin through the turns of another model's.
 _SHARING_CORES = {"GOMP_SPINCOUNT": "10000"}
-
-
-class _Worker:
-    def __init__(self, name: str, arguments: Sequence[str], variables: dict[str, str]) -> None:
-        descriptor, self._last_words = tempfile.mkstemp(prefix="tokenloom-")
-        os.close(descriptor)
-        variables = variables | {LAST_WORDS_VARIABLE: self._last_words}
-        self._child = start_command(name, "worker", *arguments, **variables)
-        self.name = worker_name(self._child.process.pid)
-        self.terminate, self.kill = self._child.process.terminate, self._child.process.kill
-
-    def poll(self) -> Exit | None:
-        if (status := self._child.process.poll()) is None:
-            return None
-        words = Path(self._last_words).read_text(errors="replace")
-        is_explained = status == EXPLAINED_EXIT and bool(words)
-        return Exit(words if is_explained else self._child.describe_exit(), is_explained)
-
-    def close(self) -> None:
-        self._child.stop()
-        Path(self._last_words).unlink(missing_ok=True)
 
 
 class Machine:
     """Plans workers for the memory that was free when it was made, and starts them."""
 
     def __init__(self, shared_arguments: Sequence[str] = ()) -> None:
-        """`shared_arguments` are every worker's, such as its router's address."""
+        """`shared_arguments` say where every worker's router is. Without them, it only plans."""
         self._shared_arguments = shared_arguments
         self._host_bytes = max(available_memory() - _SERVICES_BYTES, 0)
         self._gpu_bytes: dict[str, float] = {}  # as first seen, which is before we took any
         self._threads = decoding_threads()
-        self._surveys = Surveys()
+        self._surveys = Surveys(will_serve=bool(shared_arguments))
         self._variables: dict[str, str] = {}
+        self._spare: LocalWorker | None = None
+        self._wants_spare, self._spare_due = False, 0.0
         self._latest: tuple[object, Plan] = None, Plan()
 
     @property
@@ -71,7 +52,10 @@ class Machine:
             megabytes = file.launch.total_memory_mb
             capacity = {HOST: megabytes << 20 if megabytes else self._host_bytes, **self._gpu_bytes}
             self._latest = (file, found), plan_memory(file.models, found, capacity, self._threads)
-        return self._latest[1]
+        pending = frozenset(
+            name for name, each in file.models.items() if self._surveys.is_due(each)
+        )
+        return replace(self._latest[1], pending=pending)
 
     def look_again(self, entry: ModelEntry) -> None:
         """Has a model's files looked at again."""
@@ -81,13 +65,39 @@ class Machine:
         """Forgets the models of any other file."""
         self._surveys.keep_only(file.models.values())
         is_shared = len(file.models) > 1 and not _SHARING_CORES.keys() & os.environ.keys()
-        self._variables = _SHARING_CORES if is_shared else {}
+        variables = _SHARING_CORES if is_shared else {}
+        self._wants_spare = any(each.rule.is_on_demand for each in file.models.values())
+        if variables != self._variables or not self._wants_spare:
+            self._drop_spare()
+        self._variables = variables
 
-    def start(self, entry: ModelEntry, plan: WorkerPlan) -> _Worker:
+    def keep_spare(self, is_quiet: bool) -> None:
+        """Starts the process for the next worker, if models load on demand and none is loading."""
+        now = time.monotonic()
+        if not is_quiet:
+            self._spare_due = now + _SPARE_AFTER_SECONDS
+        elif self._wants_spare and self._spare is None and now >= self._spare_due:
+            self._spare = LocalWorker(self._variables)
+
+    def start(self, entry: ModelEntry, plan: WorkerPlan) -> LocalWorker:
         """Starts a worker."""
-        arguments = [*self._shared_arguments, *plan.arguments]
-        return _Worker(f"a worker of {entry.name!r}", arguments, self._variables)
+        arguments = ["worker", *self._shared_arguments, *plan.arguments]
+        if self._spare and self._spare.poll():
+            self._drop_spare()
+        if self._spare and entry.rule.is_on_demand:
+            worker, self._spare = self._spare, None
+            worker.begin(arguments)
+        else:
+            worker = LocalWorker(self._variables, arguments)
+        worker.call(f"a worker of {entry.name!r}")
+        return worker
 
     def close(self) -> None:
-        """Stops any look at a model."""
+        """Stops the spare process, and any look at a model."""
         self._surveys.keep_only(())
+        self._drop_spare()
+
+    def _drop_spare(self) -> None:
+        if self._spare:
+            self._spare.close()
+            self._spare = None

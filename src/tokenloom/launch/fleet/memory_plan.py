@@ -84,7 +84,7 @@ def _worker_plans(
         config = replace(entry.worker, threads=entry.worker.threads or max(1, threads // count))
         if names and not (config.tensor_split or config.split_mode == "none"):
             config = replace(config, device=",".join(names), main_gpu=0)
-        identity = repr((survey.path, survey.stamp, config))
+        identity = repr((survey.path, survey.stamps, config))
         own = {name: room[name] / sharers[name] for name in names}
         shares = (size / max(survey.gpu_memory[name][1], 1) for name, size in own.items())
         config = replace(

@@ -69,10 +69,15 @@ class Residency:
         return [each.process for each in self._workers]
 
     @property
+    def is_loading(self) -> bool:
+        """Whether any worker has been started and has not joined yet."""
+        return any(each.joined is None for each in self._workers)
+
+    @property
     def is_busy(self) -> bool:
         """Whether anything is about to change, so that `step` should be called often."""
         is_waiting = any(each.waiting_since is not None for each in self._models.values())
-        return is_waiting or any(each.is_leaving or each.joined is None for each in self._workers)
+        return is_waiting or self.is_loading or any(each.is_leaving for each in self._workers)
 
     @property
     def has_settled(self) -> bool:
@@ -94,9 +99,10 @@ class Residency:
             model.entry, model.plan = entries[name], plan.models[name]
 
     def forgive(self) -> None:
-        """Has every model that has failed tried again."""
+        """Has every model whose workers have failed tried again."""
         for model in self._models.values():
-            model.failures, model.rests_until = 0, -math.inf
+            if not model.plan.problem:
+                model.failures, model.rests_until = 0, -math.inf
 
     def reports(self, now: float) -> dict[str, ModelReport]:
         """Returns what the routers are to know of each model."""

@@ -34,6 +34,7 @@ class Plan:
 
     capacity: Room = field(default_factory=dict)
     models: Mapping[str, ModelPlan] = field(default_factory=dict)
+    pending: frozenset[str] = frozenset()  # the models that are being looked at
 
 
 class Exit(NamedTuple):

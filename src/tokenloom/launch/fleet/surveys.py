@@ -2,11 +2,13 @@
 
 import tempfile
 from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from tokenloom.launch.cluster_file.contents import ModelEntry
+from tokenloom.models.parts import stamp_of
 from tokenloom.protocol.survey import Survey
 from tokenloom.runtime.children import Child
 from tokenloom.worker.config import WorkerConfig
@@ -21,9 +23,9 @@ class _Subject(NamedTuple):
 
 
 class _Job:
-    def __init__(self, subject: _Subject) -> None:
+    def __init__(self, subject: _Subject, will_serve: bool) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (until `close`)
-        request = msgspec.json.encode(subject, enc_hook=str).decode()
+        request = msgspec.json.encode((*subject, will_serve), enc_hook=str).decode()
         module = "tokenloom.worker.startup.survey"
         self._child = Child("the look at its file", module, [request], stdout=self._output)
 
@@ -41,7 +43,8 @@ class _Job:
 class Surveys:
     """The latest survey of each model, or else what is wrong with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, will_serve: bool) -> None:
+        self._will_serve = will_serve
         self._results: dict[_Subject, Survey | str] = {}
         self._due: dict[_Subject, None] = {}  # in order, the running ones among them
         self._jobs: dict[_Subject, _Job] = {}
@@ -59,8 +62,18 @@ class Surveys:
         return self._results.get(subject)
 
     def renew(self, entry: ModelEntry) -> None:
-        """Has a model looked at again. Until then, the last result stands."""
-        self._due[_subject_of(entry)] = None
+        """Has a model looked at again if it had a problem, or its files have changed.
+
+        Until then, the last result stands.
+        """
+        last = self._results.get(subject := _subject_of(entry))
+        stamps = last.stamps.items() if isinstance(last, Survey) else ()
+        if not stamps or any(stamp_of(Path(file)) != stamp for file, stamp in stamps):
+            self._due[subject] = None
+
+    def is_due(self, entry: ModelEntry) -> bool:
+        """Says whether a model is yet to be looked at."""
+        return _subject_of(entry) in self._due
 
     def poll(self) -> None:
         """Takes the results that have come, and starts more children."""
@@ -71,7 +84,7 @@ class Surveys:
                 self._jobs.pop(subject).close()
         for subject in list(self._due)[:_AT_ONCE]:
             if subject not in self._jobs:
-                self._jobs[subject] = _Job(subject)
+                self._jobs[subject] = _Job(subject, self._will_serve)
 
     def keep_only(self, entries: Collection[ModelEntry]) -> None:
         """Forgets every other model, and stops any look at it."""

@@ -1,0 +1,65 @@
+"""One worker of a fleet, as a child of this process."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tokenloom.launch.commands import EXPLAINED_EXIT, LAST_WORDS_VARIABLE
+from tokenloom.launch.fleet.site import Exit
+from tokenloom.runtime.children import Child
+from tokenloom.runtime.lifecycle import worker_name
+
+
+class LocalWorker:
+    """A `tokenloom` command that can say why it failed."""
+
+    def __init__(self, variables: Mapping[str, str], arguments: Sequence[str] = ()) -> None:
+        """Starts it. Without `arguments` it is a spare, which does its imports and then waits."""
+        self._last_words = tempfile.NamedTemporaryFile(prefix="tokenloom-")  # noqa: SIM115
+        variables = {**variables, LAST_WORDS_VARIABLE: self._last_words.name}
+        theirs, ours = os.pipe()
+        self._pipe = open(ours, "wb")  # noqa: SIM115 (until `begin` or `close`)
+        if arguments:
+            self._child = Child("a worker", "tokenloom", arguments, variables)
+        else:
+            module = "tokenloom.cli.spare"
+            self._child = Child("a worker", module, [str(theirs)], variables, pass_fds=[theirs])
+        os.close(theirs)
+        self.name = worker_name(self._child.process.pid)
+
+    def begin(self, arguments: Sequence[str]) -> None:
+        """Gives a spare its command."""
+        with suppress(BrokenPipeError), self._pipe:  # `poll` will tell of its death
+            self._pipe.write(json.dumps(arguments).encode())
+
+    def call(self, name: str) -> None:
+        """Sets what it is called in the log."""
+        self._child.name = name
+
+    def poll(self) -> Exit | None:
+        """Returns how it ended, if it has."""
+        if (status := self._child.process.poll()) is None:
+            return None
+        with suppress(OSError):
+            words = Path(self._last_words.name).read_text(errors="replace")
+            if words and status == EXPLAINED_EXIT:
+                return Exit(words, is_explained=True)
+        return Exit(self._child.describe_exit(), is_explained=False)
+
+    def terminate(self) -> None:
+        """Tells it to hand over its requests and exit."""
+        self._child.process.terminate()
+
+    def kill(self) -> None:
+        """Ends it at once."""
+        self._child.process.kill()
+
+    def close(self) -> None:
+        """Ends it if it still runs, and removes its file."""
+        self._child.stop()
+        self._pipe.close()
+        with suppress(OSError):
+            self._last_words.close()
