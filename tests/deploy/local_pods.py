@@ -50,18 +50,23 @@ class Pod(NamedTuple):
 
 class LocalPods:
     def __init__(self, cluster, rendered, model):
-        objects = filter(None, yaml.safe_load_all(rendered))
-        self.objects = {(each["kind"], each["metadata"]["name"]): each for each in objects}
+        self.apply(rendered)
         self.pods = []
+        self._reserved = []
         self._cluster, self._model = cluster, model
         self._addresses = (f"127.0.0.{number}" for number in itertools.count(2))
         (cluster.folder / "sitecustomize.py").write_text(_RESOLVER)
         self._publish()
 
-    def start(self, deployment):
+    def apply(self, rendered):
+        """As an upgrade does, for the pods that start from now on."""
+        objects = filter(None, yaml.safe_load_all(rendered))
+        self.objects = {(each["kind"], each["metadata"]["name"]): each for each in objects}
+
+    def start(self, deployment, address=None):
         template, address = (
             self.objects["Deployment", deployment]["spec"]["template"],
-            next(self._addresses),
+            address or next(self._addresses),
         )
         (container,), root = template["spec"]["containers"], self._cluster.folder / address
         volumes = {volume["name"]: volume for volume in template["spec"]["volumes"]}
@@ -92,6 +97,11 @@ class LocalPods:
         self._publish()
         return self.pods[-1]
 
+    def reserve_router(self):
+        """An address for a later router, which a frontend must be told of when it starts."""
+        self._reserved.append(next(self._addresses))
+        return self._reserved[-1]
+
     def delete(self, pod):
         pod.process.terminate()
         assert pod.process.wait(60) == 0
@@ -106,7 +116,8 @@ class LocalPods:
         """A list of routers, of which the client picks one as kube-proxy would."""
         (port,) = self.objects["Service", found[1]]["spec"]["ports"]
         assert port["port"] == int(found[2])
-        return ",".join(f"tcp://{address}:{found[2]}" for address in self._members(found[1]))
+        addresses = dict.fromkeys(self._members(found[1]) + self._reserved)
+        return ",".join(f"tcp://{address}:{found[2]}" for address in addresses)
 
     def _publish(self):
         """As the cluster's DNS does, before the pods are ready only if the Service asks."""

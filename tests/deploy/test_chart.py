@@ -1,5 +1,6 @@
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
@@ -12,6 +13,12 @@ from tests.deploy.programs import CHART, attempt, run
 from tests.support.load import under_load
 from tests.support.processes import wait_until
 
+CLUSTER_FILE = """
+threads = 1
+models.chat = { source = "/models/tiny.gguf", load = "on-demand", aliases = ["gpt"] }
+tenants.search = { keys = ["%s"] }
+tenants.ops = { keys = ["key-of-ops"], operator = true }
+"""
 PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
 
 
@@ -95,3 +102,39 @@ def test_its_containers_serve_through_a_rolling_update(cluster, values, tiny_mod
         )
     assert set(answers) == {500}
     assert all(json.loads(line) for line in cluster.log.splitlines())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs all of 127.0.0.0/8")
+def test_a_files_cold_model_wakes_and_its_keys_change_under_load(cluster, values, tiny_model):
+    def rendered(key):
+        (file := cluster.folder / "cluster.toml").write_text(CLUSTER_FILE % key)
+        flags = (f"--set-file=config={file}", "--set=models=null,keys.api=,keys.client=")
+        return run("helm", "template", "tokenloom", CHART, "--values", values, *flags)
+
+    def ask(key="key-of-ops"):
+        asked = {"model": "gpt", "prompt": "Hi", "max_tokens": 200, "ignore_eos": True}
+        url = f"http://{frontend.address}:{ports['http']}/v1/completions"
+        return httpx.post(url, json=asked, headers={"x-api-key": key}, timeout=60).status_code
+
+    def has(router, line):
+        return line in httpx.get(f"http://{router.address}:{ports['probe']}/metrics").text
+
+    kube = LocalPods(cluster, rendered("old"), tiny_model)
+    ports = json.loads(values.read_text())["ports"]
+    old, later = kube.start("tokenloom-router"), kube.reserve_router()
+    frontend = kube.start("tokenloom-frontend")
+    # Or else no call could reach the router, and nothing would ever start a worker.
+    wait_until(lambda: all(pod.passes("readinessProbe") for pod in kube.pods))
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(ask, "old")
+        wait_until(lambda: has(old, 'tokenloom_model_open_calls{model="chat"} 1.0'))
+        kube.start("tokenloom-worker-chat")  # as the autoscaler would
+        assert (first.result(), ask("new")) == (200, 401)
+
+    kube.apply(rendered("new"))
+    with under_load(ask, at_once=2) as statuses:
+        new = kube.start("tokenloom-router", later)
+        wait_until(lambda: new.passes("readinessProbe"))
+        kube.delete(old)
+    assert set(statuses) == {200}
+    wait_until(lambda: (ask("old"), ask("new")) == (401, 200))

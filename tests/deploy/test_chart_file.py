@@ -3,6 +3,7 @@
 import base64
 import json
 import tomllib
+from dataclasses import replace
 from typing import get_origin
 
 import pytest
@@ -11,12 +12,18 @@ import yaml
 from tests.deploy.local_pods import expand_variables
 from tests.deploy.programs import CHART, attempt, render, run
 from tokenloom.cli import build_app
+from tokenloom.launch.cluster_file.contents import LaunchKeys, ModelKeys
+from tokenloom.launch.cluster_file.reader import read_cluster_file
+from tokenloom.launch.cluster_file.tables import types_of
+from tokenloom.launch.cluster_file.tenants import TenantKeys
+from tokenloom.worker.config import WorkerConfig
 
 FILE = r"""
 version = 1
 host = "0.0.0.0"
 max-seqs = 8
-policy = "round-robin"
+policy = "Round_Robin"
+api_keys = ["key-of-one", "key-of-two"]
 log_level = "debug"
 strict = true
 allow_origin = ["https://a.example", "https://b.example"]
@@ -37,8 +44,15 @@ dry_sequence_breaker = ["$(HF_TOKEN)", "$$"]
 drain_seconds = 90
 
 [models."Org/Large v1.0"]
-source = "/models/large.gguf"
-load = "on-demand"
+model = "/models/large.gguf"
+alias = "large"
+lora = { legal = "/models/legal.gguf" }
+reasoning = false
+kv_type = "Q8_0"
+tensor_split = [3, 1]
+gpus = 2
+cpus = 6
+load = "on demand"
 idle_seconds = 200
 load-seconds = 900
 
@@ -48,11 +62,11 @@ weight = 2.5
 tokens_per_minute = 100_000_000
 models = ["chat"]
 
-[tenants."ops team"]
-keys = ["key-of-ops"]
+[tenants."ops.team"]
+keys = "key-of-ops"
 operator = true
 """
-LARGE = "tokenloom-worker-org-large-v1-0-82e3b74d"
+CHAT, LARGE = "tokenloom-worker-chat", "tokenloom-worker-org-large-v1-0-82e3b74d"
 MODEL = '[models.a]\nsource = "owner/repo"\n'
 
 
@@ -85,67 +99,60 @@ def parsed(objects, name):
     return build_app().parse_args(words, exit_on_error=False, print_error=False)[1].arguments
 
 
-def secret(objects, key):
-    return base64.b64decode(objects["Secret", "tokenloom-config"]["data"][key]).decode()
+def read(text, folder):
+    (folder / "read.toml").write_text(text)
+    return read_cluster_file(folder / "read.toml")
 
 
-def test_the_chart_has_a_key_for_every_flag_of_ours():
-    keys, app = yaml.safe_load((CHART / "file-keys.yaml").read_text()), build_app()
+def routers_file(objects):
+    return base64.b64decode(objects["Secret", "tokenloom-config"]["data"]["cluster.toml"]).decode()
 
-    def flags(command):
-        arguments = app[command].assemble_argument_collection()
-        return {
-            each.name[2:].replace("-", "_"): "list"
-            if get_origin(each.hint) is tuple
-            else "switch"
-            if each.hint is bool
-            else "value"
-            for each in arguments
-            if each.name.startswith("--") and not each.children
-        }
 
-    handled = {*keys["refused"], *keys["top"], *keys["model"], "config"}
+def flags_of(command):
+    arguments = build_app()[command].assemble_argument_collection()
+    named = (each for each in arguments if each.name.startswith("--") and not each.children)
+    return {each.name[2:].replace("-", "_"): each for each in named}
+
+
+def test_the_chart_knows_every_key_of_a_cluster_file():
+    keys = yaml.safe_load((CHART / "file-keys.yaml").read_text())
+    known = {*keys["refused"], *keys["top"], *keys["model"], *keys["synonyms"]}
     for command in ("worker", "router", "frontend"):
-        listed = {key: kind for kind, names in keys[command].items() for key in names}
-        assert listed.items() <= flags(command).items()
-        if command == "worker":
-            assert flags(command).keys() - listed.keys() <= handled
-        handled |= listed.keys()
-    assert flags("serve").keys() - handled == set(), "add them to file-keys.yaml"
+        flags = flags_of(command)
+        for kind, names in keys[command].items():
+            for name in names:
+                hint, choices = flags[name].hint, flags[name].get_choices()
+                assert kind == {tuple: "list", bool: "switch"}.get(
+                    get_origin(hint) or hint, "value"
+                )
+                assert kind == "switch" or keys["choices"].get(name, []) == list(choices or ())
+            known |= set(names)
+    ours = {*flags_of("serve"), *flags_of("worker"), *types_of(ModelKeys, LaunchKeys)}
+    assert ours - known == {"config"}, "add the others to file-keys.yaml"
+    assert set(keys["tenant"]) == types_of(TenantKeys).keys()
 
 
-def test_a_files_keys_reach_the_processes_that_they_are_for(bare):
-    objects = render(*bare(FILE))
+def test_each_process_gets_what_our_own_reader_makes_of_the_file(bare, tmp_path):
+    objects, file = render(*bare(FILE)), read(FILE, tmp_path)
     workers = {name for kind, name in objects if kind == "Deployment" and "worker" in name}
-    assert workers == {"tokenloom-worker-chat", LARGE}  # and not the chart's default model
+    assert workers == {CHAT, LARGE}  # and not the chart's default model
+    for name, model in ((CHAT, file.models["chat"]), (LARGE, file.models["Org/Large v1.0"])):
+        given = parsed(objects, name)
+        (settings,) = [each for each in given.values() if isinstance(each, WorkerConfig)]
+        assert (given["model"], given["logs"]) == (model.keys.source, file.logs)
+        assert settings.template_args == model.worker.template_args  # but for JSON's spaces
+        same = {"chat_template_kwargs": None}
+        assert replace(settings, **same) == replace(model.worker, **same)
+    assert objects["Deployment", CHAT]["spec"]["replicas"] == 3
+    grace = pod(objects, CHAT)["spec"]["terminationGracePeriodSeconds"]
+    assert grace > parsed(objects, CHAT)["drain_seconds"] == 90
+    limits = {"cpu": "6", "memory": "8Gi", "nvidia.com/gpu": 2}
+    assert container(objects, LARGE)["resources"]["limits"] == limits
 
-    chat = parsed(objects, "tokenloom-worker-chat")
-    config = chat["config"]
-    assert (chat["model"], chat["logs"].log_level) == ("owner/repo:Q4_K_M", "debug")
-    assert (config.name, config.max_seqs, config.kv_tokens) == ("chat", 16, 1_000_000)
-    assert (config.temperature, config.top_k, config.prefix_cache) == (0, -1, False)
-    assert json.loads(config.template_args) == {"preserve_thinking": True}
-    assert [each.name for each in config.adapters] == ["sql", "style"]
-    assert config.dry_sequence_breaker == ("$(HF_TOKEN)", "$$")
-    assert objects["Deployment", "tokenloom-worker-chat"]["spec"]["replicas"] == 3
-    grace = pod(objects, "tokenloom-worker-chat")["spec"]["terminationGracePeriodSeconds"]
-    assert grace > chat["drain_seconds"] == 90
-
-    large = parsed(objects, LARGE)["config"]
-    assert (large.name, large.max_seqs, large.prefix_cache) == ("Org/Large v1.0", 8, True)
+    assert read(routers_file(objects), tmp_path).rules == file.rules
     assert parsed(objects, "tokenloom-router")["routing"].policy == "round-robin"
-    frontend = parsed(objects, "tokenloom-frontend")["config"]
-    assert frontend.strict and frontend.allow_origin == ("https://a.example", "https://b.example")
-
-
-def test_the_routers_file_has_the_models_and_tenants_and_only_a_secret_has_keys(bare):
-    objects = render(*bare(f'api_key = ["key-of-one", "key-of-two"]\n{FILE}'))
-    written, given = tomllib.loads(secret(objects, "cluster.toml")), tomllib.loads(FILE)
-    assert written["tenants"] == given["tenants"]
-    assert written["models"]["chat"]["aliases"] == given["models"]["chat"]["aliases"]
-    large = {"source": "/models/large.gguf", "load": "on-demand", "load_seconds": 900}
-    assert written["models"]["Org/Large v1.0"] == large
-    assert secret(objects, "api-keys") == "key-of-one,key-of-two"
+    frontend = parsed(objects, "tokenloom-frontend")["settings"]
+    assert frontend == replace(file.frontend, tenant_keys=True, drain_seconds=120)
     assert "key-of-" not in json.dumps(list(objects.values()))
 
 
@@ -154,26 +161,26 @@ def test_values_take_the_same_keys_as_a_file(bare):
     models = {"smol": None, "chat": file["models"]["chat"] | {"log_level": "debug"}}
     ours = render(*bare(models=models, tenants=file["tenants"]))
     theirs = render(*bare(FILE))
-    worker = "Deployment", "tokenloom-worker-chat"
+    worker = "Deployment", CHAT
     assert ours[worker] == theirs[worker]
-    assert secret(ours, "cluster.toml").endswith(secret(theirs, "cluster.toml").split("\n\n", 2)[2])
+    assert routers_file(ours).endswith(routers_file(theirs).split("\n\n", 2)[2])
 
 
 def test_values_add_to_a_file_and_override_it(bare):
     chat = {"gpus": 1, "replicas": 5, "kv-tokens": 64, "flags": ["--max-seqs=4", "--prefix-cache"]}
     models = {"chat": chat, "big": {"name": "Org/Large v1.0"}, "more": {"source": "own.gguf"}}
-    tenants = {"search": {"keys": ["new"], "models": []}, "ops team": {"operator": False}}
+    tenants = {"search": {"keys": ["new"], "models": []}, "ops.team": {"operator": False}}
     objects = render(*bare(FILE, models=models, tenants=tenants))
-    config = parsed(objects, "tokenloom-worker-chat")["config"]
+    config = parsed(objects, CHAT)["config"]
     assert (config.max_seqs, config.kv_tokens, config.prefix_cache) == (4, 64, True)
-    assert container(objects, "tokenloom-worker-chat")["image"].endswith("-cuda")
-    assert objects["Deployment", "tokenloom-worker-chat"]["spec"]["replicas"] == 5
+    assert container(objects, CHAT)["image"].endswith("-cuda")
+    assert objects["Deployment", CHAT]["spec"]["replicas"] == 5
     assert parsed(objects, "tokenloom-worker-big")["model"] == "/models/large.gguf"
-    written = tomllib.loads(secret(objects, "cluster.toml"))
+    written = tomllib.loads(routers_file(objects))
     assert written["models"].keys() == {"chat", "Org/Large v1.0", "more"}
     assert written["tenants"] == {
         "search": {"keys": ["new"], "models": [], "weight": 2.5, "tokens_per_minute": 10**8},
-        "ops team": {"keys": ["key-of-ops"], "operator": False},
+        "ops.team": {"keys": "key-of-ops", "operator": False},
     }
 
 
@@ -186,7 +193,7 @@ def test_a_change_replaces_only_the_pods_that_it_concerns(bare):
         return [name for name in names if pod(after, name) != pod(before, name)]
 
     assert replaced("key-of-search", "another") == ["tokenloom-router"]
-    assert replaced("max_seqs = 16", "max_seqs = 4") == ["tokenloom-worker-chat"]
+    assert replaced("max_seqs = 16", "max_seqs = 4") == [CHAT]
     assert replaced("workers = 3", "workers = 4") == []
 
 
@@ -234,6 +241,7 @@ def test_an_on_demand_model_scales_from_zero(bare, scaling, most, targets):
         ("polcy = 1", "polcy is not a key here; the nearest is policy"),
         ("port = 1", "port cannot be used in Kubernetes: set ports.http"),
         ('tls-key = "a.pem"', "end TLS at an Ingress"),
+        ('model = "owner/repo"', "give each model a [models.NAME] table"),
         ("models.a = 1", "models.a must be a table"),
         ("[models.a]", "models.a needs a source"),
         ('models.a.source = "models/a.gguf"', "models.a.source: a pod does not have"),
@@ -248,6 +256,8 @@ def test_an_on_demand_model_scales_from_zero(bare, scaling, most, targets):
         (f"{MODEL}workers = 1.5", "whole number"),
         (f'{MODEL}load = "lazy"', "always or on-demand"),
         (f'{MODEL}load = "on-demand"\nidle_seconds = 3601', "at most 3600"),
+        ('[tenants."a b"]', "a name has up to 64 letters"),
+        (f'{MODEL}[tenants.t]\nmodels = ["b"]', "tenants.t.models has b, which is no model's"),
         ('[tenants.a]\nkey = ["hush"]', "tenants.a.key is not a key here; the nearest is keys"),
         ('[tenants.a]\nkeys = ["hush", 1]', "tenants.a.keys takes a list of texts"),
     ],

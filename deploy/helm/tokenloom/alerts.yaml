@@ -55,8 +55,8 @@ groups:
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: The model {{ $labels.model }} has no worker.
-          description: Its workers are not running, or cannot reach one of the routers.
+          summary: The model {{ $labels.model }} has no worker that can answer.
+          description: Its workers are not running, are sick, or cannot reach one of the routers.
       - alert: TokenloomModelFailed
         expr: max by (model) (tokenloom_model_state{job="tokenloom", state="failed"}) == 1
         for: 1m

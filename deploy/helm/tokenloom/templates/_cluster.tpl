@@ -6,6 +6,7 @@ gives JSON with:
   tenants    by name
   settings   the file's top-level keys
   isDeclared whether the routers need a file, and not only the models' names
+  hasKeys    whether the routers check API keys
 */}}
 {{- define "tokenloom.cluster" -}}
 {{- $keys := .Files.Get "file-keys.yaml" | fromYaml }}
@@ -32,6 +33,7 @@ gives JSON with:
 {{- end }}
 
 {{- $models := dict }}
+{{- $names := list }}
 {{- $isDeclared := not (empty $file) }}
 {{- range $key, $own := $inValues }}
   {{- $model := include "tokenloom.model" (list $ $keys $file $key $own) | fromJson }}
@@ -44,6 +46,7 @@ gives JSON with:
     {{- $key = printf "%s-%s" (trimAll "-" $stem) (sha256sum $key | trunc 8) | trimPrefix "-" }}
   {{- end }}
   {{- $_ := set $models $key $model }}
+  {{- $names = append $names $model.name }}
   {{- $isDeclared = or $isDeclared (not (empty $model.declared)) }}
 {{- end }}
 
@@ -55,20 +58,21 @@ gives JSON with:
     {{- else }}
       {{- $where := printf "tenants.%s." $name }}
       {{- $given := include "tokenloom.table" (list $where $table $keys.tenant dict) | fromJson }}
-      {{- include "tokenloom.checkTenant" (list $where $given) }}
       {{- $tenant := get $tenants $name | default dict }}
       {{- range $key, $value := $given }}{{ $_ := set $tenant $key $value }}{{ end }}
       {{- $_ := set $tenants $name $tenant }}
     {{- end }}
   {{- end }}
 {{- end }}
-{{- $isDeclared = or $isDeclared (not (empty $tenants)) }}
-{{- $settings := omit $file "models" "tenants" }}
-{{- dict "models" $models "tenants" $tenants "settings" $settings "isDeclared" $isDeclared
-    | toJson }}
+{{- range $name, $tenant := $tenants }}
+  {{- include "tokenloom.checkTenant" (list $name $tenant $names) }}
+{{- end }}
+{{- $hasKeys := not (empty (or $tenants $file.api_key)) }}
+{{- toJson (dict "models" $models "tenants" $tenants "settings" (omit $file "models" "tenants")
+    "isDeclared" (or $isDeclared $hasKeys) "hasKeys" $hasKeys) }}
 {{- end }}
 
-{{/* Takes the root and file-keys.yaml. Gives `config` as JSON, with its top-level keys checked. */}}
+{{/* Takes the root and file-keys.yaml. Gives `config` as JSON, with its top level checked. */}}
 {{- define "tokenloom.readFile" -}}
 {{- $root := first . }}
 {{- $keys := last . }}
@@ -86,7 +90,7 @@ gives JSON with:
   {{- $line := regexFind "line [0-9]+" . }}
   {{- fail (printf "config is not valid TOML: see %s" ($line | default "tokenloom doctor")) }}
 {{- end }}
-{{- $known := $keys.top }}
+{{- $known := concat $keys.top $keys.model }}
 {{- range list $keys.worker $keys.router $keys.frontend }}
   {{- $known = concat $known .list .switch .value }}
 {{- end }}
@@ -94,8 +98,8 @@ gives JSON with:
 {{- range $key, $value := dict "host" "0.0.0.0" "port" $root.Values.ports.http "http" true }}
   {{- if eq (toJson (get $file $key)) (toJson $value) }}{{ $_ := unset $file $key }}{{ end }}
 {{- end }}
-{{- $file = include "tokenloom.table" (list "" $file $known $keys.refused) | fromJson }}
-{{- if and (hasKey $file "version") (ne (toJson $file.version) "1") }}
+{{- $file = include "tokenloom.table" (list "" $file $known $keys) | fromJson }}
+{{- if and (hasKey $file "version") (ne (toString $file.version) "1") }}
   {{- fail (printf "this chart reads version 1 of the cluster file, not %v" $file.version) }}
 {{- end }}
 {{- range $key := list "models" "tenants" }}
@@ -103,9 +107,10 @@ gives JSON with:
     {{- fail (printf "%s takes a table for each, as in [%s.NAME]" $key $key) }}
   {{- end }}
 {{- end }}
-{{- if and $file.api_key $root.Values.keys.api }}
-  {{- fail "give either api_key in the cluster file or keys.api in the values" }}
+{{- if or $file.aliases (and $file.source (not $file.models)) }}
+  {{- fail "give each model a [models.NAME] table, with its source and its aliases" }}
 {{- end }}
+{{- include "tokenloom.checkTexts" (list "" "api_key" ($file.api_key | default list)) }}
 {{- toJson $file }}
 {{- end }}
 
@@ -133,7 +138,7 @@ the keys of `worker` in the values, and:
 {{- $inValues := dict }}
 {{- $ignored := list }}
 {{- range $each, $value := $own }}
-  {{- if has (replace "-" "_" $each) $known }}
+  {{- if has (replace "-" "_" $each) (append $known "alias") }}
     {{- $_ := set $inValues $each $value }}
   {{- else if not (has $each $ofChart) }}
     {{- $ignored = append $ignored (printf "models.%s.%s" $key $each) }}
@@ -146,7 +151,7 @@ the keys of `worker` in the values, and:
 {{- end }}
 {{- $table := get ($file.models | default dict) $name | default dict }}
 {{- range $table := list $table $inValues }}
-  {{- $given := include "tokenloom.table" (list $where $table $known $keys.refused) | fromJson }}
+  {{- $given := include "tokenloom.table" (list $where $table $known $keys) | fromJson }}
   {{- range $each, $value := $given }}{{ $_ := set $settings $each $value }}{{ end }}
 {{- end }}
 
@@ -156,17 +161,22 @@ the keys of `worker` in the values, and:
 {{- /* A source in the values was written for the pods, and may be in the image. */}}
 {{- include "tokenloom.checkPaths"
     (list $where (omit $settings (ternary "" "source" (empty $own.source)))) }}
-{{- include "tokenloom.checkNumbers"
-    (list $where $settings (list "workers") (list "idle_seconds" "load_seconds" "drain_seconds")) }}
+{{- include "tokenloom.checkNumbers" (list $where $settings
+    (list "workers" "cpus") (list "idle_seconds" "load_seconds" "drain_seconds")) }}
 {{- if and (hasKey $settings "workers") (not (hasKey $own "replicas")) }}
   {{- $_ := set $model "replicas" $settings.workers }}
 {{- end }}
+{{- if and (hasKey $settings "gpus") (not (hasKey $own "gpus")) }}
+  {{- $_ := set $model "gpus" $settings.gpus }}
+{{- end }}
+{{- if and $settings.cpus (not (dig "limits" "cpu" "" ($own.resources | default dict))) }}
+  {{- $cores := dict "limits" (dict "cpu" (toString $settings.cpus)) }}
+  {{- $_ := mergeOverwrite $model (dict "resources" $cores) }}
+{{- end }}
 
-{{- $load := toString ($settings.load | default "always") }}
+{{- $isOnDemand := eq (dig "load" "" $settings) "on-demand" }}
 {{- $idleSeconds := dig "idle_seconds" 300 $settings | ceil }}
-{{- if not (has $load (list "always" "on-demand")) }}
-  {{- fail (printf "%sload is always or on-demand, not %s" $where $load) }}
-{{- else if eq $load "on-demand" }}
+{{- if $isOnDemand }}
   {{- if not $root.Values.monitoring.serviceMonitor }}
     {{- fail (printf "%sload: on-demand needs monitoring.serviceMonitor" $where) }}
   {{- else if gt $idleSeconds 3600.0 }}
@@ -174,19 +184,16 @@ the keys of `worker` in the values, and:
   {{- end }}
 {{- end }}
 
-{{- $declared := pick $settings "load" "load_seconds" }}
-{{- with concat (include "tokenloom.texts" $settings.aliases | fromJsonArray)
-    (include "tokenloom.texts" $settings.alias | fromJsonArray) }}
-  {{- $_ := set $declared "aliases" . }}
-{{- end }}
+{{- include "tokenloom.checkTexts" (list $where "aliases" ($settings.aliases | default list)) }}
 {{- $_ := set $model "name" $name }}
 {{- $_ := set $model "source" $source }}
 {{- $args := include "tokenloom.args" (list $where $settings $keys.worker $model.flags) }}
 {{- $_ := set $model "args" (fromJsonArray $args) }}
 {{- $_ := set $model "drainSeconds" (dig "drain_seconds" 30 $settings | ceil) }}
-{{- $_ := set $model "isOnDemand" (eq $load "on-demand") }}
+{{- $_ := set $model "isOnDemand" $isOnDemand }}
 {{- $_ := set $model "idleSeconds" $idleSeconds }}
-{{- $_ := set $model "declared" $declared }}
+{{- /* With lora, a call to an adapter's name wakes its model. */}}
+{{- $_ := set $model "declared" (pick $settings "aliases" "load" "load_seconds" "lora") }}
 {{- $_ := set $model "ignored" $ignored }}
 {{- toJson $model }}
 {{- end }}
@@ -204,6 +211,9 @@ toToml would write a whole number of the values as a float.
   {{- $_ := set $models .name (merge $earlier .declared (dict "source" .source)) }}
 {{- end -}}
 version = 1
+{{- with .settings.api_key }}
+api_key = {{ toJson . }}
+{{- end }}
 {{- range $kind, $tables := dict "models" $models "tenants" .tenants }}
 {{- range $name, $table := $tables }}
 

@@ -4,31 +4,58 @@ name in a message, such as "models.chat.". No message quotes a tenant's keys.
 */}}
 
 {{/*
-Takes a place, a table, its known keys, and the refused ones with their reasons. Gives the table as
-JSON, with _ for - in its keys and without nulls.
+Takes a place, a table, its known keys, and file-keys.yaml unless it is a tenant's. Gives the table
+as JSON without nulls, with one spelling for what a cluster file may write in several ways.
 */}}
 {{- define "tokenloom.table" -}}
 {{- $where := index . 0 }}
 {{- $known := index . 2 }}
-{{- $refused := index . 3 }}
+{{- $keys := merge (dict "synonyms" dict "refused" dict "choices" dict) (index . 3) }}
 {{- if not (kindIs "map" (index . 1)) }}
   {{- fail (printf "%s must be a table" (trimSuffix "." $where)) }}
 {{- end }}
 {{- $table := dict }}
 {{- range $written, $value := index . 1 }}
-  {{- $key := replace "-" "_" $written }}
-  {{- if hasKey $refused $key }}
-    {{- fail (printf "%s%s cannot be used in Kubernetes: %s" $where $written (get $refused $key)) }}
-  {{- else if not (has $key $known) }}
-    {{- $nearest := include "tokenloom.nearest" (list $key $known) }}
+  {{- $key := lower $written | trimAll "-" | replace "-" "_" }}
+  {{- $key = get $keys.synonyms $key | default $key }}
+  {{- with get $keys.refused $key }}
+    {{- fail (printf "%s%s cannot be used in Kubernetes: %s" $where $written .) }}
+  {{- end }}
+  {{- if not (has $key $known) }}
+    {{- $nearest := include "tokenloom.nearest" (list (lower $written) $known) }}
     {{- fail (printf "%s%s is not a key here; the nearest is %s" $where $written $nearest) }}
   {{- else if hasKey $table $key }}
     {{- fail (printf "%s%s is given twice" $where $key) }}
-  {{- else if not (kindIs "invalid" $value) }}
+  {{- else if kindIs "invalid" $value }}
+  {{- else if hasKey $keys.choices $key }}
+    {{- $choices := get $keys.choices $key }}
+    {{- $_ := set $table $key (include "tokenloom.choice" (list $where $key $value $choices)) }}
+  {{- else if and (has $key $keys.listsWithCommas) (kindIs "slice" $value) }}
+    {{- $_ := set $table $key (join "," $value) }}
+  {{- else if and (eq $key "lora") (kindIs "map" $value) }}
+    {{- $adapters := list }}
+    {{- range $name, $path := $value }}
+      {{- $adapters = append $adapters (printf "%s=%v" $name $path) }}
+    {{- end }}
+    {{- $_ := set $table $key $adapters }}
+  {{- else }}
     {{- $_ := set $table $key $value }}
   {{- end }}
 {{- end }}
 {{- toJson $table }}
+{{- end }}
+
+{{/* Takes a place, a key, its value and its choices. Gives the choice that the value means. */}}
+{{- define "tokenloom.choice" -}}
+{{- $value := toString (index . 2) }}
+{{- if kindIs "bool" (index . 2) }}{{ $value = ternary "on" "off" (index . 2) }}{{ end }}
+{{- $meant := "" }}
+{{- range last . }}
+  {{- if eq (replace "_" "-" .) (regexReplaceAll "[_ ]" (lower $value) "-") }}
+    {{- $meant = . }}
+  {{- end }}
+{{- end }}
+{{- required (print (first .) (index . 1) " is " (join " or " (last .)) ", not " $value) $meant }}
 {{- end }}
 
 {{/* Takes a word and a list. Gives the entry that shares most of its pairs of letters with it. */}}
@@ -83,7 +110,7 @@ override the settings. Gives a JSON list of arguments.
     {{- $args = append $args (print (ternary "--" "--no-" $value) $flag) }}
   {{- else if has $key (concat $keys.list $keys.value) }}
     {{- if kindIs "bool" $value }}
-      {{- fail (printf "%s%s is not true or false; in YAML, quote on and off" $where $key) }}
+      {{- fail (printf "%s%s takes a text or a number" $where $key) }}
     {{- else if and (kindIs "slice" $value) (has $key $keys.value) }}
       {{- fail (printf "%s%s takes one value, not a list" $where $key) }}
     {{- else if and (kindIs "map" $value) (ne $key "chat_template_kwargs") }}
@@ -118,19 +145,36 @@ override the settings. Gives a JSON list of arguments.
 {{- end }}
 {{- end }}
 
-{{/* Takes a place and a tenant's table. */}}
+{{/* Takes a tenant's name, its table, and the models' names. */}}
 {{- define "tokenloom.checkTenant" -}}
-{{- $where := first . }}
-{{- include "tokenloom.checkNumbers"
-    (list $where (last .) (list "tokens_per_minute" "max_open_requests") (list "weight")) }}
-{{- range $key, $value := pick (last .) "keys" "client_keys" "models" }}
-  {{- if or (not (kindIs "slice" $value)) (ne (toJson $value) (include "tokenloom.texts" $value)) }}
-    {{- fail (printf "%s%s takes a list of texts in quotes" $where $key) }}
-  {{- end }}
+{{- $where := printf "tenants.%s." (first .) }}
+{{- $tenant := index . 1 }}
+{{- if or (eq (first .) "anonymous") (not (regexMatch `^[\w.-]{1,64}$` (first .))) }}
+  {{- fail (print "tenants." (first .) ": a name has up to 64 letters, digits and _.-, "
+      "and is not anonymous") }}
 {{- end }}
-{{- range $key, $value := pick (last .) "operator" "share_cache" }}
+{{- include "tokenloom.checkNumbers"
+    (list $where $tenant (list "tokens_per_minute" "max_open_requests") (list "weight")) }}
+{{- range $key, $value := pick $tenant "keys" "client_keys" "models" }}
+  {{- include "tokenloom.checkTexts" (list $where $key $value) }}
+{{- end }}
+{{- range $key, $value := pick $tenant "operator" "share_cache" }}
   {{- if not (kindIs "bool" $value) }}
     {{- fail (printf "%s%s is true or false" $where $key) }}
+  {{- end }}
+{{- end }}
+{{- range include "tokenloom.texts" $tenant.models | fromJsonArray }}
+  {{- if and (last $) (not (has . (last $))) }}
+    {{- fail (printf "%smodels has %s, which is no model's own name" $where .) }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a place, a key, and its value, which must be a text or a list of them. */}}
+{{- define "tokenloom.checkTexts" -}}
+{{- range ternary (last .) (list (last .)) (kindIs "slice" (last .)) }}
+  {{- if not (kindIs "string" .) }}
+    {{- fail (printf "%s%s takes a list of texts in quotes" (first $) (index $ 1)) }}
   {{- end }}
 {{- end }}
 {{- end }}

@@ -4,7 +4,7 @@
 {{- $frontend := .Values.frontend }}
 {{- $cluster := include "tokenloom.cluster" . | fromJson }}
 {{- /* Only the cluster's own key may speak for tenants. */}}
-{{- $key := ternary "client.key" "cluster.key" (empty $cluster.tenants) }}
+{{- $key := ternary "cluster.key" "client.key" $cluster.hasKeys }}
 {{- $drainSeconds := dig "drain_seconds" $frontend.drainSeconds $cluster.settings }}
 apiVersion: apps/v1
 kind: Deployment
@@ -19,9 +19,6 @@ spec:
       labels: {{ $labels }}
       annotations:
         {{- include "tokenloom.annotations" $ | nindent 8 }}
-        {{- with $cluster.settings.api_key }}
-        checksum/config: {{ toJson . | sha256sum | quote }}
-        {{- end }}
     spec:
       {{- include "tokenloom.pod" (list $ $labels) | nindent 6 }}
       terminationGracePeriodSeconds: {{ add $drainSeconds 10 }}
@@ -34,7 +31,7 @@ spec:
             - --host=0.0.0.0
             - --port={{ .Values.ports.http }}
             - --drain-seconds={{ $drainSeconds }}
-            {{- if $cluster.tenants }}
+            {{- if $cluster.hasKeys }}
             - --tenant-keys
             {{- end }}
             {{- range include "tokenloom.sharedArgs" (list . $cluster "frontend") | fromJsonArray }}
@@ -45,13 +42,9 @@ spec:
             - name: TOKENLOOM_API_KEY
               valueFrom:
                 secretKeyRef:
-                  key: api-keys
-                  {{- if $cluster.settings.api_key }}
-                  name: {{ $release }}-config
-                  {{- else }}
                   name: {{ include "tokenloom.secret" . }}
-                  {{- end }}
-                  {{- if $cluster.tenants }}
+                  key: api-keys
+                  {{- if $cluster.hasKeys }}
                   optional: true
                   {{- end }}
             {{- range $frontend.env }}

@@ -7,10 +7,10 @@ metadata:
   name: {{ include "tokenloom.secret" . }}
 data:
   cluster.key: {{ required $advice .Values.keys.cluster | b64enc }}
-  {{- if or .Values.keys.client (not $cluster.tenants) }}
+  {{- if or .Values.keys.client (not $cluster.hasKeys) }}
   client.key: {{ required $advice .Values.keys.client | b64enc }}
   {{- end }}
-  {{- if or .Values.keys.api (not (or $cluster.tenants $cluster.settings.api_key)) }}
+  {{- if or .Values.keys.api (not $cluster.hasKeys) }}
   api-keys: {{ required $advice .Values.keys.api | toString | b64enc }}
   {{- end }}
   {{- with .Values.keys.hfToken }}
@@ -25,7 +25,4 @@ metadata:
   name: {{ include "tokenloom.name" . }}-config
 data:
   cluster.toml: {{ include "tokenloom.routerFile" $cluster | b64enc }}
-  {{- with $cluster.settings.api_key }}
-  api-keys: {{ include "tokenloom.texts" . | fromJsonArray | join "," | b64enc }}
-  {{- end }}
 {{- end }}
