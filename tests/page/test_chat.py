@@ -199,7 +199,9 @@ def test_the_picked_model_stays_picked_whatever_becomes_of_it(stage, page):
     stage.box.press("Enter")
     expect(page.get_by_text("Nothing was sent.")).to_be_visible()
     stage.picker.select_option("alpha")
-    stage.answer(stage.button("Send").click)
+    answer = stage.answer(lambda: page.dblclick("#send"))
+    answer.say("Two").end()
+    expect(page.locator(".markdown").last).to_have_text("Two")
     assert [body["model"] for body in stage.sent] == ["beta", "alpha"]
     assert contents(stage.sent[-1]) == ["Hi", "One", "Again"]
 

@@ -65,7 +65,7 @@ def test_an_outage_makes_figures_stale_and_leaves_a_gap(stage, page):
         alpha = model("alpha", generated_tokens=tokens or 0)
         alpha.latencies.first_token.observe(0.12, tokens or 0)
         stage.status = None if tokens is None else status(alpha)
-        page.clock.set_fixed_time(seconds)
+        page.clock.set_system_time(seconds)
         stage.poll()
 
     page.clock.install(time=0)
@@ -91,4 +91,5 @@ def test_an_outage_makes_figures_stale_and_leaves_a_gap(stage, page):
     axis = page.locator("#throughput line").first
     width = float(axis.get_attribute("x2")) - float(axis.get_attribute("x1"))
     assert round(60 * (since - before) / width) == 32
-    expect(page.locator("#throughput .gap")).to_have_count(1)
+    gap = page.locator("#throughput .gap")
+    assert round(60 * float(gap.get_attribute("width")) / width) == 30

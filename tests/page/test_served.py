@@ -34,7 +34,7 @@ def test_it_chats_behind_a_key_and_notices_a_frozen_server(cluster, tmp_path, pa
     expect(details).to_contain_text(f"request {reply.value.headers['x-request-id']}")
     page.get_by_role("button", name="New chat").click()
     page.get_by_role("button", name="Settings").click()
-    page.get_by_label("Most tokens").fill("4")
+    page.get_by_label("Max tokens").fill("4")
     page.keyboard.press("Enter")
     page.get_by_label("Message").fill("Think.")
     page.keyboard.press("Enter")

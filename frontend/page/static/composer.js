@@ -20,7 +20,9 @@ export function focusComposer() {
 
 /** Sets the handlers. `onSend` gets the text and the images, and returns whether it took them. */
 export function startComposer(onSend, onStop) {
-  $("stop").onclick = onStop;
+  $("stop").onclick = (event) => {
+    if (event.detail < 2) onStop(); // the second half of a double click on Send lands here
+  };
   $("composer").onsubmit = (event) => {
     event.preventDefault();
     const [text, images] = [box.value.replace(/^\s*\n/, "").trimEnd(), attached()];

@@ -81,7 +81,8 @@ export class Markdown {
     this.#read = text;
     this.#tail.textContent = this.#text.slice(text.length).trimEnd();
     let end = this.node;
-    while (end.lastChild?.matches?.(CONTINUED)) end = end.lastChild;
+    const hasClosedCode = text.endsWith("\n```");
+    while (!hasClosedCode && end.lastChild?.matches?.(CONTINUED)) end = end.lastChild;
     end.append(this.#tail);
   }
 }

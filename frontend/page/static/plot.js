@@ -2,7 +2,7 @@
 
 import { element, setText } from "./dom.js";
 import { number } from "./format.js";
-import { pointsOf, WINDOW_MS } from "./series.js";
+import { gapsUntil, pointsOf, WINDOW_MS } from "./series.js";
 
 const [LEFT, TOP, BOTTOM] = [44, 8, 92];
 const COLOURS = ["one", "two"];
@@ -18,12 +18,12 @@ export function plot(id, title, lines, sumUp) {
       setText(figures[line], `${label} ${number(isLive ? sumUp(measure) : null)}`);
     });
     const now = Date.now();
-    drawLines(svg, lines.map(([, measure]) => pointsOf(measure, now)), now, isLive);
+    drawLines(svg, lines.map(([, measure]) => pointsOf(measure, now)), now);
   };
   return node;
 }
 
-function drawLines(svg, lines, now, isLive) {
+function drawLines(svg, lines, now) {
   const right = Math.max(LEFT, svg.getBoundingClientRect().width - 2);
   const highest = Math.max(10, ...lines.flat(2).map(({ value }) => value ?? 0));
   const unit = 10 ** Math.floor(Math.log10(highest));
@@ -36,7 +36,7 @@ function drawLines(svg, lines, now, isLive) {
       return `${run[index - 1]?.value == null ? "M" : "L"}${x(time)},${y(value)}h0`;
     });
   svg.replaceChildren(
-    ...gapsOf(lines[0], isLive ? null : now).map(([from, to]) => {
+    ...gapsUntil(now).map(([from, to]) => {
       const size = { width: Math.max(0, x(to) - x(from)), height: BOTTOM - TOP };
       return shape("rect", { class: "gap", x: x(from), y: TOP, ...size });
     }),
@@ -50,13 +50,6 @@ function drawLines(svg, lines, now, isLive) {
       shape("path", { class: COLOURS[line], d: runs.flatMap(pathOf).join("") }),
     ),
   );
-}
-
-/** Returns the times between runs, and after the last one if the outage lasts until `until`. */
-function gapsOf(runs, until) {
-  const filled = runs.filter((run) => run.length);
-  const gaps = filled.map((run, index) => [run.at(-1).time, filled[index + 1]?.[0].start ?? until]);
-  return gaps.filter(([, to]) => to !== null);
 }
 
 function shape(tag, attributes, ...children) {

@@ -8,21 +8,25 @@ const SMOOTHING = 3; // steps that each point covers
 const LATENCIES = ["first_token", "between_tokens"];
 
 let runs = []; // each is the steps of a stretch without an outage
+let gaps = []; // each is the start and the end of an outage that is over
 let previous = null;
+let hasFailed = false; // since the previous status
 
 watchServer(() => {
-  if (!server.status) runs = []; // the next key may see other models
-  if (server.link !== "live") previous = null;
+  if (!server.status) [runs, gaps, previous] = [[], [], null]; // the next key may see other models
+  if (server.link !== "live") hasFailed = true;
   else if (previous?.time !== server.heardAt) record(server.heardAt, server.status.models);
 });
 
 function record(time, models) {
-  if (previous && time > previous.time && time - previous.time <= STALE_MS) {
+  if (previous && !hasFailed && time > previous.time && time - previous.time <= STALE_MS) {
     runs.at(-1).push(stepBetween(previous, { time, models }));
   } else {
     runs = [...runs.filter((run) => run.length), []];
+    if (previous) gaps.push([previous.time, time]);
   }
-  previous = { time, models };
+  [previous, hasFailed] = [{ time, models }, false];
+  gaps = gaps.filter(([, end]) => end > time - WINDOW_MS);
   runs = runs.map((run) => run.filter((step) => step.time > time - WINDOW_MS));
 }
 
@@ -64,17 +68,20 @@ export const quantileOf = (name, part) => (steps) => {
   return null;
 };
 
-/** Returns each run's points as {time, start, value}, without those that are too old. */
+/** Returns each run's points as {time, value}, without those that are too old. */
 export function pointsOf(measure, now) {
   return runs.map((run) =>
     run
-      .map(({ time, start }, index) => {
+      .map(({ time }, index) => {
         const value = measure(run.slice(Math.max(0, index + 1 - SMOOTHING), index + 1));
-        return { time, start, value };
+        return { time, value };
       })
       .filter(({ time }) => time > now - WINDOW_MS),
   );
 }
+
+/** Returns the start and the end of each time without figures. */
+export const gapsUntil = (now) => (previous && hasFailed ? [...gaps, [previous.time, now]] : gaps);
 
 export const latestOf = (measure) => measure(runs.at(-1)?.slice(-SMOOTHING) ?? []);
 export const overWindow = (measure) => measure(runs.flat());

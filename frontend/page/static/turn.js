@@ -96,7 +96,7 @@ function detailsOf({ model, workers, tokens, speed, promptTokens, cachedTokens, 
     tokens && count(tokens, "token"),
     tokens > 1 && speed && `${number(speed)} tokens/s`,
     promptTokens && `${number(cachedTokens)} of ${number(promptTokens)} prompt tokens cached`,
-    requestId && `request ${requestId}`,
+    requestId && `request\u00a0${requestId}`,
   ];
   return parts.filter(Boolean).join(" · ");
 }
