@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from tokenloom.launch.cluster_file.contents import ClusterFile, ModelEntry
 from tokenloom.launch.fleet.links import Links
 from tokenloom.launch.fleet.residency import Residency
-from tokenloom.launch.fleet.site import Plan, Site
+from tokenloom.launch.fleet.site import Plan, Process, Site, WorkerPlan
 from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.launcher_wire import Orders
 
@@ -28,7 +28,8 @@ class Fleet:
     """Keeps a cluster file's workers running on a site, for the routers behind `links`.
 
     `reread` returns the file as it is now, and `on_reload` is given one that is about to apply.
-    Either may raise `StartupError`, and then nothing changes.
+    Either may raise `StartupError`, and then nothing changes. `left_running` returns the workers
+    of earlier launchers. It is called when a router first answers, as none does to a second one.
     """
 
     def __init__(
@@ -38,9 +39,10 @@ class Fleet:
         links: Links,
         reread: Callable[[], ClusterFile],
         on_reload: Callable[[ClusterFile], None] = lambda _: None,
+        left_running: Callable[[], Iterable[tuple[str, WorkerPlan, Process]]] = tuple,
     ) -> None:
         self._file, self._site, self._links = file, site, links
-        self._reread, self._on_reload = reread, on_reload
+        self._reread, self._on_reload, self._left_running = reread, on_reload, left_running
         self._residency = Residency(site)
         self._plan = Plan()
         # Memory is divided once all sizes are known, or the first models would take too much.
@@ -76,7 +78,10 @@ class Fleet:
         while (left := end - time.monotonic()) > 0:
             demand = self._links.receive(min(left, self._orders_seconds))
             now = time.monotonic()
-            self._has_heard |= demand is not None
+            if demand is not None and not self._has_heard:
+                self._has_heard = True
+                for model, plan, process in self._left_running():
+                    self._residency.adopt(model, plan, process, now)
             self._follow_plan(now)
             self._carry_reload_on(now)
             self._residency.step(None if self._looks_until else demand, now)

@@ -98,6 +98,10 @@ class Residency:
                 model.problem, model.rests_until = "", -math.inf
             model.entry, model.plan = entries[name], plan.models[name]
 
+    def adopt(self, model: str, plan: WorkerPlan, process: Process, now: float) -> None:
+        """Takes over a worker that an earlier launcher started."""
+        self._workers.append(_Worker(model, plan, process, now))
+
     def forgive(self) -> None:
         """Has every model whose workers have failed tried again."""
         for model in self._models.values():
