@@ -180,10 +180,10 @@ def test_a_child_or_a_ray_actor_gets_the_same_settings():
         "--top-nsigma -1 --dry-sequence-breaker=-c --repeat-last-n -1 "
         f"--chat-template-kwargs '{json.dumps({'a': 1})}'"
     )
-    config = parse(f"x {line}", "ray")["config"]
+    config = parse(f"x {line}", "ray")["settings"]
     assert len(asdict(config).items() - asdict(WorkerConfig()).items()) == 8
     assert parse(shlex.join([*as_flags(config), "--", "x"]), "worker")["config"] == config
     plain = FrontendConfig()
     switched = replace(plain, **{k: not v for k, v in asdict(plain).items() if isinstance(v, bool)})
     for each in (plain, switched):
-        assert parse(shlex.join(as_flags(each)), "frontend")["config"] == each
+        assert parse(shlex.join(as_flags(each)), "frontend")["settings"] == each
