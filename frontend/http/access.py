@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from starlette.requests import Request
 
-from tokenloom import RouterClient, Unauthorized
+from tokenloom import RouterClient, RouterUnavailable, Unauthorized
 from tokenloom.frontend.api.errors import ApiError
 from tokenloom.protocol import limits
 from tokenloom.protocol.rules import CREDENTIAL_PREFIX, credential, unnamed_tenant
@@ -69,8 +69,16 @@ class AccessCheck:
         return Identity(label, owner)
 
     async def _ask(self, router: RouterClient, label: str) -> str:
+        try:
+            status = await router.status(tenant=label, brief=True)
+        except RouterUnavailable:  # so that /metrics can say so
+            if label in self._known:
+                return self._known[label][0]
+            raise
+        except Unauthorized:
+            self._known.pop(label, None)
+            raise
         self._known.pop(label, None)
-        status = await router.status(tenant=label, brief=True)
         if not (status.has_api_keys or self._may_be_open):
             raise Unauthorized.of_api_key()
         if len(self._known) >= limits.MAX_TENANTS:

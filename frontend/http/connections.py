@@ -14,6 +14,7 @@ from tokenloom.protocol import limits
 
 _SPARE_CONNECTIONS = 1024  # beyond the limit, for health checks and refusals
 _SILENT_SECONDS = 10.0  # without a first request, after which a connection makes way for another
+_GOODBYE_SECONDS = 1.0
 _LONG_HEAD = f"the headers are over {limits.MAX_HTTP_HEAD_BYTES:,} bytes; shorten them"
 
 
@@ -41,6 +42,13 @@ class LimitedConnection(DecliningUpgrades):
         """Forgets the connection."""
         self._silent.pop(self, None)
         super().connection_lost(exc)
+
+    def shutdown(self) -> None:
+        """Closes the connection once it is idle, without waiting long for TLS's last word."""
+        super().shutdown()
+        is_idle = self.cycle is None or self.cycle.response_complete
+        if is_idle and self.scheme == "https":  # a client's pool does not read its idle connections
+            self.loop.call_later(_GOODBYE_SECONDS, self.transport.abort)
 
     def data_received(self, data: bytes) -> None:
         """Parses what has come, and refuses a head that goes on for too long."""

@@ -31,12 +31,9 @@ def _settle(call: Call, model: str, has_failed: bool, now: float) -> None:
     prompt_tokens = receipt.prompt_tokens if receipt.workers else 0  # or else nobody read it
     charge(call, prompt_tokens + receipt.generated_tokens, now)
     if model and (receipt.workers or has_failed):
-        usage = call.account.usage.setdefault(model, TenantUsage(model))
-        usage.requests += call.answer_count
-        usage.failures += call.answer_count * has_failed
-        usage.prompt_tokens += prompt_tokens
-        usage.cached_tokens += receipt.cached_tokens or 0
-        usage.generated_tokens += receipt.generated_tokens
+        requests = call.answer_count, call.answer_count * has_failed
+        tokens = prompt_tokens, receipt.cached_tokens or 0, receipt.generated_tokens
+        call.account.add_usage(TenantUsage(model, *requests, *tokens))
 
 
 def _log(call: Call, model: str, outcome: TokenloomError | str, now: float) -> None:

@@ -1,6 +1,7 @@
 """One tenant's limits, and what it has used."""
 
 import hashlib
+import operator
 from collections import Counter
 
 from msgspec import structs
@@ -60,6 +61,12 @@ class Account:
         """Takes tokens from the bucket, even if that leaves a debt, or gives some back."""
         if self.rule.tokens_per_minute is not None:
             self._spent, self._spent_at = max(self._spent_by(now) + tokens, 0), now
+
+    def add_usage(self, more: TenantUsage) -> None:
+        """Adds to what it has had of a model."""
+        had = self.usage.get(more.model, TenantUsage(more.model))
+        sums = map(operator.add, structs.astuple(had)[1:], structs.astuple(more)[1:])
+        self.usage[more.model] = TenantUsage(more.model, *sums)
 
     def isolate(self, options: GenerationOptions) -> GenerationOptions:
         """Returns the options with a `cache_salt` that no other tenant's can equal."""

@@ -31,6 +31,7 @@ from tokenloom.protocol.engine.images import ImageLayout, MeasureImage
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
 from tokenloom.protocol.engine.reports import Speed, Totals, WorkerReport
 from tokenloom.protocol.engine.requests import MessageType, SamplingParams
+from tokenloom.protocol.launcher_wire import Demand
 from tokenloom.protocol.options import CallOptions, EmbeddingOptions
 from tokenloom.router.core.state import RouterState
 from tokenloom.router.detokenizer.state import DetokenizerState
@@ -187,7 +188,7 @@ class World:
         while self.mail:
             peer, payload = self.mail.popleft()
             if peer != b"detokenizer":
-                self.replies[peer].append(Decoder(ToClient)(payload))
+                self.replies[peer].append(Decoder(ToClient | Demand)(payload))
                 continue
             reply = self.detokenizer.handle(Decoder(ToDetokenizer)(payload))
             if reply and self.is_detokenizing:

@@ -1,5 +1,6 @@
 """Which flags the user gave, so that only those override a cluster file."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
@@ -10,6 +11,8 @@ import cyclopts
 
 from tokenloom.launch.cluster_file.contents import ClusterFile
 from tokenloom.launch.cluster_file.reader import read_cluster_file
+
+log = logging.getLogger(__name__)
 
 _given: set[str] = set()
 
@@ -29,4 +32,5 @@ def file_reader(path: Path, *groups: Any, **others: Any) -> Callable[[], Cluster
     given = {name: value for name, value in (values | others).items() if name in _given}
     if "model" in given:
         given["source"] = given.pop("model")
+        log.warning("MODEL or TOKENLOOM_MODEL is given, and so replaces the models of %s", path)
     return partial(read_cluster_file, path, given)

@@ -119,7 +119,8 @@ def _read_models(
         plain = Path(shared["source"]).name.removesuffix(".gguf")
         own = {shared.get("name") or min(aliases, default=plain): {}}
     elif len(own) > 1 and (names := [each for each in _OF_ONE_MODEL if each in shared]):
-        raise Mistake("", f"{names[0]} cannot be the same for all models; give it under one")
+        fix = "give it under one, and not at the top, as a flag or as a variable"
+        raise Mistake("", f"{names[0]} cannot be the same for all models; {fix}")
     entries = [_entry(name, {"name": name, **top, **table, **given}) for name, table in own.items()]
     _check_names(entries)
     return {entry.name: entry for entry in entries}
