@@ -52,7 +52,7 @@ async def _page(caller: Caller, _: Any) -> Response:
 
 async def _markdown(caller: Caller, body: Any) -> Json:
     text = convert(body, _MarkdownBody, "the request").text
-    return {"blocks": await read_markdown(text, caller.tenant)}
+    return {"blocks": await read_markdown(text, caller.owner)}
 
 
 # The method, the path, the handler, and whether it is open to those without a key.

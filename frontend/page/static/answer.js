@@ -90,6 +90,7 @@ function explain(error) {
   if (error instanceof TypeError) return "The connection to the server failed.";
   if (!(error instanceof Refusal)) return sentence(error.message);
   if (error.status === 401) return "The server refused the API key.";
-  const wait = error.retryAfter ? ` You can retry after ${count(error.retryAfter, "second")}.` : "";
+  const isWaitUnsaid = error.retryAfter && !/retry in \d/.test(error.message);
+  const wait = isWaitUnsaid ? ` You can retry after ${count(error.retryAfter, "second")}.` : "";
   return sentence(error.message) + wait;
 }

@@ -12,7 +12,7 @@ const COUNTS = {
   open_requests: "Open requests",
   queued_requests: "Queued",
   migrations: "Migrated",
-  refusals: "Refused",
+  refusals: "Refused for overload",
 };
 
 const isLive = () => server.link === "live";
