@@ -17,6 +17,7 @@ class ModelReport(Struct, array_like=True):
     has_failed: bool = False  # so that its calls are not to wait
     problem: str = ""  # of its latest load
     task: ModelTask = "generate"
+    takes_images: bool = False
 
 
 class Orders(Message):

@@ -18,6 +18,7 @@ class Survey(Struct, frozen=True):
     path: str
     stamps: dict[str, tuple[int, int]]  # of each file that a worker reads
     task: ModelTask
+    takes_images: bool
     least: Sizes  # with a useful cache
     wanted: Sizes
     devices: list[list[str]]  # each worker's GPUs

@@ -2,11 +2,13 @@
 
 import secrets
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import quote
 
 from tokenloom import ClusterStatus, InvalidRequest, ModelInfo, RouterClient
 from tokenloom.frontend.api.store import Store
 from tokenloom.protocol import limits
+from tokenloom.protocol.rules import CREDENTIAL_PREFIX
 
 
 def new_request_id() -> str:
@@ -30,11 +32,17 @@ class Caller:
 
     async def describe(self, model: str | None) -> ModelInfo:
         """Describes one of the models that its tenant may use."""
-        return await self.client.describe(model, tenant=self.tenant)
+        return await self.client.describe(model, **self._viewer)
 
     async def status(self) -> ClusterStatus:
         """Returns what its tenant may see of the cluster."""
-        return await self.client.status(tenant=self.tenant)
+        return await self.client.status(**self._viewer)
+
+    @property
+    def _viewer(self) -> dict[str, Any]:
+        """Only a tenant's key narrows the view. A host's own client may not take the argument."""
+        is_tenants = self.tenant.startswith(CREDENTIAL_PREFIX) and self.tenant != CREDENTIAL_PREFIX
+        return {"tenant": self.tenant} if is_tenants else {}
 
     def ignore(self, name: object, what: str = "unknown field") -> None:
         """Notes a part of the request that has no effect, or refuses it if the server is strict."""

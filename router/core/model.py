@@ -137,6 +137,7 @@ class Model:
         """Describes the model. `unqueued` requests wait for its vocabulary or its tokenizer."""
         offers, rule, report = self.current.offers, self.rule or ModelRule(), self.report
         adapters = offers.adapter_status(self.counters.adapter_requests)
+        foreseen = None if self.has_workers else report
         if not self.has_workers and self.rule:
             adapters = [AdapterStatus(name, 0, 0, 0) for name in rule.adapters]
         return ModelStatus(
@@ -149,11 +150,11 @@ class Model:
             latencies=self.counters.latencies,
             sampling_defaults=self.current.sampling_defaults,
             aliases=tuple(sorted(self.aliases.union(rule.aliases))),
-            task=report.task if report and not self.has_workers else offers.task,
+            task=foreseen.task if foreseen else offers.task,
             dimensions=offers.dimensions,
             embedded_inputs=self.counters.embedded_inputs,
             embedded_tokens=self.counters.embedded_tokens,
-            takes_images=bool(offers.projector),
+            takes_images=foreseen.takes_images if foreseen else bool(offers.projector),
             adapters=adapters,
             state=self.state,
             problem=report.problem if report else "",

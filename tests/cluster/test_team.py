@@ -329,8 +329,9 @@ def test_a_reload_revokes_api_keys_and_clients_keys_at_once(team):
                 connected.generate("a", model="tiny", max_new_tokens=1)
             with BlockingRouterClient(team.listen, key=newcomer) as client:
                 assert client.generate("a", model="tiny", max_new_tokens=1).token_ids
-            with BlockingRouterClient(team.listen, key=team.client_key, timeout=0.5) as client:
-                pytest.raises(RouterUnavailable, client.status)
+            revoked = BlockingRouterClient(team.listen, key=team.client_key, timeout=0.5)
+            with revoked, pytest.raises(RouterUnavailable):
+                revoked.status()
 
 
 @pytest.mark.parametrize(
@@ -364,7 +365,8 @@ def test_a_dead_router_or_worker_costs_no_request_and_applies_no_edit(team):
 def test_a_renewed_certificate_is_used_without_a_restart(team):
     with team.http() as trusts_the_first:
         make_certificate(team.folder, "second")
-        pytest.raises(httpx.ConnectError, trusts_the_first.get, "/health")
+        with pytest.raises(httpx.ConnectError):
+            trusts_the_first.get("/health")
     assert team.complete("tiny").status_code == 200
 
 

@@ -88,7 +88,7 @@ def test_every_flag_of_serve_has_a_key(read):
     assert flags > {field.name for field in fields(WorkerConfig)}
     for flag in flags - groups:
         with pytest.raises(
-            StartupError, match="must be|table"
+            StartupError, match=r"must be|table"
         ):  # and not that there is no such key
             read(f"{flag} = 1979-05-27\n{MODEL}")
 
@@ -177,6 +177,12 @@ def test_a_mistake_names_its_place_and_the_fix_and_never_a_key(read, text, messa
     with pytest.raises(StartupError, match=message) as caught:
         check_servable(read(text))
     assert "s3cret" not in str(caught.value)
+
+
+def test_the_example_can_be_served():
+    file = read_cluster_file(Path(__file__).parents[2] / "examples/cluster.toml")
+    check_servable(file)
+    assert [each.is_on_demand for each in file.rules.models.values()] == [False, True]
 
 
 def test_what_needs_a_restart_is_named(read):

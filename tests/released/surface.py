@@ -94,7 +94,15 @@ class _OneOfEverything:
 
         workers = [filled(tokenloom.WorkerStatus)]
         models = [filled(tokenloom.ModelStatus, latencies=Latencies())]
-        return filled(tokenloom.ClusterStatus, workers=workers, models=models)
+        status = filled(tokenloom.ClusterStatus, workers=workers, models=models)
+        if hasattr(status, "tenants"):  # the first release has none
+            limits = dict.fromkeys(
+                ["max_open_requests", "tokens_per_minute", "remaining_tokens"], 1
+            )
+            usage = {"refusals": {"tokens": 1}, "usage": [tokenloom.TenantUsage("")]}
+            status.tenants = [tokenloom.TenantStatus("", **limits, **usage)]
+            models[0].state = "ready"
+        return status
 
 
 def _http():

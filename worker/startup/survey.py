@@ -54,6 +54,7 @@ def survey(source: str, config: WorkerConfig, workers: int, will_serve: bool) ->
         path=str(path),
         stamps={str(file): stamp_of(file) for file in _files(path, config)},
         task=task,
+        takes_images=not pooling and bool(find_projector(path, config)),
         least=_sizes(least),
         wanted=_sizes(wanted),
         devices=devices,

@@ -44,7 +44,7 @@ def plan_memory(
             models[name] = ModelPlan(problem=problem, task=survey.task)
         else:
             plans = _worker_plans(entries[name], survey, needs[name], rooms[name], cache, threads)
-            models[name] = ModelPlan(plans, task=survey.task)
+            models[name] = ModelPlan(plans, "", survey.task, survey.takes_images)
     return Plan(capacity, models)
 
 

@@ -116,6 +116,7 @@ class Residency:
                 has_failed=now < model.rests_until,
                 problem=model.problem,
                 task=model.plan.task,
+                takes_images=model.plan.takes_images,
             )
             for name, model in self._models.items()
         }

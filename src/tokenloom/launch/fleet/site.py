@@ -26,6 +26,7 @@ class ModelPlan:
     workers: tuple[WorkerPlan, ...] = ()
     problem: str = ""
     task: ModelTask = "generate"
+    takes_images: bool = False
 
 
 @dataclass(frozen=True)
