@@ -127,11 +127,16 @@ class _Worker:
     """
 
     def __init__(
-        self, label: _Label, find: Callable[[], Any], patience: Callable[[], float]
+        self,
+        label: _Label,
+        find: Callable[[], Any],
+        wait_seconds: float,
+        is_overbooked: Callable[[], bool],
     ) -> None:
-        """`find` returns the actor, and `patience` the seconds that it may wait for a node."""
+        """`find` returns the actor, which waits for a node for less long if `is_overbooked`."""
         self.name, self.room = "", label.room
-        self._model, self._patience = label.model, patience
+        self._model, self._wait_seconds = label.model, wait_seconds
+        self._is_overbooked = is_overbooked
         self._ending: Exit | None = None
         self._is_told = self._is_doomed = self._is_released = False
         self.thread = threading.Thread(target=self._run, args=[find], name="actor", daemon=True)
@@ -171,18 +176,17 @@ class _Worker:
         asked, report = time.monotonic(), actor.report.remote(0)
         while not self._is_doomed:
             if ray.wait([report], timeout=_POLL_SECONDS)[0]:
-                name, ending = ray.get(report)
+                name, fields = ray.get(report)
                 if self.name not in ("", name):
                     return self._lost("was restarted by Ray")
                 self.name = name
-                if ending:
-                    reason, is_explained = ending
+                if fields:
+                    reason, is_explained = fields
                     reason = reason if is_explained else f"{self._model!r} on {name}: {reason}"
                     return Exit(reason, is_explained)
                 report = actor.report.remote(_REPORT_SECONDS)
-            elif not self.name and (seconds := time.monotonic() - asked) > self._patience():
-                problem = f"Ray had no node with {_describe(self.room)} free for {seconds:.0f} "
-                return Exit(f"{problem}seconds; see `ray status`", is_explained=True)
+            elif not self.name and (ending := self._give_up(time.monotonic() - asked)):
+                return ending
             if self._is_told and self.name:
                 self._is_told = False
                 actor.terminate.remote()
@@ -191,6 +195,16 @@ class _Worker:
             if self._is_released:
                 return None
         return self._lost("was killed")
+
+    def _give_up(self, seconds: float) -> Exit | None:
+        """Returns why an actor that has had no node for so long is to wait no more, if it is."""
+        if seconds <= _ANSWER_SECONDS:
+            return None
+        if self._is_overbooked():
+            return self._lost("has no room, since Ray has lost a node")
+        problem = f"Ray had no node with {_describe(self.room)} free for {seconds:.0f} seconds"
+        is_late = seconds > self._wait_seconds
+        return Exit(f"{problem}; see `ray status`", is_explained=True) if is_late else None
 
     def _lost(self, how: str) -> Exit:
         return Exit(f"a worker of {self._model!r} {how}", is_explained=False)
@@ -203,7 +217,7 @@ class RaySite:
         """`file` has the settings that no reload changes. Ray must be connected."""
         self.is_in_charge = False  # since a router has taken this launcher's orders
         self._handshakes = list(handshakes)
-        self._wait_seconds = max(file.launch.wait_seconds, _ANSWER_SECONDS)
+        self._wait_seconds = file.launch.wait_seconds
         self._shared_arguments = [
             *(f"--connect={address}" for address in handshakes),
             *([f"--key={file.launch.key.absolute()}"] if file.launch.key else []),
@@ -280,15 +294,13 @@ class RaySite:
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _follow(self, label: _Label, find: Callable[[], Any]) -> Process:
-        worker = _Worker(label, find, self._patience)
+        worker = _Worker(label, find, self._wait_seconds, self._is_overbooked)
         self._workers = [*(each for each in self._workers if not each.poll()), worker]
         return worker
 
-    def _patience(self) -> float:
-        """Returns how long an actor may wait for a node, which is not long if one was lost."""
+    def _is_overbooked(self) -> bool:
         taken = total(each.room for each in self._workers if not each.poll())
-        has_room = all(size <= self._capacity[place] + _ROUNDING for place, size in taken.items())
-        return self._wait_seconds if has_room else _ANSWER_SECONDS
+        return any(size > self._capacity[place] + _ROUNDING for place, size in taken.items())
 
     def _watch_nodes(self) -> None:
         while not self._is_closed.wait(_NODES_SECONDS):
@@ -337,7 +349,9 @@ class RaySite:
             workers = (self._worker_plan(entry, survey),) * count
             models[name] = ModelPlan(workers, problem, survey.task if survey else "generate")
             if 0 < count < entry.keys.workers:
-                warnings.add(f"Ray has room for {count} of {name!r}'s {entry.keys.workers} workers")
+                warnings.add(
+                    f"{name!r} has room on Ray for {count} of {entry.keys.workers} workers"
+                )
         for warning in sorted(warnings - self._warnings):
             log.warning("%s", warning)
         self._warnings = warnings

@@ -131,6 +131,9 @@ def test_a_files_models_take_turns_reload_and_outlive_their_launcher(nodes, clus
             [models.chat]
             load = "always"
             {chat}
+            [tenants.search]
+            keys = ["search-key"]
+            models = ["chat", "first"]
         """)
 
     def workers():
@@ -150,6 +153,8 @@ def test_a_files_models_take_turns_reload_and_outlive_their_launcher(nodes, clus
         ask("huge")
     with pytest.raises(RequestFailed, match=r"absent\.gguf' does not exist"):
         ask("absent")
+    with pytest.raises(InvalidRequest, match="second"):
+        client.generate("Hi", model="second", tenant="search")
     assert workers() == {"chat": chat}
 
     # Ray has one CPU for the two of them.
