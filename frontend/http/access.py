@@ -74,7 +74,8 @@ class AccessCheck:
         except RouterUnavailable:  # so that /metrics can say so
             if label in self._known:
                 return self._known[label][0]
-            raise
+            # Its own message has addresses, and this caller may be anybody.
+            raise ApiError(503, "unavailable", "no router answers; retry later") from None
         except Unauthorized:
             self._known.pop(label, None)
             raise

@@ -97,12 +97,8 @@ class LauncherLink:
 
     def tell_if_wanted(self, now: float) -> None:
         """Tells the launcher at once if a call has begun to wait for a model."""
-        if self._peer is not None:
-            models = self._models.by_name.values()
-            wanted = [m.name for m in models if m.open_calls and not m.has_staying_workers]
-            was_wanted, self._wanted = self._wanted, wanted
-            if wanted != was_wanted:
-                self.tell(now)
+        if self._peer is not None and self._find_wanted() != self._wanted:
+            self.tell(now)
 
     def tell(self, now: float) -> None:
         """Sends the launcher, if there is one, the demand for each model."""
@@ -111,8 +107,13 @@ class LauncherLink:
                 name: ModelDemand(model.open_calls, model.idle_seconds(now))
                 for name, model in self._models.by_name.items()
             }
+            self._wanted = self._find_wanted()
             workers = {w.name: not w.is_set_aside for w in self._models.workers.values()}
             self._effects.send_peer(self._peer, encode(Demand(models, workers, self._ticket)))
+
+    def _find_wanted(self) -> list[str]:
+        models = self._models.by_name.values()
+        return [each.name for each in models if each.open_calls and not each.has_staying_workers]
 
     def _reread(self) -> str:
         """Follows the rules as they are now, or returns what is wrong with them."""

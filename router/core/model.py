@@ -94,9 +94,12 @@ class Model:
 
     def holds(self, call: Call) -> bool:
         """Says whether a call is to wait for the worker that the cluster file promises."""
-        if self.rule is None or self.has_staying_workers:
+        if self.rule is None:
             return False
-        return not any(pool.takes(call) for pool in self.pools)
+        name, pools = call.options.model, self.pools
+        if name in self.rule.adapters and not any(name in each.offers.adapters for each in pools):
+            return True  # or the base model would answer
+        return not (self.has_staying_workers or any(pool.takes(call) for pool in pools))
 
     def idle_seconds(self, now: float) -> float:
         """Returns the time since its last call ended, or 0 while any is open."""

@@ -103,3 +103,18 @@ def test_an_address_without_an_rpc_server_is_explained(tiny_model, tiny_cluster)
     for port in (free_port(), tiny_cluster.port):
         result = run_cli("worker", tiny_model, f"--rpc=127.0.0.1:{port}")
         assert result.returncode == 1 and "tokenloom rpc-server --listen" in result.stderr
+
+
+def test_a_cluster_files_model_makes_room_on_a_device_for_another(cluster):
+    device, _ = start_rpc_server(cluster, "--memory-mb=400")
+    models = "".join(f'[models.{name}]\nsource = "{DEFAULT_MODEL}"\n' for name in "ab")
+    file = cluster.folder / "cluster.toml"
+    file.write_text(f'rpc = "{device}"\nbatch_tokens = 32\nload = "on-demand"\n{models}')
+    addresses = f"--listen={cluster.listen}", f"--handshake={cluster.handshake}"
+    cluster.start("serve", "--config", file, "--no-http", *addresses)
+    cluster.ready(workers=0)
+    for name in "ab":
+        options = {"model": name, "max_new_tokens": 4, **GREEDY}
+        assert "Paris" in cluster.client.generate("The capital of France is", **options).text
+        (worker,) = cluster.client.status().workers
+        assert (worker.model, worker.device) == (name, f"all 31 layers on the GPU ({device})")

@@ -54,6 +54,12 @@ source = "tiny.gguf"
 load = "on-demand"
 kv_host_mb = 2000
 
+[models.embed]
+source = "tiny.gguf"
+load = "on-demand"
+pooling = "mean"
+idle_seconds = 1
+
 [models.broken]
 source = "tiny.gguf"
 load = "on-demand"
@@ -224,6 +230,15 @@ def test_a_cold_model_is_listed_loads_goes_and_keeps_its_prefix_on_disk(team):
     assert again["choices"][0]["text"] == first["choices"][0]["text"]
 
 
+def test_a_cold_embedder_is_known_for_one_and_its_tokens_are_counted(team):
+    with team.http("sk-search") as http:
+        assert http.get("/v1/models/embed").json()["task"] == "embed"
+        reply = http.post("/v1/embeddings", json={"model": "embed", "input": ["a b", "c"]}).json()
+        (tenant,) = http.get("/status").json()["tenants"]
+    (usage,) = [each for each in tenant["usage"] if each["model"] == "embed"]
+    assert (usage["requests"], usage["prompt_tokens"]) == (1, reply["usage"]["prompt_tokens"])
+
+
 def test_two_models_that_cannot_fit_together_take_turns(team):
     turns = []
     with team.under_load("left", "right"):
@@ -320,7 +335,7 @@ def test_a_reload_revokes_api_keys_and_clients_keys_at_once(team):
         cluster_key["clients"].remove(public)
         team.key.write_text(json.dumps(cluster_key))
         with team.edited(("sk-search", "sk-new"), (public, load_key(newcomer).public)):
-            assert run_cli("reload", "--router", team.listen, "--key", team.key).returncode == 0
+            assert run_cli("reload", "--router", team.listen, "--config", team.file).returncode == 0
             assert [team.complete("tiny", k).status_code for k in ("sk-search", "sk-new")] == [
                 401,
                 200,

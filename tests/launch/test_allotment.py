@@ -34,14 +34,23 @@ def test_what_a_gpu_cannot_hold_goes_to_the_host():
     assert rooms["a"] == rooms["b"] == pytest.approx({HOST: 11, "gpu": 20})
 
 
-SIZES = st.tuples(*[st.integers(1, 100)] * 4, st.booleans())
+def test_a_gpu_goes_to_embedders_then_to_models_that_are_always_loaded():
+    def on_gpu(size, is_on_demand, can_be_split=True):
+        return Need(*[{HOST: 1, "gpu": size}] * 2, is_on_demand, can_be_split)
+
+    needs = {"rare": on_gpu(30, True), "chat": on_gpu(20, False), "embed": on_gpu(10, False, False)}
+    rooms, _ = allot(needs | {"huge": on_gpu(35, True, False)}, {HOST: 100, "gpu": 40})
+    assert [room["gpu"] for room in rooms.values()] == [10, 20, 10, 0]
+
+
+SIZES = st.tuples(*[st.integers(1, 100)] * 4, st.booleans(), st.booleans())
 
 
 @given(st.lists(SIZES, max_size=6), st.integers(1, 400), st.integers(1, 400))
 def test_any_one_model_fits_beside_those_that_are_always_loaded(sizes, host, gpu):
     needs = {
-        str(n): Need({HOST: a, "gpu": b}, {HOST: a + c, "gpu": b + d}, is_on_demand)
-        for n, (a, b, c, d, is_on_demand) in enumerate(sizes)
+        str(n): Need({HOST: a, "gpu": b}, {HOST: a + c, "gpu": b + d}, *kind)
+        for n, (a, b, c, d, *kind) in enumerate(sizes)
     }
     rooms, too_large = allot(needs, {HOST: host, "gpu": gpu})
     assert sorted([*rooms, *too_large]) == sorted(needs)

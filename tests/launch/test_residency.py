@@ -133,6 +133,7 @@ def test_a_model_loads_for_its_first_call_and_goes_when_idle():
     assert (team.loaded, team.states["large"]) == (["chat"] * 2, "cold")
     assert "large" in team.world.unloaded[-1]  # its tokenizer
     team.ask("large")
+    assert team.world.replies[b"launcher"][-1].models["large"].open_calls == 1
     team.run(3)
     assert (len(team.waits), team.failures) == (2, [])
 
@@ -216,6 +217,15 @@ def test_a_worker_shrinks_only_when_a_new_model_needs_its_room():
     team.ask("new")
     team.run(8, lambda: team.ask("chat"))
     assert (team.loaded, team.failures) == (["chat", "new"], [])
+
+
+def test_a_dead_workers_room_is_kept_for_it():
+    team = Team(chat=(4, ALWAYS), a=(4, ON_DEMAND), b=(4, ON_DEMAND))
+    team.run(3)
+    team.run(2, lambda: [team.ask(name) for name in "ab"])
+    team.workers[0].kill()
+    team.run(2)
+    assert team.starts == ["chat", "a", "chat"]
 
 
 @pytest.mark.parametrize("seed", range(20))

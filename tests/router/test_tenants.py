@@ -9,6 +9,7 @@ from msgspec import structs
 from tests.support.router_world import LENGTH, World
 from tokenloom import Overloaded
 from tokenloom.models.tokenizer import short_hash
+from tokenloom.protocol.adapters import Adapter
 from tokenloom.protocol.client_wire import Cancel, Failure, GetStatus, Reload, Status
 from tokenloom.protocol.engine.handshake import WorkerFacts
 from tokenloom.protocol.engine.outputs import FinishDetails
@@ -143,6 +144,16 @@ def test_a_model_that_is_not_allowed_might_as_well_not_exist():
     assert "serves none" in str(office.call("b"))
     assert [each.name for each in office.seen_by("a").models] == ["default"]
     assert office.seen_by("").models[0].state == "cold"
+
+
+def test_an_adapter_that_is_yet_to_load_is_never_answered_by_its_base():
+    office = Office({"default": ModelRule(adapters=("sql",))})
+    assert office.call("", fields={"model": "sql"}) is None
+    office.wait(1)
+    assert not office.running
+    office.join_ours(1, features=("lora", "adapter d"), adapters=(Adapter("sql", "d", 0),))
+    office.wait(1)
+    assert [index for index, _ in office.running.values()] == [1]
 
 
 def test_tenants_share_a_cache_only_if_the_operator_says_so():

@@ -3,12 +3,14 @@
 import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from cyclopts import Parameter
 
 from tokenloom.cli.flags import KeyFlag, ModelName, RouterFlag, Switch
+from tokenloom.cli.given import file_reader
 from tokenloom.cli.terminal import printable
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.limits import ROUTER_ADDRESS
@@ -40,6 +42,9 @@ class Sampling:
 
 
 SamplingFlags = Annotated[Sampling | None, Parameter(name="*")]
+ClusterOfFile = Annotated[
+    Path | None, Parameter(help="A cluster file, for its router's address and its key.")
+]
 
 
 def generate(
@@ -101,7 +106,11 @@ def chat(
 
 
 def status(
-    *, json: Switch = False, router: RouterFlag = ROUTER_ADDRESS, key: KeyFlag = None
+    *,
+    json: Switch = False,
+    router: RouterFlag = ROUTER_ADDRESS,
+    key: KeyFlag = None,
+    config: ClusterOfFile = None,
 ) -> None:
     """Show the workers, their load, the models and the tenants.
 
@@ -110,6 +119,7 @@ def status(
     json
         Print JSON.
     """
+    router, key = _find_cluster(config, router, key)
     with BlockingRouterClient(router, key=key) as client:
         cluster = client.status()
     if json:
@@ -134,13 +144,24 @@ def drain(worker: str, *, router: RouterFlag = ROUTER_ADDRESS, key: KeyFlag = No
     print(f"{outcome}; {len(set(names) - {worker})} other workers remain")
 
 
-def reload(*, router: RouterFlag = ROUTER_ADDRESS, key: KeyFlag = None) -> None:
+def reload(
+    *, router: RouterFlag = ROUTER_ADDRESS, key: KeyFlag = None, config: ClusterOfFile = None
+) -> None:
     """Have a running cluster read its file and its key again. A bad file changes nothing."""
+    router, key = _find_cluster(config, router, key)
     for address in router.split(","):
         with BlockingRouterClient(address, key=key) as client:
             cluster = client.reload()
         states = ", ".join(f"{each.name} is {each.state}" for each in cluster.models)
         print(printable(f"reloaded {address.strip()}" + f": {states}" * bool(states)))
+
+
+def _find_cluster(config: Path | None, router: str, key: Path | None) -> tuple[str, Path | None]:
+    """Returns the router's address and the key, from a cluster file unless flags give them."""
+    if config is None:
+        return router, key
+    file = file_reader(config, router=router)()
+    return file.router_addresses, key or file.launch.key
 
 
 def _stream(client: BlockingRouterClient, prompt: PromptInput, sampling: Sampling | None) -> str:

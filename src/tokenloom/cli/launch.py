@@ -193,7 +193,7 @@ def frontend(
         )()
         has_keys = file.frontend.tenant_keys or bool(file.rules.tenants or file.rules.api_keys)
         settings = replace(file.frontend, api_key=settings.api_key, tenant_keys=has_keys)
-        router, key = file.launch.router, key or file.launch.key
+        router, key = file.router_addresses, key or file.launch.key
         logs, insecure = file.logs, file.router.insecure
     set_up_logging("frontend", logs or LogConfig())
     settings.check(insecure)

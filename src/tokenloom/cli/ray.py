@@ -80,7 +80,7 @@ def ray(
 
 
 def _run_file(read: Callable[[], ClusterFile], is_removal: bool) -> None:
-    from tokenloom import ray_fleet
+    from tokenloom.ray_fleet import launcher
 
     file = read()
     set_up_logging("ray", file.logs)
@@ -90,9 +90,9 @@ def _run_file(read: Callable[[], ClusterFile], is_removal: bool) -> None:
         )
     handshakes = router_addresses(file.launch.connect)
     if is_removal:
-        print(f"removed {ray_fleet.remove_workers(file, handshakes)} workers")
+        print(f"removed {launcher.remove_workers(file, handshakes)} workers")
         return
-    routers = list(dict.fromkeys(each.strip() for each in file.launch.router.split(",")))
+    routers = list(dict.fromkeys(each.strip() for each in file.router_addresses.split(",")))
     for address in routers:
         check_address(address)
-    ray_fleet.run_launcher(file, read, routers, handshakes)
+    launcher.run_launcher(file, read, routers, handshakes)

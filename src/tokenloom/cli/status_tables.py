@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tokenloom.cli.terminal import printable
+from tokenloom.protocol.rules import ANONYMOUS
 from tokenloom.protocol.status import ClusterStatus, ModelStatus, TenantStatus, WorkerStatus
 
 _WORKERS = (
@@ -35,7 +36,14 @@ def print_status(cluster: ClusterStatus) -> None:
     tables = (
         _table((*_WORKERS, "drafts"), map(_worker_row, cluster.workers)),
         _table(_MODELS, (_model_row(each) for each in cluster.models if each.state)),
-        _table(_TENANTS, map(_tenant_row, cluster.tenants)),
+        _table(
+            _TENANTS,
+            (
+                _tenant_row(each)
+                for each in cluster.tenants
+                if each.name != ANONYMOUS or each.refusals
+            ),
+        ),
         _table(_USAGE, _usage_rows(cluster.tenants)),
     )
     for number, table in enumerate(each for each in tables if each.row_count):

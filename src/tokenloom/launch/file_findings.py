@@ -48,7 +48,9 @@ def _model(entry: ModelEntry, plan: ModelPlan) -> Finding:
     when = "on demand" if entry.rule.is_on_demand else "always loaded"
     workers = "1 worker" if len(plan.workers) == 1 else f"{len(plan.workers)} workers"
     room = total([each.room for each in plan.workers])
-    return Finding("model", f"{entry.name}: {when}, {workers}, with {_sizes(room)}")
+    spill = "\nthe GPUs have too little room for it, and the CPU's part will slow it"
+    text = f"{entry.name}: {when}, {workers}, with {_sizes(room)}{spill * plan.is_spilled}"
+    return Finding("model", text)
 
 
 def _memory(file: ClusterFile, plan: Plan) -> str:

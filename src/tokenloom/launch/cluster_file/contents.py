@@ -10,6 +10,7 @@ from tokenloom.frontend.http.config import FrontendConfig
 from tokenloom.protocol import limits
 from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.rules import ModelRule, Rules
+from tokenloom.protocol.transport.addresses import dialable
 from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.config import RouterConfig
 from tokenloom.runtime.logs import LogConfig
@@ -69,6 +70,12 @@ class ClusterFile:
     router: RouterConfig
     frontend: FrontendConfig
     logs: LogConfig
+
+    @property
+    def router_addresses(self) -> str:
+        """Where to find the routers: as `router` says, or else where this file's router listens."""
+        is_given = self.launch.router != limits.ROUTER_ADDRESS
+        return self.launch.router if is_given else dialable(self.router.listen)
 
     def check_reloadable(self, running: "ClusterFile", *sections: str) -> None:
         """Raises `StartupError` if these sections differ from what a process was started with."""

@@ -1,6 +1,8 @@
 """Reading a cluster file. A flag beats a model's table, and that beats the top of the file."""
 
+import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
@@ -86,6 +88,7 @@ def _read(path: Path, given: Mapping[str, Any]) -> ClusterFile:
 
 
 def _parse(path: Path) -> dict[str, Any]:
+    text = ""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(limits.MAX_CLUSTER_FILE_BYTES + 1)
@@ -97,8 +100,16 @@ def _parse(path: Path) -> dict[str, Any]:
     except UnicodeError:
         raise Mistake("", "it is not in UTF-8; save it as that") from None
     except (ValueError, RecursionError) as error:
-        advice = "text goes in straight quotes, and a path with backslashes in single ones"
-        raise Mistake("", f"it is not TOML: {error}; {advice}") from None
+        raise Mistake("", f"it is not TOML: {error}; {_advice(text, str(error))}") from None
+
+
+def _advice(text: str, error: str) -> str:
+    """Names the character at an error if it comes of pasting. The line itself may hold a key."""
+    place = re.search(r"line (\d+), column (\d+)", error)
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if found == "`" or not found.isascii():
+        return f"remove the {unicodedata.name(found, 'character').lower()} there, or retype it"
+    return "text goes in double quotes, and a path with backslashes in single ones"
 
 
 def _named_tables(section: object, name: str) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from tokenloom.launch.fleet.site import Room
 
 HOST = "host"
 
+_Rooms = dict[str, dict[str, float]]
+
 
 class Need(NamedTuple):
     """The room in which all of a model's workers are useful, and that which they could use."""
@@ -19,6 +21,7 @@ class Need(NamedTuple):
     least: Room
     wanted: Room
     is_on_demand: bool
+    can_be_split: bool = True  # between a GPU and the host
 
 
 class Allotment(NamedTuple):
@@ -33,7 +36,7 @@ def allot(needs: Mapping[str, Need], capacity: Room) -> Allotment:
     rooms = {name: dict(need.least) for name, need in needs.items()}
     on_demand = {name for name, need in needs.items() if need.is_on_demand}
     for gpu in capacity.keys() - {HOST}:
-        _spill(rooms, on_demand, gpu, capacity[gpu])
+        _spill(rooms, needs, gpu, capacity[gpu])
     too_large, left = {}, capacity[HOST]
     for name in sorted(rooms, key=on_demand.__contains__):
         if rooms[name][HOST] > left:
@@ -54,19 +57,26 @@ def total(rooms: Iterable[Room]) -> Counter[str]:
     return sums
 
 
-def _spill(rooms: dict[str, dict[str, float]], on_demand: set[str], gpu: str, size: float) -> None:
-    users = {name: room for name, room in rooms.items() if gpu in room}
-    always = sum(room[gpu] for name, room in users.items() if name not in on_demand)
-    largest = max((room[gpu] for name, room in users.items() if name in on_demand), default=0)
-    share = min(1, size / max(always + min(largest, size), 1))
-    for name, room in users.items():
-        kept = min(room[gpu], size - always * share) if name in on_demand else room[gpu] * share
-        room[HOST] += room[gpu] - kept
-        room[gpu] = kept
+def _spill(rooms: _Rooms, needs: Mapping[str, Need], gpu: str, size: float) -> None:
+    """Gives a GPU to the models that cannot be split, then to those that are always loaded."""
+    users = sorted((n for n in rooms if gpu in rooms[n]), key=lambda n: needs[n].is_on_demand)
+    kept, left, largest = {}, size, 0.0
+    for name in (name for name in users if not needs[name].can_be_split):
+        kept[name] = rooms[name][gpu] * (rooms[name][gpu] <= left)
+        left -= 0 if needs[name].is_on_demand else kept[name]
+        largest = max(largest, kept[name] * needs[name].is_on_demand)
+    always = [name for name in users if name not in kept and not needs[name].is_on_demand]
+    share = min(1, (left - largest) / max(sum(rooms[name][gpu] for name in always), 1))
+    kept |= {name: rooms[name][gpu] * share for name in always}
+    left = max(left - sum(kept[name] for name in always), 0)
+    for name in users:
+        part = kept.get(name, min(rooms[name][gpu], left))
+        rooms[name][HOST] += rooms[name][gpu] - part
+        rooms[name][gpu] = part
 
 
 def _enlarge(
-    rooms: dict[str, dict[str, float]],
+    rooms: _Rooms,
     on_demand: set[str],
     place: str,
     size: float,

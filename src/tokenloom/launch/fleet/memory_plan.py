@@ -44,7 +44,8 @@ def plan_memory(
             models[name] = ModelPlan(problem=problem, task=survey.task)
         else:
             plans = _worker_plans(entries[name], survey, needs[name], rooms[name], cache, threads)
-            models[name] = ModelPlan(plans, "", survey.task, survey.takes_images)
+            is_spilled = any(rooms[name][p] < size - 1 for p, size in needs[name].least.items())
+            models[name] = ModelPlan(plans, "", survey.task, survey.takes_images, is_spilled)
     return Plan(capacity, models)
 
 
@@ -60,7 +61,7 @@ def _need(entry: ModelEntry, survey: Survey, cache: float) -> Need:
         return parts
 
     least, wanted = room(survey.least, given), room(survey.wanted, given + default)
-    return Need(least, wanted, entry.rule.is_on_demand)
+    return Need(least, wanted, entry.rule.is_on_demand, survey.task == "generate")
 
 
 def _host_caches(entry: ModelEntry, survey: Survey, cache: float) -> tuple[float, float]:
@@ -86,6 +87,8 @@ def _worker_plans(
             config = replace(config, device=",".join(names), main_gpu=0)
         identity = repr((survey.path, survey.stamps, config))
         own = {name: room[name] / sharers[name] for name in names}
+        if names and min(own.values()) < 1 and config.gpu_layers is None:
+            config = replace(config, gpu_layers=0)
         shares = (size / max(survey.gpu_memory[name][1], 1) for name, size in own.items())
         config = replace(
             config,

@@ -223,7 +223,17 @@ class Residency:
             is_short = is_due and bool(self._match(model)[0])
             model.waiting_since = (model.waiting_since or now) if is_short else None
         waiting = [each for each in self._models.values() if each.waiting_since is not None]
-        promised: list[Room] = []  # to those that came first
+        self._admit([each for each in waiting if not each.entry.rule.is_on_demand], [], now)
+        self._admit([each for each in waiting if each.entry.rule.is_on_demand], self._kept(), now)
+
+    def _kept(self) -> list[Room]:
+        """Returns the room of the workers that are always to be loaded, and are not just now."""
+        always = (each for each in self._models.values() if not each.entry.rule.is_on_demand)
+        lacking = (missing[len(outdated) :] for missing, outdated in map(self._match, always))
+        return [plan.room for plans in lacking for plan in plans]
+
+    def _admit(self, waiting: list[_Model], promised: list[Room], now: float) -> None:
+        """Starts a worker for each model that there is room for, after those that came first."""
         for model in sorted(waiting, key=lambda m: (bool(self._staying(m)), m.waiting_since)):
             if self._must_wait_its_turn(model):
                 continue

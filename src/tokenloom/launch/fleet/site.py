@@ -27,6 +27,7 @@ class ModelPlan:
     problem: str = ""
     task: ModelTask = "generate"
     takes_images: bool = False
+    is_spilled: bool = False  # from its GPUs to the CPU, wholly or in part
 
 
 @dataclass(frozen=True)

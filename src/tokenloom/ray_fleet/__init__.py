@@ -1,0 +1,1 @@
+"""A cluster file's fleet on a Ray cluster."""
