@@ -47,8 +47,8 @@ def lack_of_room(room: Room, nodes: Sequence[Room]) -> str:
     if not any(_times(room, node) for node in nodes):
         return f"no Ray node has {describe_room(room)}; add one, or lower its cpus or gpus"
     return (
-        f"it needs {describe_room(room)}, and the models that are always loaded leave less of the Ray "
-        'cluster; add a node, or give one of them fewer workers or load = "on-demand"'
+        f"it needs {describe_room(room)}, and the models that are always loaded leave less of "
+        'the Ray cluster; add a node, or give one of them fewer workers or load = "on-demand"'
     )
 
 
