@@ -18,6 +18,7 @@ class ModelReport(Struct, array_like=True):
     problem: str = ""  # of its latest load
     task: ModelTask = "generate"
     takes_images: bool = False
+    path: str = ""  # of its file, if that is on the router's machine
 
 
 class Orders(Message):

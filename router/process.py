@@ -24,7 +24,8 @@ from tokenloom.router.sockets.authentication import Authenticator
 from tokenloom.router.sockets.clients import ClientSocket
 from tokenloom.router.sockets.workers import WorkerSockets
 from tokenloom.router.tokenizer.jobs import PromptSettings
-from tokenloom.router.tokenizer.tokenizers import Loaded, Spare, Tokenizers
+from tokenloom.router.tokenizer.spare import Spare
+from tokenloom.router.tokenizer.tokenizers import Loaded, Tokenizers
 from tokenloom.runtime.lifecycle import collect_garbage_rarely
 from tokenloom.runtime.tenants import Tenant
 
@@ -114,6 +115,10 @@ class Router:
     def expect_loads(self, are_coming: bool) -> None:
         """Keeps a tokenizer's process in reserve, or stops doing so."""
         self._spare.keep(are_coming)
+
+    def foresee_tokenizer(self, path: str) -> None:
+        """Has the process in reserve read a model's vocabulary, while a worker loads the model."""
+        self._spare.foresee(path)
 
     def unload_tokenizer(self, key: str) -> None:
         """Stops a tokenizer's processes, if there are any."""

@@ -24,6 +24,9 @@ class Effects(Protocol):
     def expect_loads(self, are_coming: bool) -> None:
         """Says whether models load on demand, so that a call will wait for `load_tokenizer`."""
 
+    def foresee_tokenizer(self, path: str) -> None:
+        """Says which GGUF file the next `load_tokenizer` will most likely be of."""
+
     def unload_tokenizer(self, key: str) -> None:
         """Stops a tokenizer, if there is one with this key."""
 

@@ -79,7 +79,11 @@ class LauncherLink:
         if orders.reload_problem:
             self.reload_problem = orders.reload_problem
         for name, model in self._models.by_name.items():
-            model.report = orders.models.get(name)
+            was_loading = model.report and model.report.is_loading
+            report = model.report = orders.models.get(name)
+            is_new_load = report and report.is_loading and not was_loading
+            if report and report.path and is_new_load and not model.current.vocabulary_hash:
+                self._effects.foresee_tokenizer(report.path)
         if self._ticket in orders.tickets:
             self._ticket = ""
             self._conclude(self.reload_problem)

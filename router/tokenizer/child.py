@@ -1,16 +1,19 @@
 """A tokenizer process. Its first job is the source, which it answers with the vocabulary.
 
 Each later one is a prompt and its settings. It answers with the packed token ids, a chat's
-setup, and the prompt's parts. To either, a string says what was wrong.
+setup, and the prompt's parts. To either, a string says what was wrong. A spare process is told what
+to foresee before its first job.
 """
 
 import os
+from contextlib import suppress
 from itertools import chain
+from pathlib import Path
 
 from msgspec import structs
 
 from tokenloom.models.load_tokenizer import load_tokenizer
-from tokenloom.models.tokenizer import TokenizerSource
+from tokenloom.models.tokenizer import GgufVocabulary, TokenizerSource
 from tokenloom.protocol.client_wire import Chat, ChatPrompt, InfillPrompt, Inputs, TextPrompt
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.errors import MalformedFrame, TokenloomError
@@ -18,6 +21,7 @@ from tokenloom.router.chat.plan import ChatPlan, find_open_reasoning
 from tokenloom.router.tokenizer.encoder import PromptEncoder
 from tokenloom.router.tokenizer.inputs import InputEncoder
 from tokenloom.router.tokenizer.jobs import NO_PARTS, ChatSetup, PromptParts, PromptSettings
+from tokenloom.router.tokenizer.spare import FORESEE
 from tokenloom.runtime.helpers import serve_parent
 from tokenloom.runtime.prefix_tree import pack
 
@@ -33,10 +37,14 @@ class _Jobs:
         self._encoder: PromptEncoder | None = None
         self._inputs: InputEncoder  # once it has loaded
         self._controls = frozenset[str]()
+        self._foreseen: tuple[bytes, bytes] | None = None  # a source, and the answer to it
 
     def answer(self, payload: bytes, settings: bytes = b"") -> bytes:
-        if self._encoder is None:
-            return self._load(payload)
+        if settings == FORESEE:
+            return self._foresee(payload)
+        foreseen, self._foreseen = self._foreseen, None
+        if foreseen or self._encoder is None:
+            return foreseen[1] if foreseen and foreseen[0] == payload else self._load(payload)
         try:
             ids, setup, parts = self._prepare(
                 self._encoder, _decode_prompt(payload), _decode_settings(settings)
@@ -77,6 +85,17 @@ class _Jobs:
         plan = ChatPlan(given, settings.options, chat_format, open_reasoning, self._controls)
         return ids, ChatSetup(plan.final_options(ending), chat_format, open_reasoning), parts
 
+    def _foresee(self, path: bytes) -> bytes:
+        """Does the imports for a GGUF vocabulary, and loads that of any file that is named."""
+        import tokenloom.models.llama.vocabulary  # noqa: F401
+        from tokenloom.models.llama.header import without_tensors
+
+        if path and not self._foreseen:  # once, since a vocabulary is never freed
+            with suppress(TokenloomError):  # a worker will say what is wrong
+                source = encode(GgufVocabulary(without_tensors(Path(os.fsdecode(path)))))
+                self._foreseen = source, self._load(source)
+        return b""
+
     def _load(self, source: bytes) -> bytes:
         try:
             tokenizer = load_tokenizer(_decode_source(source))
@@ -90,6 +109,4 @@ class _Jobs:
 
 
 if __name__ == "__main__":
-    if os.environ.get("_TOKENLOOM_IS_SPARE"):  # it has time now, and its model will be a GGUF
-        import tokenloom.models.llama.vocabulary  # noqa: F401
     serve_parent(_Jobs().answer)

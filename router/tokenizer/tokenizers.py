@@ -1,6 +1,5 @@
 """The router's handle on one model's tokenizer processes. No method waits for one."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,6 +12,7 @@ from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.detokenizer_wire import Vocabulary
 from tokenloom.protocol.transport.sockets import Wake
 from tokenloom.router.tokenizer.jobs import NO_PARTS, ChatSetup, PromptParts, PromptSettings
+from tokenloom.router.tokenizer.spare import LOAD_SECONDS, MODULE, Spare
 from tokenloom.runtime.helpers import Helper, HelperCrashed, HelperTimedOut, JobCancelled
 from tokenloom.runtime.lanes import Lane
 from tokenloom.runtime.tenants import Tenant
@@ -20,9 +20,6 @@ from tokenloom.runtime.tenants import Tenant
 _LONG_PROMPT_BYTES = 16 << 10
 _IMAGE_BYTES_PER_BYTE = 64  # that take as long to hash as a byte of text does to tokenize
 _LONG_PROCESSES = 2  # a tenant has only one at a time, so another's prompt finds one free
-_LOAD_SECONDS = 120.0
-_SPARE_AFTER_SECONDS = 2.0  # so that its imports do not slow the answer that a load was for
-_MODULE = "tokenloom.router.tokenizer.child"
 _TRIES = 2  # a crash may be no fault of the prompt's
 
 _decode_vocabulary = Decoder[Vocabulary | str](Vocabulary | str)
@@ -50,38 +47,6 @@ class _Job:
     number: int
     prompt: bytes
     settings: PromptSettings
-
-
-class Spare:
-    """A tokenizer process that has done its imports, for the next model that loads on demand."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._is_wanted = False
-        self._helper: Helper | None = None
-
-    def keep(self, is_wanted: bool) -> None:
-        """Says whether there is to be one."""
-        self._is_wanted = is_wanted
-        self._replace()
-
-    def take(self) -> Helper | None:
-        """Returns the process if there is one, and starts another a little later."""
-        with self._lock:
-            helper, self._helper = self._helper, None
-        if helper:
-            timer = threading.Timer(_SPARE_AFTER_SECONDS, self._replace)
-            timer.daemon = True
-            timer.start()
-        return helper if helper and helper.is_alive else None
-
-    def _replace(self) -> None:
-        with self._lock:
-            if self._is_wanted and self._helper is None:
-                self._helper = Helper("the tokenizer", _MODULE, False, _TOKENLOOM_IS_SPARE="1")
-            elif self._helper and not self._is_wanted:
-                self._helper.kill()
-                self._helper = None
 
 
 class _Feeder:
@@ -140,8 +105,8 @@ class _Feeder:
     def _start(self) -> tuple[Helper, bytes]:
         self.close()
         helper = self._spare.take() if self._spare else None
-        helper = self._helper = helper or Helper("the tokenizer", _MODULE, self._is_for_long)
-        return helper, helper.ask(self._source, seconds=_LOAD_SECONDS)
+        helper = self._helper = helper or Helper("the tokenizer", MODULE, self._is_for_long)
+        return helper, helper.ask(self._source, seconds=LOAD_SECONDS)
 
 
 class Tokenizers:

@@ -48,7 +48,8 @@ class Team:
             keys = ModelKeys(**settings)
             rule = ModelRule(is_on_demand=keys.load == "on-demand", load_seconds=keys.load_seconds)
             entries[name] = ModelEntry(name, keys, WorkerConfig(), rule)
-            plans[name] = ModelPlan((WorkerPlan((), {"host": size}, keys.source),) * keys.workers)
+            workers = (WorkerPlan((), {"host": size}, keys.source),) * keys.workers
+            plans[name] = ModelPlan(workers, path=name)
         self.rules = Rules({name: entry.rule for name, entry in entries.items()})
         self.residency.follow(entries, Plan({"host": 10}, plans))
         self.reloads += 1
@@ -136,6 +137,7 @@ def test_a_model_loads_for_its_first_call_and_goes_when_idle():
     assert team.world.replies[b"launcher"][-1].models["large"].open_calls == 1
     team.run(3)
     assert (len(team.waits), team.failures) == (2, [])
+    assert team.world.foreseen == ["chat", "large", "large"]
 
 
 def test_the_least_recently_used_idle_model_makes_room_and_a_busy_one_does_not():

@@ -58,6 +58,7 @@ class World:
         self.liveness_checks, self.silent = deque(), set()
         self.measuring = []  # each worker that has been asked for a layout, with the size
         self.calls = 0
+        self.foreseen = []
         self.keys = {}  # by peer, of those that have a client's
         self.vocabulary_hash = vocabulary_hash(VOCABULARY.pieces)
         self.refused, self.loaded, self.unloaded, self.jobs = [], [], [], {}
@@ -96,7 +97,10 @@ class World:
         self.loading[model] = source.contents
 
     def expect_loads(self, are_coming):
-        self.expects_loads = are_coming
+        pass
+
+    def foresee_tokenizer(self, path):
+        self.foreseen.append(path)
 
     def unload_tokenizer(self, model):
         self.unloaded.append(model)

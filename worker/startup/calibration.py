@@ -11,7 +11,7 @@ from tokenloom.worker.llama.context import Context
 _ROWS = 8
 _TRIES = 5
 _PATIENCE_SECONDS = 0.5  # for the tries of one measurement
-_HURRIED_SECONDS = 0.15  # for one that the running worker corrects, since a call may wait for it
+_HURRIED_SECONDS = 0.08  # for one that the running worker corrects, since a call may wait for it
 _IDLE_CELLS = 16_384
 _FILL_CELLS = 256
 
@@ -19,7 +19,8 @@ _FILL_CELLS = 256
 def measure_speed(context: Context) -> Speed:
     """Times steps of one row and of several, and returns the cost of a step and of each row."""
     rows = _rows(context)
-    one, several = (_step_seconds(context, each, _HURRIED_SECONDS) for each in (1, rows))
+    one = _step_seconds(context, 1, _HURRIED_SECONDS)  # twice at least, as the first step is slow
+    several = _step_seconds(context, rows, _HURRIED_SECONDS, least=1)
     row = min(max((several - one) / max(rows - 1, 1), one / 200), one * 0.9)
     return Speed(one - row, row, row)
 
@@ -87,9 +88,11 @@ def _rows(context: Context) -> int:
     return min(_ROWS, shape.scored_rows + 1, shape.batch_tokens, shape.kv_tokens)
 
 
-def _step_seconds(context: Context, rows: int, patience: float = _PATIENCE_SECONDS) -> float:
+def _step_seconds(
+    context: Context, rows: int, patience: float = _PATIENCE_SECONDS, least: int = 2
+) -> float:
     times: list[float] = []
-    while len(times) < 2 or (len(times) < _TRIES and sum(times) < patience):
+    while len(times) < least or (len(times) < _TRIES and sum(times) < patience):
         started = time.perf_counter()
         _decode(context, rows)
         times.append(time.perf_counter() - started)

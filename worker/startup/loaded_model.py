@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -66,7 +67,10 @@ class LoadedModel:
         self._identity = Identity(path, model, config, started, repr(always) if always else "")
         self.names = self._identity.names
         self._projector = projector = open_projector(model, config, fitted.shape.threads)
-        self.context = context = _open_context(model, fitted.shape, config, tap)
+        with ThreadPoolExecutor(1) as thread:  # llama.cpp clears the cache on one core
+            reading = thread.submit(lambda: model.tokenizer)
+            self.context = context = _open_context(model, fitted.shape, config, tap)
+        tokenizer = reading.result()
         self._shape = shape = context.shape
         self._max_model_len = _longest_request(model, shape, config)
         self.remote_gpus = [gpu for gpu in model.placement.gpus if gpu.is_remote]
@@ -110,7 +114,7 @@ class LoadedModel:
         if projector:
             stepper.images = ImageEncodings(projector, pause, shape.batch_tokens, time.perf_counter)
         factory = RequestFactory(
-            model.tokenizer, self._max_model_len, index, self._adapters, bool(projector)
+            tokenizer, self._max_model_len, index, self._adapters, bool(projector)
         )
         self.engine = Engine(stepper, factory, events)
         return_freed_memory()

@@ -35,12 +35,12 @@ class JobCancelled(Exception):
 class Helper:
     """A `python -m MODULE` child that answers one message at a time. Only one thread may use it."""
 
-    def __init__(self, name: str, module: str, in_background: bool, **variables: str) -> None:
+    def __init__(self, name: str, module: str, in_background: bool) -> None:
         """Starts the child. `in_background`, it has the processor mostly when nobody else does."""
         self._pipe, theirs = Pipe()
         with theirs:
             arguments = [str(theirs.fileno()), str(int(in_background))]
-            self._child = Child(name, module, arguments, variables, pass_fds=[theirs.fileno()])
+            self._child = Child(name, module, arguments, pass_fds=[theirs.fileno()])
 
     @property
     def is_alive(self) -> bool:

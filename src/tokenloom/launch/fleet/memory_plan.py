@@ -45,7 +45,9 @@ def plan_memory(
         else:
             plans = _worker_plans(entries[name], survey, needs[name], rooms[name], cache, threads)
             is_spilled = any(rooms[name][p] < size - 1 for p, size in needs[name].least.items())
-            models[name] = ModelPlan(plans, "", survey.task, survey.takes_images, is_spilled)
+            models[name] = ModelPlan(
+                plans, "", survey.task, survey.takes_images, is_spilled, survey.path
+            )
     return Plan(capacity, models)
 
 

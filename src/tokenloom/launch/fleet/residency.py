@@ -117,6 +117,7 @@ class Residency:
                 problem=model.problem,
                 task=model.plan.task,
                 takes_images=model.plan.takes_images,
+                path=model.plan.path,
             )
             for name, model in self._models.items()
         }

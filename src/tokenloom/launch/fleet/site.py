@@ -28,6 +28,7 @@ class ModelPlan:
     task: ModelTask = "generate"
     takes_images: bool = False
     is_spilled: bool = False  # from its GPUs to the CPU, wholly or in part
+    path: str = ""  # of its file, if that is on the routers' machine
 
 
 @dataclass(frozen=True)
