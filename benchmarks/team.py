@@ -27,7 +27,7 @@ from tokenloom.protocol.transport.addresses import free_address, free_port
 
 _FILE = """
 log_requests = false
-log_level = "warning"
+log_level = "error"
 {more}
 [models.model]
 source = {source}
@@ -52,7 +52,8 @@ started = time.perf_counter()
 open_context(Model(Path(sys.argv[1])), WorkerConfig())
 print(time.perf_counter() - started)
 """
-_REST_SECONDS = 8.0  # for the survey to end and the spare processes to be ready
+# Before each load. A virtual machine's memory is far quicker to take again just after it was freed.
+_REST_SECONDS = 10.0
 _STREAMS, _SHARING_SECONDS = 64, 40.0
 
 
@@ -86,9 +87,8 @@ async def _ask(http: aiohttp.ClientSession, url: str, key: str, prompt: int, ans
 async def _cold_and_bare(model: Path, kv_disk: bool) -> tuple[float, float, float]:
     """Times the first request of a new cluster, which has no tokenizer for the model either."""
     async with _cluster(model, kv_disk) as url, aiohttp.ClientSession() as http:
-        # A first load also pays for memory that the machine has not touched lately.
-        command = [sys.executable, "-c", _BARE_LOAD, model]
-        bare = min(float(subprocess.check_output(command)) for _ in range(2))
+        bare = float(subprocess.check_output([sys.executable, "-c", _BARE_LOAD, model]))
+        await asyncio.sleep(_REST_SECONDS)
         return bare, await _ask(http, url, "light", 8, 1), await _ask(http, url, "light", 8, 1)
 
 

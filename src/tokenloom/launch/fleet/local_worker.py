@@ -12,6 +12,8 @@ from tokenloom.launch.fleet.site import Exit
 from tokenloom.runtime.children import Child
 from tokenloom.runtime.lifecycle import worker_name
 
+KERNELS_VARIABLE = "_TOKENLOOM_LOAD_KERNELS"  # has a spare check our kernels while it waits
+
 
 class LocalWorker:
     """A `tokenloom` command that can say why it failed."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tokenloom.launch.cluster_file.contents import ClusterFile, ModelEntry
 from tokenloom.launch.fleet.allotment import HOST
-from tokenloom.launch.fleet.local_worker import LocalWorker
+from tokenloom.launch.fleet.local_worker import KERNELS_VARIABLE, LocalWorker
 from tokenloom.launch.fleet.memory_plan import plan_memory
 from tokenloom.launch.fleet.site import Plan, WorkerPlan
 from tokenloom.launch.fleet.surveys import Surveys
@@ -31,6 +31,7 @@ class Machine:
         self._threads = decoding_threads()
         self._surveys = Surveys(will_serve=bool(shared_arguments))
         self._variables: dict[str, str] = {}
+        self._wants_kernels = False
         self._spare: LocalWorker | None = None
         self._wants_spare, self._spare_due = False, 0.0
         self._latest: tuple[object, Plan] = None, Plan()
@@ -67,17 +68,21 @@ class Machine:
         is_shared = len(file.models) > 1 and not _SHARING_CORES.keys() & os.environ.keys()
         variables = _SHARING_CORES if is_shared else {}
         self._wants_spare = any(each.rule.is_on_demand for each in file.models.values())
-        if variables != self._variables or not self._wants_spare:
+        wants_kernels = all(each.worker.kernels != "stock" for each in file.models.values())
+        is_alike = (variables, wants_kernels) == (self._variables, self._wants_kernels)
+        if not (is_alike and self._wants_spare):
             self._drop_spare()
-        self._variables = variables
+        self._variables, self._wants_kernels = variables, wants_kernels
 
     def keep_spare(self, is_quiet: bool) -> None:
         """Starts the process for the next worker, if models load on demand and none is loading."""
         now = time.monotonic()
-        if not is_quiet:
+        if self.is_looking or not is_quiet:
             self._spare_due = now + _SPARE_AFTER_SECONDS
         elif self._wants_spare and self._spare is None and now >= self._spare_due:
-            self._spare = LocalWorker(self._variables)
+            # With a GPU, starting ggml for the kernels could take some of its memory.
+            early = {KERNELS_VARIABLE: "1"} if self._wants_kernels and not self._gpu_bytes else {}
+            self._spare = LocalWorker(self._variables | early)
 
     def start(self, entry: ModelEntry, plan: WorkerPlan) -> LocalWorker:
         """Starts a worker."""
