@@ -1,6 +1,6 @@
 """A cluster file's costs: a cold model against its bare load, and tenants against their weights.
 
-python -m benchmarks.team [MODEL] [--rounds N] [--kv-disk] [--shares]
+python -m benchmarks.team [MODEL] [--rounds N] [--kv-disk] [--shares] [--together]
 """
 
 import asyncio
@@ -32,7 +32,6 @@ log_level = "error"
 [models.model]
 source = {source}
 load = "on-demand"
-idle_seconds = 1
 [tenants.light]
 keys = ["light"]
 [tenants.heavy]
@@ -55,14 +54,14 @@ print(time.perf_counter() - started)
 # Before each load. A virtual machine's memory is far quicker to take again just after it was freed.
 _REST_SECONDS = 10.0
 _STREAMS, _SHARING_SECONDS = 64, 40.0
+_ANSWER = 100  # tokens
 
 
 @asynccontextmanager
-async def _cluster(model: Path, kv_disk: bool) -> AsyncIterator[str]:
+async def _cluster(model: Path, more: str = "") -> AsyncIterator[str]:
     listen, port = free_address(), free_port()
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "cluster.toml")
-        more = 'kv_disk = "kv"' * kv_disk
         file.write_text(_FILE.format(source=json.dumps(str(model)), more=more))
         flags = f"--listen={listen}", f"--handshake={free_address()}", f"--port={port}"
         child = start_command("tokenloom serve", "serve", f"--config={file}", *flags)
@@ -75,9 +74,11 @@ async def _cluster(model: Path, kv_disk: bool) -> AsyncIterator[str]:
             child.stop(30)
 
 
-async def _ask(http: aiohttp.ClientSession, url: str, key: str, prompt: int, answer: int) -> float:
+async def _ask(
+    http: aiohttp.ClientSession, url: str, key: str, prompt: int, answer: int, model: str = "model"
+) -> float:
     ids, started = random.choices(range(300, 20_000), k=prompt), time.perf_counter()
-    body = {"prompt": ids, "max_tokens": answer, "ignore_eos": True}
+    body = {"model": model, "prompt": ids, "max_tokens": answer, "ignore_eos": True}
     async with http.post(url, json=body, headers={"x-api-key": key}) as response:
         response.raise_for_status()
         await response.read()
@@ -86,7 +87,7 @@ async def _ask(http: aiohttp.ClientSession, url: str, key: str, prompt: int, ans
 
 async def _cold_and_bare(model: Path, kv_disk: bool) -> tuple[float, float, float]:
     """Times the first request of a new cluster, which has no tokenizer for the model either."""
-    async with _cluster(model, kv_disk) as url, aiohttp.ClientSession() as http:
+    async with _cluster(model, 'kv_disk = "kv"' * kv_disk) as url, aiohttp.ClientSession() as http:
         bare = float(subprocess.check_output([sys.executable, "-c", _BARE_LOAD, model]))
         await asyncio.sleep(_REST_SECONDS)
         return bare, await _ask(http, url, "light", 8, 1), await _ask(http, url, "light", 8, 1)
@@ -96,7 +97,7 @@ async def _shares(model: Path) -> float:
     """Returns the heavy tenant's tokens over the light one's, while both keep every slot wanted."""
     answers = Counter[str]()
     connector = aiohttp.TCPConnector(limit=0)
-    async with _cluster(model, False) as url, aiohttp.ClientSession(connector=connector) as http:
+    async with _cluster(model) as url, aiohttp.ClientSession(connector=connector) as http:
 
         async def keep_asking(key: str) -> None:
             while True:
@@ -116,10 +117,33 @@ async def _shares(model: Path) -> float:
     return counted["heavy"] / counted["light"]
 
 
+async def _alone_and_together(model: Path, rounds: int) -> tuple[float, float]:
+    """Returns one stream's tokens per second: alone, and beside a stream of another model."""
+    other = f'speculate = "off"\n[models.other]\nsource = {json.dumps(str(model))}'
+    async with _cluster(model, other) as url, aiohttp.ClientSession() as http:
+
+        async def rate(*models: str) -> float:
+            asked = (_ask(http, url, "light", 8, _ANSWER, each) for each in models)
+            return _ANSWER / max(await asyncio.gather(*asked))
+
+        await rate("model", "other")
+        runs = [(await rate("model"), await rate("model", "other")) for _ in range(rounds)]
+    return median(alone for alone, _ in runs), median(together for _, together in runs)
+
+
 def main(
-    model: str = DEFAULT_MODEL, *, rounds: int = 5, kv_disk: bool = False, shares: bool = False
+    model: str = DEFAULT_MODEL,
+    *,
+    rounds: int = 5,
+    kv_disk: bool = False,
+    shares: bool = False,
+    together: bool = False,
 ) -> None:
     path = resolve_model(model)
+    if together:
+        rates = asyncio.run(_alone_and_together(path, rounds))
+        print("tokens/s: {:.0f} alone, and {:.0f} beside another model".format(*rates))
+        return
     if shares:
         print(f"weights of 2 to 1 gave {asyncio.run(_shares(path)):.2f} to 1")
         return
