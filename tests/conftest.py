@@ -30,7 +30,7 @@ for name in OWN_VARIABLES + unread_variables(os.environ):
         del os.environ[name]
 
 # On a busy machine, ggml's threads would spend their turns waiting for each other.
-os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+os.environ.setdefault("GOMP_SPINCOUNT", "300")
 
 # Hundreds of processes start here, and each takes three times as long if it compiles its imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -17,7 +17,7 @@ from tokenloom.runtime.hardware import available_memory, decoding_threads
 _SERVICES_BYTES = 384 << 20  # the launcher, the router, the detokenizer and the frontend
 _SPARE_AFTER_SECONDS = 1.0  # so that its imports do not slow the answer that a load was for
 # OpenMP's threads would spin through the turns of another model's.
-_SHARING_CORES = {"GOMP_SPINCOUNT": "10000"}
+_SHARING_CORES = {"GOMP_SPINCOUNT": "300"}
 
 
 class Machine:
