@@ -8,10 +8,12 @@ import signal
 import ssl
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx
+import numpy as np
 import openai
 import psutil
 import pytest
@@ -21,6 +23,7 @@ from tests.support.tiny_models import write_gguf
 from tokenloom import BlockingRouterClient, InvalidRequest, RouterUnavailable, Unauthorized
 from tokenloom.protocol.transport.addresses import free_port
 from tokenloom.protocol.transport.keys import generate_keys, load_key
+from tokenloom.runtime.hardware import CORES_VARIABLE
 
 # Beside `smol` and `tiny`, there is room for one of `left` and `right`.
 FILE = """
@@ -237,6 +240,19 @@ def test_a_cold_embedder_is_known_for_one_and_its_tokens_are_counted(team):
         (tenant,) = http.get("/status").json()["tenants"]
     (usage,) = [each for each in tenant["usage"] if each["model"] == "embed"]
     assert (usage["requests"], usage["prompt_tokens"]) == (1, reply["usage"]["prompt_tokens"])
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="it reads another process's file through /proc")
+def test_every_kind_of_worker_takes_part_in_dividing_the_cores(team):
+    time.sleep(0.1)  # an earlier step keeps its part for a moment
+    since = time.monotonic()
+    for model in ("smol", "right"):
+        team.complete(model).raise_for_status()
+    with team.http() as http:
+        http.post("/v1/embeddings", json={"model": "embed", "input": "a"}).raise_for_status()
+    descriptor = child_of(team.supervisor, "worker").environ()[CORES_VARIABLE]
+    threads, until = np.fromfile(f"/proc/{team.supervisor.pid}/fd/{descriptor}").reshape(2, -1)
+    assert threads[until > since].tolist() == [1, 1, 1]
 
 
 def test_two_models_that_cannot_fit_together_take_turns(team):

@@ -14,6 +14,7 @@ import numpy as np
 from tokenloom.models.llama.library import take_error
 from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.backend import Batch
+from tokenloom.worker.cores import shared_cores
 from tokenloom.worker.errors import NoKvCacheSlot, NTokensZero, Unknown
 from tokenloom.worker.kernels.lora import RowAdapters
 from tokenloom.worker.llama.adapters import Adapters
@@ -121,7 +122,8 @@ class Context:
             raise Unknown(_INVALID_BATCH, "too many rows or outputs, or a negative position")
         if sees_ahead := bool(batch.image and not batch.image.chunk.is_causal):
             llama_cpp.llama_set_causal_attn(self.handle, False)
-        with self.adapters.applied(self.handle, batch) if self.adapters else nullcontext():
+        adapted = self.adapters.applied(self.handle, batch) if self.adapters else nullcontext()
+        with adapted, own_cores(self.handle, self.model, self.shape):
             code = llama_cpp.llama_decode(self.handle, self._batch.fill(batch))
         if sees_ahead:
             llama_cpp.llama_set_causal_attn(self.handle, True)
@@ -147,6 +149,17 @@ class Context:
         else:
             llama_cpp.llama_synchronize(self.handle)  # or the step would seem to take no time
         return self._logits[:rows]
+
+
+@contextmanager
+def own_cores(handle: Any, model: Model, shape: ContextShape) -> Iterator[None]:
+    """Keeps a context to this worker's part of the cores for one step, if it shares them."""
+    if model.uses_cpu and (cores := shared_cores()):
+        with cores.take(shape.threads) as threads:
+            llama_cpp.llama_set_n_threads(handle, threads, threads)
+            yield
+    else:
+        yield
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from tokenloom.worker.backend import Batch, Vectors
 from tokenloom.worker.config import Pooling
 from tokenloom.worker.errors import Unknown
 from tokenloom.worker.llama.batches import NativeBatch
-from tokenloom.worker.llama.context import ContextShape, attention_for, context_params
+from tokenloom.worker.llama.context import ContextShape, attention_for, context_params, own_cores
 from tokenloom.worker.llama.model import Model
 
 POOLING_TYPES: dict[Pooling, int] = {
@@ -28,6 +28,7 @@ class PoolingContext:
 
     def __init__(self, model: Model, shape: ContextShape, pooling: Pooling) -> None:
         """Allocates room for `shape.batch_tokens` tokens at a time, or raises `StartupError`."""
+        self._model, self._shape = model, shape
         params = context_params(shape, model.rope)
         params.embeddings, params.pooling_type = True, POOLING_TYPES[pooling]
         params.n_outputs_max = params.n_batch
@@ -53,7 +54,9 @@ class PoolingContext:
         if self._memory:
             llama_cpp.llama_memory_clear(self._memory, False)
         run = llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode
-        if code := run(self.handle, self._batch.fill(batch)):
+        with own_cores(self.handle, self._model, self._shape):
+            code = run(self.handle, self._batch.fill(batch))
+        if code:
             raise Unknown(code, take_error())
         vectors = np.empty((len(lengths), self.width), np.float32)
         address, size = vectors.ctypes.data, vectors.strides[0]

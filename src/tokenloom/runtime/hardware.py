@@ -10,6 +10,7 @@ import psutil
 _PROCESS = Path("/proc/self")
 # Version 2's names, then version 1's. Above memory.high a process is slowed to a crawl.
 _MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
+CORES_VARIABLE = "_TOKENLOOM_CORES"  # a descriptor of the file by which workers divide the cores
 _CORES_WITH_ONE_TO_SPARE = 8
 MOST_HOST_CACHE_BYTES = 8 << 30
 

@@ -3,13 +3,14 @@
 import json
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from tokenloom.launch.commands import EXPLAINED_EXIT, LAST_WORDS_VARIABLE
 from tokenloom.launch.fleet.site import Exit
 from tokenloom.runtime.children import Child
+from tokenloom.runtime.hardware import CORES_VARIABLE
 from tokenloom.runtime.lifecycle import worker_name
 
 KERNELS_VARIABLE = "_TOKENLOOM_LOAD_KERNELS"  # has a spare check our kernels while it waits
@@ -18,17 +19,24 @@ KERNELS_VARIABLE = "_TOKENLOOM_LOAD_KERNELS"  # has a spare check our kernels wh
 class LocalWorker:
     """A `tokenloom` command that can say why it failed."""
 
-    def __init__(self, variables: Mapping[str, str], arguments: Sequence[str] = ()) -> None:
-        """Starts it. Without `arguments` it is a spare, which does its imports and then waits."""
+    def __init__(self, cores: int, arguments: Sequence[str] = (), kernels: bool = False) -> None:
+        """Starts it, with the descriptor of the file by which it shares the `cores`.
+
+        Without `arguments` it is a spare. That does its imports, loads the `kernels`, and waits.
+        """
         self._last_words = tempfile.NamedTemporaryFile(prefix="tokenloom-")  # noqa: SIM115
-        variables = {**variables, LAST_WORDS_VARIABLE: self._last_words.name}
+        variables = {
+            LAST_WORDS_VARIABLE: self._last_words.name,
+            CORES_VARIABLE: str(cores),
+            KERNELS_VARIABLE: "1" if kernels else None,
+        }
         theirs, ours = os.pipe()
         self._pipe = open(ours, "wb")  # noqa: SIM115 (until `begin` or `close`)
         if arguments:
-            self._child = Child("a worker", "tokenloom", arguments, variables)
+            self._child = Child("a worker", "tokenloom", arguments, variables, pass_fds=[cores])
         else:
-            module = "tokenloom.cli.spare"
-            self._child = Child("a worker", module, [str(theirs)], variables, pass_fds=[theirs])
+            module, kept = "tokenloom.cli.spare", [cores, theirs]
+            self._child = Child("a worker", module, [str(theirs)], variables, pass_fds=kept)
         os.close(theirs)
         self.name = worker_name(self._child.process.pid)
 

@@ -1,13 +1,13 @@
 """This machine as the site of a fleet: its memory, and workers as children."""
 
-import os
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenloom.launch.cluster_file.contents import ClusterFile, ModelEntry
 from tokenloom.launch.fleet.allotment import HOST
-from tokenloom.launch.fleet.local_worker import KERNELS_VARIABLE, LocalWorker
+from tokenloom.launch.fleet.local_worker import LocalWorker
 from tokenloom.launch.fleet.memory_plan import plan_memory
 from tokenloom.launch.fleet.site import Plan, WorkerPlan
 from tokenloom.launch.fleet.surveys import Surveys
@@ -16,8 +16,6 @@ from tokenloom.runtime.hardware import available_memory, decoding_threads
 
 _SERVICES_BYTES = 384 << 20  # the launcher, the router, the detokenizer and the frontend
 _SPARE_AFTER_SECONDS = 1.0  # so that its imports do not slow the answer that a load was for
-# OpenMP's threads would spin through the turns of another model's.
-_SHARING_CORES = {"GOMP_SPINCOUNT": "300"}
 
 
 class Machine:
@@ -30,7 +28,7 @@ class Machine:
         self._gpu_bytes: dict[str, float] = {}  # as first seen, which is before we took any
         self._threads = decoding_threads()
         self._surveys = Surveys(will_serve=bool(shared_arguments))
-        self._variables: dict[str, str] = {}
+        self._cores = tempfile.TemporaryFile()  # noqa: SIM115 (until `close`)
         self._wants_kernels = False
         self._spare: LocalWorker | None = None
         self._wants_spare, self._spare_due = False, 0.0
@@ -65,14 +63,11 @@ class Machine:
     def keep_only(self, file: ClusterFile) -> None:
         """Forgets the models of any other file."""
         self._surveys.keep_only(file.models.values())
-        is_shared = len(file.models) > 1 and not _SHARING_CORES.keys() & os.environ.keys()
-        variables = _SHARING_CORES if is_shared else {}
         self._wants_spare = any(each.rule.is_on_demand for each in file.models.values())
         wants_kernels = all(each.worker.kernels != "stock" for each in file.models.values())
-        is_alike = (variables, wants_kernels) == (self._variables, self._wants_kernels)
-        if not (is_alike and self._wants_spare):
+        if wants_kernels != self._wants_kernels or not self._wants_spare:
             self._drop_spare()
-        self._variables, self._wants_kernels = variables, wants_kernels
+        self._wants_kernels = wants_kernels
 
     def keep_spare(self, is_quiet: bool) -> None:
         """Starts the process for the next worker, if models load on demand and none is loading."""
@@ -81,8 +76,8 @@ class Machine:
             self._spare_due = now + _SPARE_AFTER_SECONDS
         elif self._wants_spare and self._spare is None and now >= self._spare_due:
             # With a GPU, starting ggml for the kernels could take some of its memory.
-            early = {KERNELS_VARIABLE: "1"} if self._wants_kernels and not self._gpu_bytes else {}
-            self._spare = LocalWorker(self._variables | early)
+            early = self._wants_kernels and not self._gpu_bytes
+            self._spare = LocalWorker(self._cores.fileno(), kernels=early)
 
     def start(self, entry: ModelEntry, plan: WorkerPlan) -> LocalWorker:
         """Starts a worker."""
@@ -93,7 +88,7 @@ class Machine:
             worker, self._spare = self._spare, None
             worker.begin(arguments)
         else:
-            worker = LocalWorker(self._variables, arguments)
+            worker = LocalWorker(self._cores.fileno(), arguments)
         worker.call(f"a worker of {entry.name!r}")
         return worker
 
@@ -101,6 +96,7 @@ class Machine:
         """Stops the spare process, and any look at a model."""
         self._surveys.keep_only(())
         self._drop_spare()
+        self._cores.close()
 
     def _drop_spare(self) -> None:
         if self._spare:
