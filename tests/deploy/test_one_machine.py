@@ -76,7 +76,8 @@ def test_the_units_commands_make_a_cluster_from_variables_alone(cluster, tiny_mo
         unit = configparser.RawConfigParser()
         unit.read(path)
         _, *arguments = shlex.split(unit["Service"]["ExecStart"])
-        if parse(arguments) == "serve":  # which stands in for the other three
+        if arguments[0] not in files:
+            assert parse(arguments) == "serve"  # which stands in for the other three
             continue
         variables = {f"TOKENLOOM_{name}": value for name, value in files[arguments[0]].items()}
         cluster.start(*arguments, variables=variables)
