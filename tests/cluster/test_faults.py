@@ -156,12 +156,12 @@ def test_a_hanging_request_moves_and_a_deadly_one_fails_alone(cluster, tiny_mode
     assert done.completion_tokens == 40 and cluster.client.status().workers[0].is_stalled
     release.touch()
     cluster.wait_for(lambda status: not status.workers[0].is_stalled)
-    with under_load(lambda: cluster.client.generate("Hi", **LONG), at_once=6):
+    with under_load(lambda: cluster.client.generate(plugins.HARMLESS, **LONG), at_once=6):
         for _ in range(2):  # as a client that retries would
             with pytest.raises(RequestFailed, match="two workers"):
                 cluster.client.generate(plugins.springing(plugins.BREAK), **LONG)
     cluster.ready(workers=1)
-    assert cluster.client.generate("Hi", **LONG).completion_tokens == 40
+    assert cluster.client.generate(plugins.HARMLESS, **LONG).completion_tokens == 40
 
 
 def test_one_long_step_is_not_mistaken_for_a_hang(cluster, f32_model):

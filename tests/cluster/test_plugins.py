@@ -26,13 +26,12 @@ def test_a_failed_step_aborts_its_requests_and_leaves_nothing_behind(
         plugins.VETO_AFTER: "vetoed.*on second thoughts",
         plugins.BREAK: "l_out-0.*my mistake",
     }
-    healthy = plugins.springing(9)
-    expected = tiny_cluster.client.generate(healthy, **SHORT).token_ids
+    expected = tiny_cluster.client.generate(plugins.HARMLESS, **SHORT).token_ids
     for token, reason in reasons.items():
         for _ in range(2):  # what the failed step wrote must not be reused
             with pytest.raises(RequestFailed, match=reason):
                 cluster.client.generate([*plugins.springing(token), 9], **SHORT)
-        assert cluster.client.generate(healthy, **SHORT).token_ids == expected
+        assert cluster.client.generate(plugins.HARMLESS, **SHORT).token_ids == expected
     cluster.idle()
 
 

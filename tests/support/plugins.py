@@ -47,6 +47,9 @@ def springing(token):
     return [9, 9, 9, 9, 9, token]
 
 
+HARMLESS = springing(9)  # a shorter prompt's answer could draw a marked token at position 5
+
+
 class Poison(Plugin):
     """Dies on one marked prompt, and hangs on another until `release` exists."""
 
