@@ -3,6 +3,8 @@
 ROUTER_ADDRESS = "tcp://127.0.0.1:30400"
 HANDSHAKE_ADDRESS = "tcp://127.0.0.1:30500"
 
+LONG_PROMPT_TOKENS = 256  # that no worker has, from which a prompt goes to a prefill worker
+
 MAX_FRAME_BYTES = 64 << 20
 MAX_REQUEST_BYTES = 4 << 20
 MAX_STOP_STRINGS = 32
@@ -68,6 +70,12 @@ MAX_COMPILING_GRAMMARS = 512
 MAX_ENTRIES_PER_TIER = 4096
 MAX_INDEXED_ENTRIES = 16_384
 MAX_INDEXED_TOKENS = 1 << 24
+MAX_TRANSFER_BYTES = 2 << 30  # of KV state on its way from one worker, and again to one
+MAX_SUPPLIED_FETCHES = 1024  # that one worker answers at once
+MAX_PEER_LINKS = 64  # that one worker keeps open to others
+MAX_WARM_PREFIXES = 1024  # that one worker passes on, or starts with
+MAX_WARM_TOKENS = 1 << 22  # of all those together
+MAX_WARM_UPS = 64  # that wait in one worker
 MAX_IMAGE_LAYOUTS = 4096  # that a router remembers for one revision
 MAX_ENCODED_IMAGE_BYTES = 256 << 20  # that a worker keeps
 
@@ -86,5 +94,6 @@ PROBE_SECONDS = 30.0  # for a worker to answer one
 RESTART_SECONDS = 30.0  # of being set aside, after which a worker should be restarted
 CULPRIT_SECONDS = 60.0  # in which a request that has crashed workers is refused at once
 DRAIN_SECONDS = 30.0  # for open requests to finish after a stop signal, unless a flag says
+HAND_OVER_SECONDS = 20.0  # for which a leaving worker stays, while others fetch from it
 GRAMMAR_COMPILE_SECONDS = 20.0
 GRAMMAR_STEP_SECONDS = 0.5

@@ -49,7 +49,7 @@ class WorkerStatus(Struct):
     kv_tokens: int
     generated_tokens: int
     prefilled_tokens: int
-    cached_tokens: dict[str, int]  # by tier: device, host, disk
+    cached_tokens: dict[str, int]  # by tier: device, host, disk, peer
     preemptions: int
     spec_verify_ct: int
     accept_draft_tokens: float  # per verify round
@@ -64,6 +64,11 @@ class WorkerStatus(Struct):
     revision: str = ""  # changes with its weights, its vocabulary and its chat template
     is_outdated: bool = False  # a newer revision of its model takes the new calls
     encoded_images: int = 0
+    role: str = "both"  # or prefill, or decode
+    kv_address: str = ""  # where peers fetch KV state; empty if it takes no part in transfers
+    fetches: dict[str, int] = {}  # from peers, by how they ended
+    fetched_bytes: int = 0
+    supplied_bytes: int = 0  # to peers
 
 
 class AdapterStatus(Struct):

@@ -20,6 +20,8 @@ class RouterConfig:
     """Where workers connect."""
     policy: Policy = "cache-aware"
     """How requests are shared out among workers."""
+    long_prompt_tokens: int = limits.LONG_PROMPT_TOKENS
+    """A prompt with so many tokens that no worker has goes to a worker with --role prefill."""
     max_requests: int = limits.MAX_OPEN_REQUESTS
     """Open requests, running or waiting, beyond which more are refused."""
     priority_scope: Literal["tenant", "cluster"] = "tenant"
@@ -33,6 +35,10 @@ class RouterConfig:
         """Raises `StartupError` for a bad setting, or for a public address with no key."""
         if self.max_requests < 1:
             raise StartupError(f"--max-requests must be at least 1, not {self.max_requests}")
+        if self.long_prompt_tokens < 1:
+            raise StartupError(
+                f"--long-prompt-tokens must be at least 1, not {self.long_prompt_tokens}"
+            )
         if len(self.expect) > limits.MAX_MODELS:
             raise StartupError(f"--expect takes at most {limits.MAX_MODELS} names")
         for address in (self.listen, self.handshake):

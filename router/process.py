@@ -16,11 +16,11 @@ from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import MalformedFrame, StartupError
 from tokenloom.protocol.rules import Rules
 from tokenloom.protocol.transport import sockets
+from tokenloom.protocol.transport.authentication import Authenticator
 from tokenloom.protocol.transport.keys import Key
 from tokenloom.router.config import RouterConfig
 from tokenloom.router.core.state import RouterState
 from tokenloom.router.records.workers import WorkerKey
-from tokenloom.router.sockets.authentication import Authenticator
 from tokenloom.router.sockets.clients import ClientSocket
 from tokenloom.router.sockets.workers import WorkerSockets
 from tokenloom.router.tokenizer.jobs import PromptSettings
@@ -78,6 +78,7 @@ class Router:
                 config.expect,
                 is_priority_global=config.priority_scope == "cluster",
                 read_rules=read_rules,
+                long_prompt_tokens=config.long_prompt_tokens,
             )
             if key:
                 authenticator = Authenticator(key, lambda: self._state.accounts.public_keys)

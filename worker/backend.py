@@ -88,6 +88,9 @@ class Memory(Protocol):
     def has_window_at(self, owner: int, position: int) -> bool:
         """Returns whether sliding-window layers still have the cells that `position` attends to."""
 
+    def state_size(self, owner: int, partial: bool = False) -> int:
+        """Returns about how many bytes `save` would copy."""
+
     def save(self, owner: int, partial: bool = False) -> State | None:
         """Returns a copy of `owner`'s state in host memory, or None if it cannot be saved.
 

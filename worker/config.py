@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 from tokenloom.protocol.aliases import ANY_NAME, alias_problem
 from tokenloom.protocol.chat_format import FormatName
+from tokenloom.protocol.engine.transfers import Role
 from tokenloom.protocol.errors import InvalidRequest, StartupError
 from tokenloom.protocol.limits import MAX_NAME_LENGTH
 from tokenloom.protocol.options import GenerationOptions
 from tokenloom.protocol.sampling_defaults import SAMPLING_KEYS, Defaults
 from tokenloom.protocol.template_args import read_template_args, write_template_args
-from tokenloom.protocol.transport.addresses import is_host_and_port
+from tokenloom.protocol.transport.addresses import check_address, is_host_and_port
 from tokenloom.runtime.flags import comma_separated
 from tokenloom.worker.adapter_flags import AdapterFlag, read_adapter_flags
 from tokenloom.worker.overrides import metadata_overrides, tensor_overrides
@@ -184,6 +185,12 @@ class WorkerConfig:
     """A folder for KV state that leaves host memory. It survives restarts."""
     kv_disk_mb: int = 16_384
     """The most that this worker keeps in --kv-disk."""
+    kv_transfer: bool = True
+    """Fetch prefixes from other workers where that is quicker, and let them fetch this one's."""
+    kv_listen: str | None = None
+    """Where other workers fetch, as tcp://HOST:PORT. Default: any port facing the router."""
+    role: Role = "both"
+    """With prefill it reads long prompts, and with decode it carries their answers on."""
 
     speculate: Literal["off", "ngram", "draft", "mtp", "eagle3"] | None = None
     """Where drafts come from. Default: draft with --draft, else ngram if the model allows."""
@@ -205,6 +212,8 @@ class WorkerConfig:
             raise StartupError(f"--{flag} {problem}") from None
         if bad_alias := alias_problem(self.aliases):
             raise StartupError(bad_alias)
+        if self.kv_listen:
+            check_address(re.sub(r"^(tcp://.*):[*0]$", r"\1:1", self.kv_listen))  # any port will do
         read_template_args(self.template_args)
         tensor_overrides(self.override_tensor)
         metadata_overrides(self.override_kv)
@@ -235,6 +244,10 @@ class WorkerConfig:
                 f"--mmproj cannot be used with --speculate {self.speculate}; leave one out",
             ),
             (self.kv_disk and not self.prefix_cache, "--kv-disk needs the prefix cache"),
+            (
+                (self.role != "both" or self.kv_listen) and not self.takes_part_in_transfers,
+                "--role and --kv-listen need --kv-transfer and --prefix-cache; leave them on",
+            ),
             (
                 self.kv_type in ("q8_0", "q4_0") and self.flash_attention == "off",
                 f"--kv-type {self.kv_type} needs flash attention",
@@ -271,6 +284,11 @@ class WorkerConfig:
     def has_head(self) -> bool:
         """Whether drafts come from a head, which reads the hidden state of every row of a step."""
         return self.speculate in ("mtp", "eagle3")
+
+    @property
+    def takes_part_in_transfers(self) -> bool:
+        """Whether the settings let it exchange KV state with other workers."""
+        return self.kv_transfer and self.prefix_cache
 
     @property
     def first_alias(self) -> str:

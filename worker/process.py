@@ -5,12 +5,13 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenloom.protocol import limits
 from tokenloom.protocol.dropped import DroppedFrames
+from tokenloom.protocol.engine.handshake import HandshakeInit, ReadyResponse
 from tokenloom.protocol.errors import MalformedFrame
 from tokenloom.protocol.transport import sockets
 from tokenloom.protocol.transport.keys import Key
@@ -22,6 +23,8 @@ from tokenloom.worker.connection.link import Link, LinkLost
 from tokenloom.worker.engine.base import BaseEngine
 from tokenloom.worker.startup.embedder import LoadedEmbedder, find_pooling
 from tokenloom.worker.startup.loaded_model import LoadedModel
+from tokenloom.worker.transfer.sockets import PeerSockets
+from tokenloom.worker.transfer.transfers import Transfers
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +64,12 @@ class Worker:
         self._dropped = DroppedFrames()
         self._joined: list[_Joined] = []
         self._connector = Connector(self._dial)
+        self._peers: tuple[PeerSockets, Transfers] | None = None
+        if isinstance(self._model, LoadedModel) and self._model.kv_fingerprint:
+            network = PeerSockets(key, self._connector.wake.signal)
+            self._peers = network, self._model.start_transfers(network)
+            if config.kv_listen:
+                network.listen(config.kv_listen)
         self._due_back = math.inf  # when the loop should have come round again
         self._set_aside_since: float | None = None
         self._is_told_to_stop = False
@@ -93,7 +102,9 @@ class Worker:
         collect_garbage_rarely()
         put_off_stop(max(drain_seconds, _HAND_OVER_SECONDS), self._on_stop_signal)
         self._connector.start(addresses)
-        with closing(self._engine):
+        with closing(self._engine), ExitStack() as cleanup:
+            if self._peers:
+                cleanup.callback(self._peers[0].close)
             try:
                 self._serve()
             finally:
@@ -116,6 +127,7 @@ class Worker:
                 log.info("drained")
                 return
             self._due_back = time.monotonic() + _HUNG_SECONDS
+            self._hear_peers()
             engine.step()
             now = time.monotonic()
             if not self._overlaps:
@@ -123,6 +135,12 @@ class Worker:
                     next_frame = now + _CPU_FRAME_GAP_SECONDS
             elif not engine.has_work or any(e.handler.controller.has_replies for e in self._joined):
                 self._flush()
+
+    def _hear_peers(self) -> None:
+        if self._peers:
+            network, transfers = self._peers
+            for event in network.events():
+                transfers.hear(event)
 
     def _flush(self, only_if_urgent: bool = False) -> bool:
         now = time.monotonic()
@@ -146,6 +164,8 @@ class Worker:
             idle_ms = _DEVICE_POLL_MS if self._model.remote_gpus else -1
             idle_ms = idle_ms if self._leaving_at is None else _LEAVING_POLL_MS
             wait_ms = _GRAMMAR_POLL_MS if engine.awaits_thread else idle_ms
+            if (rest_ms := 1000 * engine.rest_seconds) < (math.inf if wait_ms < 0 else wait_ms):
+                wait_ms = int(rest_ms)
             wake, self._due_back = self._connector.wake, math.inf
             if wake.fd in sockets.Waiter(wake.fd, *sources).wait(wait_ms):
                 wake.clear()
@@ -191,8 +211,14 @@ class Worker:
         return True
 
     def _dial(self, address: str, is_wanted: Callable[[], bool]) -> Link:
-        model = self._model
-        return Link(address, self._index, model.ready_response, self._key, model.names, is_wanted)
+        return Link(address, self._index, self._describe, self._key, self._model.names, is_wanted)
+
+    def _describe(self, init: HandshakeInit) -> ReadyResponse:
+        ready, inputs = self._model.ready_response(init), init.addresses.inputs
+        plans_transfers = init.tokenloom and init.tokenloom.version >= 4
+        if self._peers and plans_transfers and ready.tokenloom and inputs:
+            ready.tokenloom.kv_address = self._peers[0].address_beside(inputs[0])
+        return ready
 
     def _follow_routers(self) -> None:
         """Acts on what the routers have said of this worker."""
@@ -212,7 +238,7 @@ class Worker:
         if self._leaving_at is None:
             for each in self._joined:
                 each.handler.announce_leaving()
-        if self._leaving_at is None or any(each.handler.has_requests for each in self._joined):
+        if self._leaving_at is None or any(each.handler.is_needed for each in self._joined):
             self._leaving_at = now + _HAND_OVER_SECONDS
         return not self._joined or now >= self._leaving_at
 

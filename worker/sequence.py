@@ -4,7 +4,8 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 
 from tokenloom.protocol.engine.reports import NAMESPACE_BYTES
-from tokenloom.runtime.prefix_tree import TOKEN_BYTES, pack, whole_chunks
+from tokenloom.protocol.engine.transfers import Source
+from tokenloom.runtime.prefix_tree import TOKEN_BYTES, pack, unpack, whole_chunks
 from tokenloom.runtime.tenants import Tenant
 from tokenloom.worker.backend import AdapterSet
 
@@ -28,11 +29,20 @@ class Sequence:
     overtaken: int = field(default=0, init=False)  # by so many cells, while it waits for KV
     charged: int = field(default=0, init=False)  # tokens that it had computed before a preemption
     is_held: bool = field(default=False, init=False)  # out of steps, though it keeps its slot
+    source: Source | None = field(default=None, init=False)  # of its prefix, until that is fetched
+    is_fetching: bool = field(default=False, init=False)  # into its slot, and so out of steps
     cells_ahead: int = field(default=0, init=False)  # to be free when it starts, if it is alone
     adapters: AdapterSet = field(default=(), init=False)
     # Where each chunk of its images' cells begins and ends. No step's rows may cross one of these.
     image_edges: list[int] = field(default_factory=list, init=False)
     _packed: bytes = field(default=b"", init=False)
+
+    @staticmethod
+    def wanting(namespace: bytes, key: bytes) -> "Sequence":
+        """Returns a sequence that never runs, and for which a cache may supply all of `key`."""
+        sequence = Sequence([*unpack(key), 0], namespace)
+        sequence._packed = key
+        return sequence
 
     @property
     def packed(self) -> bytes:

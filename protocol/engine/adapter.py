@@ -5,12 +5,13 @@ of ours that does not know the name refuses the request, so no option is silentl
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
 from tokenloom.protocol.engine.images import AttachedImage
 from tokenloom.protocol.engine.requests import SamplingParams, TokenizedGenerateReqInput
+from tokenloom.protocol.engine.transfers import TransferPlan
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.protocol.limits import MAX_RID_LENGTH
 from tokenloom.protocol.options import GenerationOptions
@@ -23,6 +24,8 @@ TENANT = "tenant"
 PROGRESS = "return_progress"
 # In `custom_params`: the images whose cells are in `input_ids`, for a worker with a projector.
 _IMAGES = "images"
+# In `custom_params`: a `TransferPlan`, for a worker with a `kv_address`.
+TRANSFER = "transfer"
 
 _BESIDE = ("return_logprob", "logprob_start_len", "top_logprobs_num")  # not in `SamplingParams`
 _OURS = GenerationOptions.__struct_fields__
@@ -38,6 +41,7 @@ _UNSUPPORTED = (
 )
 _SPLIT_PREFILL = ("bootstrap_host", "bootstrap_port", "bootstrap_room")
 _NOBODY = ("", "")
+_Value = TypeVar("_Value")
 
 
 class EngineRequest(NamedTuple):
@@ -49,6 +53,7 @@ class EngineRequest(NamedTuple):
     stream: bool
     tenant: tuple[str, str] = _NOBODY
     images: Sequence[AttachedImage] = ()
+    transfer: TransferPlan | None = None
 
 
 class _WithLogprobFields(Protocol):
@@ -88,6 +93,8 @@ def write_request(rid: str, request: EngineRequest) -> TokenizedGenerateReqInput
         params.custom_params = (params.custom_params or {}) | {TENANT: request.tenant}
     if request.images:
         params.custom_params = (params.custom_params or {}) | {_IMAGES: request.images}
+    if request.transfer:
+        params.custom_params = (params.custom_params or {}) | {TRANSFER: request.transfer}
     return TokenizedGenerateReqInput(
         rid=rid, input_ids=request.tokens, sampling_params=params, stream=request.stream, **beside
     )
@@ -102,6 +109,11 @@ def ask_for_progress(message: TokenizedGenerateReqInput) -> None:
 def asks_for_progress(message: TokenizedGenerateReqInput) -> bool:
     """Says whether a request's progress is to be reported."""
     return bool((message.sampling_params.custom_params or {}).get(PROGRESS))
+
+
+def names_a_peer(message: TokenizedGenerateReqInput) -> bool:
+    """Says whether a request has a `TransferPlan`, which would have the worker dial an address."""
+    return TRANSFER in (message.sampling_params.custom_params or {})
 
 
 def read_request(message: TokenizedGenerateReqInput, engine_index: int) -> EngineRequest:
@@ -121,7 +133,7 @@ def read_request(message: TokenizedGenerateReqInput, engine_index: int) -> Engin
         raise InvalidRequest(f"n must be 1 on a worker, not {params.n}; the gateway fans out")
     if params.stop_strings:
         raise InvalidRequest("stop and stop_strs are the gateway's work; a worker sees no text")
-    options = from_wire(params, message, PROMPT_LENGTH, TENANT, PROGRESS, _IMAGES)
+    options = from_wire(params, message, PROMPT_LENGTH, TENANT, PROGRESS, _IMAGES, TRANSFER)
     length = (params.custom_params or {}).get(PROMPT_LENGTH, len(tokens))
     least = len(tokens) if options.logprob_start_len >= 0 else min(1, len(tokens))
     if type(length) is not int or not least <= length <= len(tokens):
@@ -130,13 +142,16 @@ def read_request(message: TokenizedGenerateReqInput, engine_index: int) -> Engin
         )
     match (params.custom_params or {}).get(TENANT, _NOBODY):
         case [str(group), str(name)] if len(group + name) <= MAX_RID_LENGTH:
-            images = _read_images((params.custom_params or {}).get(_IMAGES))
-            return EngineRequest(tokens, length, options, message.stream, (group, name), images)
+            images = _read_attached(params, _IMAGES, list[AttachedImage]) or ()
+            plan = _read_attached(params, TRANSFER, TransferPlan)
+            tenant = group, name
+            return EngineRequest(tokens, length, options, message.stream, tenant, images, plan)
     raise InvalidRequest(f"{TENANT} must be two short strings, a group and a name")
 
 
-def _read_images(given: object) -> Sequence[AttachedImage]:
+def _read_attached(params: SamplingParams, name: str, kind: type[_Value]) -> _Value | None:
+    given = (params.custom_params or {}).get(name)
     try:
-        return () if given is None else msgspec.convert(given, list[AttachedImage])
+        return None if given is None else msgspec.convert(given, kind)
     except msgspec.ValidationError:
-        raise InvalidRequest(f"only a tokenloom router attaches {_IMAGES}; leave it out") from None
+        raise InvalidRequest(f"only a tokenloom router attaches {name}; leave it out") from None

@@ -11,7 +11,7 @@ from msgspec import UNSET, Struct, UnsetType
 from tokenloom.protocol.adapters import Adapter
 from tokenloom.protocol.tasks import ModelTask
 
-EXTENSION_VERSION = 3
+EXTENSION_VERSION = 4
 
 
 class WorkerFacts(Struct):
@@ -41,6 +41,9 @@ class WorkerFacts(Struct):
     dimensions: int = 0  # of its embeddings
     adapters: tuple[Adapter, ...] = ()  # from --lora
     projector: str = ""  # a digest of its --mmproj, with the settings that change what it makes
+    role: str = "both"  # from --role
+    kv_address: str = ""  # where peers fetch KV state; empty if it takes no part in transfers
+    kv_fingerprint: str = ""  # the same in all workers that can load each other's state
 
 
 class EngineStatus(Struct):

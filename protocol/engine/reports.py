@@ -24,6 +24,7 @@ class Speed(Struct, array_like=True):
     step: float = 0.01  # for a pass over the weights
     row: float = 0.001  # for each running request in it
     prefill_row: float = 0.001
+    fetch_row: float = 0.0  # for a token from a peer, once it has measured that
 
 
 class Totals(Struct):
@@ -36,6 +37,9 @@ class Totals(Struct):
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     encoded_images: int = 0
+    fetches: dict[str, int] = {}  # from peers, by how they ended
+    fetched_bytes: int = 0
+    supplied_bytes: int = 0  # to peers
 
 
 class Prefilled(Struct, array_like=True):
@@ -61,6 +65,8 @@ class WorkerReport(Struct, array_like=True, tag=True):
     liveness_checks: list[str] = []  # the ids in the liveness checks since its last report
     is_slow: bool = False  # its steps take many times what they did
     progress: list[Prefilled] = []  # of the requests that asked for it, if they have got further
+    handed_over: list[str] = []  # requests that it has given back, after a frame with their tokens
+    warmed: list[int] = []  # the numbers of the warm-ups that it has finished
 
 
 def cache_namespace(options: GenerationOptions) -> bytes:

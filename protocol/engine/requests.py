@@ -19,6 +19,9 @@ class MessageType(bytes, Enum):
     SET_ASIDE = b"\x83"  # ours, from version 2: its ailment, or an empty string once it is well
     EMBED = b"\x84"  # ours: an `EmbedRequest`, for a worker whose task takes one
     MEASURE_IMAGE = b"\x85"  # ours: a `MeasureImage`, for a worker with a projector
+    # These two are ours, for a worker with a `kv_address`.
+    HAND_OVER = b"\x86"  # the ids of requests to give back; it then stays until `DRAIN`
+    WARM_UP = b"\x87"  # a `WarmUp`
 
 
 class SamplingParams(Struct, array_like=True):

@@ -49,6 +49,16 @@ def dialable(address: str) -> str:
     return f"tcp://127.0.0.1:{address.rpartition(':')[2]}" if is_wildcard(address) else address
 
 
+def host_facing(address: str) -> str:
+    """Returns the host of this machine from which a `tcp://` address is reached."""
+    found = socket.getaddrinfo(tcp_host(address).strip("[]"), 1, type=socket.SOCK_DGRAM)
+    family, kind, *_, destination = min(found, key=lambda each: each[0] != socket.AF_INET)
+    with socket.socket(family, kind) as probe:
+        probe.connect(destination)  # which only picks the route, and sends nothing
+        host: str = probe.getsockname()[0]
+    return f"[{host}]" if ":" in host else host
+
+
 def is_host_and_port(text: str) -> bool:
     """Returns whether the text is HOST:PORT, with a port from 1 to 65535."""
     host, _, port = text.rpartition(":")

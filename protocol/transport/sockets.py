@@ -14,6 +14,7 @@ from tokenloom.protocol.transport.addresses import ipc_path, is_listening
 from tokenloom.protocol.transport.keys import Key
 
 Socket = zmq.Socket[bytes]
+Context = zmq.Context[Socket]
 
 MEMBERS, EVERYONE = b"members", b"everyone"  # whose keys a bound socket accepts
 HANDSHAKE_FAILED = (
@@ -33,9 +34,9 @@ _get_option = zmq.backend.Socket.get
 _send = zmq.backend.Socket.send
 
 
-def open_socket(kind: int) -> Socket:
+def open_socket(kind: int, context: Context | None = None) -> Socket:
     """Creates a socket that has our limits on frames and queues, and does not linger on closing."""
-    socket: Socket = zmq.Context.instance().socket(kind)
+    socket: Socket = (context or zmq.Context.instance()).socket(kind)
     socket.linger = 0
     socket.maxmsgsize = limits.MAX_FRAME_BYTES
     socket.sndhwm = limits.MAX_UNSENT_MESSAGES

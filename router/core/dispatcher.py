@@ -106,6 +106,7 @@ class Dispatcher:
                     self._pool_of(request).placer.charge(request)
             if finished or type(request.state) is not Decoding:
                 request.call.receipt.begin(cached, len(tokens), now)
+                request.cached_tokens = min(max(cached, 0), len(request.source.tokens))
                 self._advance(request, finished, now)
         self._detokenizers.forward(frame, payload, requests, now)
         if gaps:  # a frame is of one model, and most rows are alike, so counting first is quicker
@@ -173,9 +174,35 @@ class Dispatcher:
         return failures
 
     def move_misplaced(self, worker: Worker, now: float) -> Failures:
-        """Queues those of a sick or leaving worker's requests again that a fitter one can run."""
+        """Queues those of a sick or leaving worker's requests again that a fitter one can run.
+
+        One that is only leaving is asked to give them back, so that their state is as their
+        journals are. A recurrent state could not go back to a token that the router has last seen.
+        """
         misplaced = self._pools[worker.pool].placer.find_misplaced(worker)
+        if worker.kv_address and worker.is_sound:
+            sent = [e for e in misplaced if not isinstance(e.state, Confirming)]
+            if unasked := [each for each in sent if not each.is_recalled]:
+                self.recall(unasked, worker)
+            misplaced = [each for each in misplaced if not each.is_recalled]
         return self._requeue(misplaced, worker, now, abort=True)
+
+    def recall(self, requests: list[Request], worker: Worker) -> None:
+        """Tells a leaving worker to give requests back, and to stay until it is drained."""
+        for request in requests:
+            request.is_recalled = True
+        rids = [request.rid for request in requests]
+        self._effects.send_worker(worker.key, MessageType.HAND_OVER, encode(rids))
+
+    def take_back(self, worker: Worker, rids: list[str], now: float) -> Failures:
+        """Queues the requests that a worker has handed over, with their state left there."""
+        held = self._pools[worker.pool].placer.loads[worker].requests
+        found = (self._on_workers.get(rid) for rid in dict.fromkeys(rids))
+        requests = [each for each in found if each and each in held]
+        self.migrations -= sum([not each.is_recalled for each in requests])  # as planned
+        for request in requests:
+            request.handed_over_by = worker.kv_fingerprint
+        return self._requeue(requests, worker, now, abort=False)
 
     def find_failed(self, worker: Worker, frame: BatchTokenIDOutSlim) -> dict[Request, bool]:
         """Returns the requests that a frame ends for its worker's reasons.
@@ -296,7 +323,8 @@ class Dispatcher:
         if isinstance(request, Part):
             self._effects.send_worker(worker.key, MessageType.EMBED, encode(request.as_message()))
             return
-        message = write_request(request.rid, request.for_worker(worker))
+        plan = self._pool_of(request).placer.plan_transfer(request, worker)
+        message = write_request(request.rid, request.for_worker(worker)._replace(transfer=plan))
         can_report = PROGRESS in worker.capabilities.features
         if request.call.wants_progress and can_report and not request.output:
             ask_for_progress(message)

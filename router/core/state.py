@@ -55,6 +55,7 @@ from tokenloom.router.core.health import Health
 from tokenloom.router.core.launcher import LauncherLink
 from tokenloom.router.core.models import ModelRegistry
 from tokenloom.router.core.pool import Pool
+from tokenloom.router.core.warm_ups import WarmUps
 from tokenloom.router.placement.load import Load
 from tokenloom.router.placement.placer import Placer, Policy
 from tokenloom.router.records.calls import Sender
@@ -83,10 +84,11 @@ class RouterState:
         expect: Collection[str] = (),
         is_priority_global: bool = False,
         read_rules: Callable[[], Rules] = Rules,
+        long_prompt_tokens: int = limits.LONG_PROMPT_TOKENS,
     ) -> None:
         self.now = 0.0  # seconds since the start
         self.dropped = DroppedFrames()
-        new_placer = partial(Placer, policy, is_priority_global)
+        new_placer = partial(Placer, policy, is_priority_global, long_prompt_tokens)
         self.models = ModelRegistry(effects, new_placer, vocabulary, expect)
         self._health = Health(effects, name, self.models)
         self.detokenizers = DetokenizerPool(effects)
@@ -96,6 +98,7 @@ class RouterState:
             self.detokenizers,
             lambda w: self._health.strike(w, self.now),
         )
+        self._warm_ups = WarmUps(effects)
         self._admission = Admission(max_requests)
         self.accounts = Accounts()
         self._calls = CallTable(
@@ -190,6 +193,8 @@ class RouterState:
             self._calls.reroute(self.now)
         if pool and pool.is_only_of_its_kind(self.models.workers[key]):
             self._calls.fail(self.dispatcher.find_unservable(pool), self.now)
+        if pool:
+            self._warm_ups.welcome(self.models.workers[key], pool.placer)
         self._calls.retry_postponed(self.now)
         self._dispatch()
         self._launcher.tell(self.now)
@@ -210,6 +215,10 @@ class RouterState:
                 self.now, report.busy_seconds if report.busy_seconds < math.inf else 0
             )
             self._health.take_pace(worker, report.is_slow, self.now)
+            self._warm_ups.finish(worker, report.warmed)
+            if report.handed_over:
+                failures = self.dispatcher.take_back(worker, report.handed_over, self.now)
+                self._calls.fail(failures, self.now)
             if report.is_leaving:
                 self._drain(worker)
             for row in report.progress:
@@ -420,22 +429,34 @@ class RouterState:
 
     def _drain(self, worker: Worker) -> None:
         self._log(logging.INFO, "is handing over", worker)
+        if worker.kv_address and worker.leaving_since is None:
+            self.dispatcher.recall([], worker)
         self.models.pool_of(worker).begin_leaving(worker, self.now)
         self._let_go_if_done(worker)
 
     def _let_go_if_done(self, worker: Worker) -> None:
         """Moves what it can from a leaving worker, and has it exit once the rest is done."""
         self._calls.fail(self.dispatcher.move_misplaced(worker, self.now), self.now)
-        if not self.models.pool_of(worker).placer.is_needed(worker):
+        if not (self.models.pool_of(worker).placer.is_needed(worker) or self._is_source(worker)):
             if worker.is_ours:  # any other cannot be told to exit
                 self._effects.send_worker(worker.key, MessageType.DRAIN, b"")
             self._remove(worker, was_planned=True)
+
+    def _is_source(self, worker: Worker) -> bool:
+        """Has a leaving worker's prefixes passed on, and says whether any are being fetched."""
+        assert worker.leaving_since is not None
+        is_due = self.now - worker.leaving_since >= limits.HAND_OVER_SECONDS
+        if is_due or not (worker.kv_address and worker.is_sound):
+            return False
+        placer = self.models.pool_of(worker).placer
+        return not self._warm_ups.pass_on(worker, placer) or bool(placer.loads[worker].supplying)
 
     def _remove(self, worker: Worker, was_planned: bool) -> None:
         pool = self.models.pool_of(worker)
         failures = self.dispatcher.migrate_from(worker, self.now, was_planned, is_gone=True)
         self.detokenizers.forget_worker(worker)
         self._health.forget(worker)
+        self._warm_ups.forget(worker)
         if self.models.remove_worker(worker):
             failures = self.dispatcher.find_unservable(pool) | failures
         self._calls.fail(failures, self.now)

@@ -1,5 +1,6 @@
 """Which workers hold which prefixes: what they have reported, and what they are working on."""
 
+import heapq
 from typing import NamedTuple
 
 from tokenloom.protocol import limits
@@ -8,10 +9,22 @@ from tokenloom.router.placement.load import Load
 from tokenloom.router.records.requests import Request
 from tokenloom.runtime.prefix_tree import TOKEN_BYTES, Node, PrefixTree
 
+Path = list[tuple[int, dict[Load, int]]]  # a prompt's stretches: where each ends, and who has it
+
+
+class Entry(NamedTuple):
+    """A prefix that a worker has reported, and how many requests its tokens have had on average."""
+
+    holder: Load
+    namespace: bytes
+    key: bytes
+    uses: float
+
 
 class _Entry(NamedTuple):
     node: Node[Load]
     start: int
+    namespace: bytes
 
 
 class _Holdings:
@@ -31,14 +44,32 @@ class CacheIndex:
     def __bool__(self) -> bool:
         return bool(self._tree)
 
-    def holders(self, request: Request) -> list[tuple[int, dict[Load, int]]]:
-        """Returns the stretches of a prompt, from the start: where each ends, and who has it."""
-        return self._tree.match(request.namespace, request.key)
+    def match(self, namespace: bytes, key: bytes) -> Path:
+        """Returns the stretches of a prompt that are known, from its start."""
+        return self._tree.match(namespace, key)
+
+    def most_used(self, worker: Load, count: int, least_uses: int = 0) -> list[Entry]:
+        """Returns a worker's most used entries, and of equals the latest.
+
+        Each is cut where its tokens have had fewer than `least_uses` requests.
+        """
+        found: dict[Node[Load], tuple[float, bytes]] = {}
+        for entry in reversed(self._reported.get(worker, _Holdings()).entries.values()):
+            used = [node for node in entry.node.lineage() if node.uses >= least_uses]
+            if used and used[0] not in found:
+                uses = sum([node.uses * len(node.edge) for node in used]) / TOKEN_BYTES
+                found[used[0]] = uses / used[0].end, entry.namespace
+        return [
+            Entry(worker, namespace, node.key, uses)
+            for node, (uses, namespace) in heapq.nlargest(count, found.items(), lambda e: e[1][0])
+        ]
 
     def add_request(self, request: Request, worker: Load) -> None:
         """Counts a running request's prompt as held by its worker."""
         node = self._tree.add(request.namespace, request.key, worker)
         self._in_flight[request] = node, worker
+        if not request.attempt:
+            node.count_use()
 
     def remove_request(self, request: Request) -> None:
         """Stops counting a request's prompt. The worker reports whatever it keeps."""
@@ -56,7 +87,7 @@ class CacheIndex:
                 continue
             self._evict(worker, holdings, each.entry)
             node = self._tree.add(each.namespace, each.key, worker, each.start)
-            holdings.entries[each.entry] = _Entry(node, each.start)
+            holdings.entries[each.entry] = _Entry(node, each.start, each.namespace)
             holdings.tokens += length
         while (
             len(holdings.entries) > limits.MAX_INDEXED_ENTRIES
@@ -73,3 +104,13 @@ class CacheIndex:
         if entry := holdings.entries.pop(number, None):
             holdings.tokens -= entry.node.end
             self._tree.remove(entry.node, worker, entry.start)
+
+
+def reach_of(worker: Load, path: Path, start: int = 0) -> int:
+    """Returns how far a worker has a prompt without a gap, from the position `start` on."""
+    for end, holders in path:
+        if end > start:
+            if worker not in holders:
+                break
+            start = end
+    return start

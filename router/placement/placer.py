@@ -8,11 +8,14 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from tokenloom.protocol import limits
 from tokenloom.protocol.engine.adapter import TENANT
 from tokenloom.protocol.engine.reports import WorkerReport
-from tokenloom.router.placement.cache_index import CacheIndex
+from tokenloom.protocol.engine.transfers import TransferPlan
+from tokenloom.router.placement.cache_index import CacheIndex, Path, reach_of
 from tokenloom.router.placement.fair_queue import FairQueue
 from tokenloom.router.placement.load import Eligible, Kind, Load, Standing
+from tokenloom.router.placement.sources import PREFILL_WEIGHT, find_supply, prefill_cost
 from tokenloom.router.records.requests import Request
 from tokenloom.router.records.workers import Worker
 from tokenloom.runtime.prefix_tree import TOKEN_BYTES
@@ -26,7 +29,6 @@ _SAMPLE = 8  # of a large cluster's free workers, and again of those that hold a
 _USUAL_ANSWER = 256  # tokens
 # A worker that was slow when last measured gets no work, and so no new measurement.
 _NEGLECTED_TURNS, _BENEFIT_OF_DOUBT = 25, 4
-_PREFILL_WEIGHT = 1.5  # its own prefill also holds up the worker's other requests
 _INSTALMENT = 32  # tokens of an answer that count against its tenant at a time, in advance
 # Tokens for each slot, after which what a tenant has had counts for half. What nobody waited for
 # is soon forgotten, or a flood that has just begun would go before those who were here already.
@@ -63,7 +65,12 @@ class _Deferral(NamedTuple):
 class Placer:
     """One pool's queue, the load of each of its workers, and the choice between them."""
 
-    def __init__(self, policy: Policy = "cache-aware", is_priority_global: bool = False) -> None:
+    def __init__(
+        self,
+        policy: Policy = "cache-aware",
+        is_priority_global: bool = False,
+        long_prompt_tokens: int = limits.LONG_PROMPT_TOKENS,
+    ) -> None:
         self._usage = Usage(_MEMORY_PER_SLOT)
         self.queue = FairQueue(self._usage, self._find_eligible, is_priority_global)
         self.loads: dict[Worker, Load] = {}
@@ -71,6 +78,8 @@ class Placer:
         self.slots = 0
         self._running, self._held = 0, Tally()  # slots in use, in all and by tenant
         self._policy = policy
+        self._long_prompt_tokens = long_prompt_tokens
+        self._has_roles = False
         self._kinds, self._free_kinds = Counter[Kind](), Counter[Kind]()
         self._best_standing = Standing.STALLED
         self._free: list[Load] = []
@@ -134,7 +143,7 @@ class Placer:
             self._resize(load, report.slots)
         if all(0 < seconds < math.inf for seconds in (speed.step, speed.row, speed.prefill_row)):
             load.speed = speed
-        if self._policy == "cache-aware":
+        if self._is_indexed(load):
             self.index.update(load, report.stored, report.evicted)
         self._refresh(load)
 
@@ -178,6 +187,8 @@ class Placer:
         """Moves a request from the queue to a slot."""
         request, load, uncached = placement
         self.dequeue(request)
+        if load.worker.kv_address and request.may_transfer and len(self.loads) > 1:
+            uncached = self._plan_fetch(request, load)
         self._running += 1
         self._held.add(request.call.tenant, 1)
         self._placed += 1
@@ -190,9 +201,24 @@ class Placer:
         load.adapter_sets[request.adapters] += 1
         if request.is_on_trial:
             load.trial = request
-        if self._policy == "cache-aware":
+        if self._is_indexed(load):
             self.index.add_request(request, load)
         self._refresh(load)
+
+    def plan_transfer(self, request: Request, worker: Worker) -> TransferPlan | None:
+        """Returns what a request's worker is to be told of transfers, if anything."""
+        load = self.loads[worker]
+        if not (worker.kv_address and request.may_transfer):
+            return None
+        supply, hands_over = load.supplies.get(request), False
+        if worker.role == "prefill":
+            next_ones = Eligible.among(self._kinds, request.needs).kinds
+            hands_over = not request.has_passed_prefill and any(
+                e.role != "prefill" and e.kv_fingerprint == worker.kv_fingerprint for e in next_ones
+            )
+        cached = request.cached_tokens if request.handed_over_by else None
+        plan = TransferPlan(supply.source if supply else None, hands_over, cached)
+        return None if plan == TransferPlan() else plan
 
     def charge(self, request: Request) -> None:
         """Counts an answer's tokens against its tenant, up to some way beyond the latest."""
@@ -205,6 +231,7 @@ class Placer:
         load = self.loads[worker]
         load.unprefilled -= load.requests[request]
         load.requests[request] = 0
+        _end_fetch(request, load)
 
     def end_trial(self, request: Request, worker: Worker) -> None:
         """Offers a worker's slots again, if it was kept for this request's trial."""
@@ -223,7 +250,20 @@ class Placer:
         self._running -= 1
         self._held.add(request.call.tenant, -1)
         self.index.remove_request(request)
+        _end_fetch(request, load)
         self.end_trial(request, worker)
+
+    def _is_indexed(self, load: Load) -> bool:
+        return self._policy == "cache-aware" or bool(load.worker.kv_address)
+
+    def _plan_fetch(self, request: Request, load: Load) -> int:
+        """Notes any peer that is to supply a prefix, and returns the tokens left to compute."""
+        path = self.index.match(request.namespace, request.key)
+        if supply := find_supply(request, load, path):
+            load.supplies[request] = supply
+            supply.peer.supplying.add(request)
+        have = supply.source.tokens if supply else reach_of(load, path)
+        return len(request.key) // TOKEN_BYTES - have
 
     def _resize(self, load: Load, slots: int) -> None:
         self.slots += slots - load.slots
@@ -239,15 +279,28 @@ class Placer:
         self._kinds += Counter(filter(None, [added]))
         self._kinds -= Counter(filter(None, [removed]))
         self._best_standing = min([k.standing for k in self._kinds], default=Standing.STALLED)
+        self._has_roles = any(kind.role != "both" for kind in self._kinds)
         self.queue.regroup(have_kinds_changed=before != self._kinds.keys())
 
     def _find_eligible(self, request: Request) -> Eligible:
         """Returns where a request may go. It goes back where it failed only for want of another."""
+        eligible = None
         if request.suspicion:
             shunned = frozenset(each for each in request.suspicion.shunned if each in self.loads)
-            if (eligible := Eligible.among(self._kinds, request.needs, shunned)).kinds:
-                return eligible
-        return Eligible.among(self._kinds, request.needs)
+            eligible = Eligible.among(self._kinds, request.needs, shunned)
+        if not (eligible and eligible.kinds):
+            eligible = Eligible.among(self._kinds, request.needs)
+        if self._has_roles or request.handed_over_by:
+            return eligible.suited(request, self._is_long(request))
+        return eligible
+
+    def _is_long(self, request: Request) -> bool:
+        """Says whether so much of a prompt is on no worker that it is for a prefill worker."""
+        if request.has_passed_prefill:
+            return False
+        path = self.index.match(request.namespace, request.key) if request.may_transfer else []
+        held = max([end for end, holders in path if holders], default=0)
+        return len(request.key) // TOKEN_BYTES - held >= self._long_prompt_tokens
 
     def _refresh(self, load: Load) -> None:
         """Works out again whether a worker is free, after a change in its load or its health."""
@@ -356,20 +409,18 @@ class Placer:
 
     def _best_estimates(self, request: Request) -> tuple[_Estimate | None, _Estimate | None]:
         """Estimates the soonest finish on a free worker, and on a busy one if it had a slot."""
-        path = self.index.holders(request)
+        path = self.index.match(request.namespace, request.key)
         length = len(request.key) // TOKEN_BYTES
         asked = request.source.options.max_new_tokens
         answer = _USUAL_ANSWER if asked is None else min(asked, _USUAL_ANSWER)
         neglected = self._placed - _NEGLECTED_TURNS * len(self.loads)
+        may_fetch = request.may_transfer
         best: list[_Estimate | None] = [None, None]
         for load in self._candidates(request, path):
-            cached = 0
-            for end, holders in path:
-                if load not in holders:
-                    break
-                cached = end
+            cached = reach_of(load, path)
+            cost = prefill_cost(load, path, cached, length) if may_fetch else length - cached
             speed, rows = load.speed, min(len(load.requests) + 1, load.slots)
-            seconds = ((length - cached) * _PREFILL_WEIGHT + load.unprefilled) * speed.prefill_row
+            seconds = (cost * PREFILL_WEIGHT + load.unprefilled) * speed.prefill_row
             steps = len(load.adapter_sets) + (request.adapters not in load.adapter_sets)
             seconds += answer * (steps * speed.step + rows * speed.row)
             if load.last_placed < neglected and not load.requests:
@@ -380,7 +431,7 @@ class Placer:
                 best[is_busy] = _Estimate(seconds, load.last_placed, length - cached, load)
         return best[False], best[True]
 
-    def _candidates(self, request: Request, path: list[tuple[int, dict[Load, int]]]) -> list[Load]:
+    def _candidates(self, request: Request, path: Path) -> list[Load]:
         """Returns the workers to compare. In a large cluster, the best of a few is good enough."""
         if not self._is_large:
             return self._able(request, self.loads.values())
@@ -398,6 +449,11 @@ def _is_over(
     # Those beyond the window are taken to be like those in it.
     turns = (ahead[deferral.load] + 1) * max(1, waiting / _WINDOW)
     return turns * deferral.turn_seconds + now - request.queued_since >= deferral.saved_seconds
+
+
+def _end_fetch(request: Request, load: Load) -> None:
+    if supply := load.supplies.pop(request, None):
+        supply.peer.supplying.remove(request)
 
 
 def _by_load(load: Load) -> tuple[float, int]:

@@ -2,7 +2,7 @@
 
     Queued ──▶ Confirming ──▶ Prefilling ──▶ Decoding ──▶ Finishing
       ▲            └──────────────┴─────────────┘
-      └──────────── when its worker is lost, sick or leaving
+      └──────────── when its worker is lost, sick or leaving, or has only read its prompt
 
 `Confirming` is only for a suspect (see core/suspects.py). The dispatcher makes every transition.
 """
@@ -124,6 +124,8 @@ class Request:
         self.suspicion: Suspicion | None = None
         self.watched_until = 0  # tokens of its answer, before which a loss puts it on trial
         self.paid_for = len(output)  # tokens of its answer that count against its tenant
+        self.cached_tokens: int | None = None  # as its latest worker counted them
+        self.handed_over_by = ""  # the `kv_fingerprint` of the last worker that gave it back
         self.attempt = -1
         self.begin_attempt()
 
@@ -138,6 +140,16 @@ class Request:
         return self.suspicion is not None and self.suspicion.is_on_trial
 
     @property
+    def may_transfer(self) -> bool:
+        """Whether its state may come from a peer, or go to one. A trial's could be what kills."""
+        return self.source.options.cache_prompt and not self.is_on_trial
+
+    @property
+    def has_passed_prefill(self) -> bool:
+        """Whether a worker has read its prompt and handed it over, so that it only decodes."""
+        return bool(self.handed_over_by and self.output)
+
+    @property
     def queued_since(self) -> float:
         """When it began to wait. It must be `Queued`."""
         assert isinstance(self.state, Queued), self.state
@@ -148,6 +160,7 @@ class Request:
         options, length = self.source.options, len(self.source.tokens)
         self.attempt += 1
         self.rid = attempt_id(self.name, self.attempt)
+        self.is_recalled = False  # its worker has been told to give it back
         self.key = self.source.prompt  # the packed prompt, and then the answer so far
         context = tokens_needed(length, options.max_new_tokens)
         features = FEATURES.intersection(options.given())

@@ -1,13 +1,14 @@
 """A worker as the router knows it: what it can do, and what it has last said."""
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from tokenloom.protocol import adapters, limits
 from tokenloom.protocol.engine import images
 from tokenloom.protocol.engine.handshake import ReadyResponse, WorkerFacts
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 from tokenloom.protocol.engine.reports import Totals
+from tokenloom.protocol.engine.transfers import Role
 from tokenloom.protocol.status import WorkerStatus
 from tokenloom.router.records.calls import Call
 
@@ -49,6 +50,11 @@ class Worker:
         self.is_ours = bool(ready.tokenloom)  # and not an engine that has only the plain wire
         facts = ready.tokenloom or WorkerFacts(features=())
         self.task, self.projector = facts.task, facts.projector
+        self.role = facts.role if facts.role in get_args(Role) else "both"
+        self.kv_address = facts.kv_address if facts.kv_fingerprint else ""
+        self.kv_fingerprint = facts.kv_fingerprint if facts.kv_address else ""
+        # Another machine would dial itself, and not this worker.
+        self.is_kv_local = self.kv_address.startswith(("ipc://", "tcp://127.", "tcp://[::1]"))
         features = files_as_features([each.digest for each in facts.adapters], facts.projector)
         features |= {*facts.features, facts.task} - {"generate"}  # which no request names
         self.capabilities = Capabilities(ready.max_model_len, features)
@@ -129,4 +135,9 @@ class Worker:
             drafted_tokens=totals.drafted_tokens,
             accepted_tokens=totals.accepted_tokens,
             encoded_images=totals.encoded_images,
+            role=self.role,
+            kv_address=self.kv_address,
+            fetches=totals.fetches,
+            fetched_bytes=totals.fetched_bytes,
+            supplied_bytes=totals.supplied_bytes,
         )

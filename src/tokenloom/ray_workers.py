@@ -150,19 +150,19 @@ def connect(address: str) -> None:
 
 
 def scale(
-    group: str, count: int, cpus: int, gpus: float, arguments: Sequence[str], seconds: float
+    group: str, cpus: int, gpus: float, arguments: Sequence[Sequence[str]], seconds: float
 ) -> list[str]:
-    """Starts or stops actors until the group has `count` workers, and returns their names.
+    """Starts or stops actors until each of `arguments` has a worker, and returns their names.
 
     It waits up to `seconds` for them to load. If one fails, those that it started are removed.
     """
-    if count:
+    if count := len(arguments):
         _warn_if_no_node_fits(cpus, gpus)
     running = _members(group)
     for number in [number for number in running if number >= count]:
         stop_actor(running.pop(number))
     new = {
-        number: start_actor(f"{group}/{number}", cpus, gpus, arguments)
+        number: start_actor(f"{group}/{number}", cpus, gpus, arguments[number])
         for number in range(count)
         if number not in running
     }

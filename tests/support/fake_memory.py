@@ -44,6 +44,9 @@ class FakeMemory:
             assert position not in self._owned[owner]
             self._owned[owner][position] = self._owned[source][position]
 
+    def state_size(self, owner):
+        return len(self.save(owner))
+
     def save(self, owner):
         return msgpack.encode([(n, c.digest, c.before) for n, c in self._owned[owner].items()])
 

@@ -8,6 +8,7 @@ from tokenloom.runtime.prefix_tree import pack
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.disk import Label
 from tokenloom.worker.cache.events import CacheEvents
+from tokenloom.worker.cache.pieces import Offer, Piece
 from tokenloom.worker.cache.reusing import ReusingCache, reusable_key
 from tokenloom.worker.cache.store import Snapshot, Store
 from tokenloom.worker.sequence import Sequence
@@ -51,6 +52,36 @@ class Checkpoints(ReusingCache):
             self.checkpoint(sequence)
         super().release(sequence, intact)
 
+    def reusable(self, namespace: bytes, key: bytes) -> int:
+        """Returns the length of the longest snapshot that is a prefix of `key`."""
+        snapshot = self._longest(namespace, key)
+        return snapshot.end if snapshot else 0
+
+    def offer(self, wanted: Sequence, usual_bytes: int) -> Offer | None:
+        """Offers the longest snapshot that is a prefix of `wanted`, if that gains enough."""
+        snapshot = self._longest(wanted.namespace, reusable_key(wanted))
+        if snapshot and snapshot.end >= wanted.computed + LEAST_GAIN:
+            return self._offer_stored(snapshot, snapshot.end)
+        return None
+
+    def take(self, sequence: Sequence, piece: Piece) -> bool:
+        """Replaces the sequence's state with a peer's, and keeps that for later requests."""
+        if is_loaded := self._memory.load(sequence.slot, piece.state, piece.end):
+            self.keep(sequence, piece)
+        return self._move_to(sequence, piece.end * is_loaded)
+
+    def keep(self, wanted: Sequence, piece: Piece) -> None:
+        """Puts a peer's whole state in the store, unless it is there already."""
+        if self._lacks_whole(label := piece.label(wanted)):
+            self._store.put(label, piece.state)
+
+    def _move_to(self, sequence: Sequence, position: int) -> bool:
+        """Notes that a peer's state has taken a sequence to `position`, or has emptied its slot."""
+        self._events.hits["peer"] += max(position - sequence.computed, 0)
+        sequence.computed = position
+        sequence.checkpoints = [each for each in sequence.checkpoints if each > position]
+        return position > 0
+
     def _plan_checkpoints(self, sequence: Sequence, parting: int) -> None:
         """Plans checkpoints at `parting` and near the end of the prompt, if they gain enough.
 
@@ -63,13 +94,12 @@ class Checkpoints(ReusingCache):
                 sequence.checkpoints.append(last := position)
 
     def _save_whole(self, label: Label, slot: int) -> None:
-        saved = self._longest(label.namespace, label.key)
-        if self._store.is_enabled and not (saved and saved.label == label):
+        if self._lacks_whole(label):
             self._store.put(label, self._memory.save(slot))
 
-    def _reusable(self, namespace: bytes, key: bytes) -> int:
-        snapshot = self._longest(namespace, key)
-        return snapshot.end if snapshot else 0
+    def _lacks_whole(self, label: Label) -> bool:
+        saved = self._longest(label.namespace, label.key)
+        return self._store.is_enabled and not (saved and saved.label == label)
 
     def _will_offer(self, leader: Sequence, length: int) -> bool:
         if leader.computed >= length:

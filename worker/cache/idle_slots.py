@@ -12,11 +12,12 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tokenloom.runtime.prefix_tree import Node, PrefixTree, pack, whole_chunks
+from tokenloom.runtime.prefix_tree import TOKEN_BYTES, Node, PrefixTree, pack, whole_chunks
 from tokenloom.worker.backend import Memory, State
 from tokenloom.worker.cache.checkpoints import LEAST_GAIN, PROMPT_TAIL, Checkpoints
 from tokenloom.worker.cache.disk import Label
 from tokenloom.worker.cache.events import CacheEvents
+from tokenloom.worker.cache.pieces import Offer, Piece
 from tokenloom.worker.cache.reusing import MOST_LOADED_PER_GAINED, reusable_key
 from tokenloom.worker.cache.store import Snapshot, Store
 from tokenloom.worker.sequence import Sequence
@@ -125,9 +126,65 @@ class IdleSlots(Checkpoints):
             self._memory.remove(slot)
         super().clear()
 
-    def _reusable(self, namespace: bytes, key: bytes) -> int:
+    def reusable(self, namespace: bytes, key: bytes) -> int:
+        """Returns the position from which a slot or the store could carry `key` on."""
         start = self._best_start(namespace, key)
         return start.position if start else 0
+
+    def offer(self, wanted: Sequence, usual_bytes: int) -> Offer | None:
+        """Offers the whole state that has the best start, with the checkpoint that it needs."""
+        start = self._best_start(wanted.namespace, reusable_key(wanted))
+        if start is None or start.position < wanted.computed + LEAST_GAIN:
+            return None
+        position, cells, checkpoint = start
+        if isinstance(cells, Snapshot):
+            whole = self._offer_stored(cells, position)
+        else:
+            whole = Offer(self._memory.state_size(cells), 0, lambda: self._copy(cells, position))
+        if checkpoint is None:
+            return whole
+        beside = self._offer_stored(checkpoint, position)
+
+        def make() -> Piece | None:
+            partial = beside.make()
+            piece = partial and whole.make()
+            return piece._replace(checkpoint=partial.state) if partial and piece else None
+
+        return Offer(whole.device_bytes, whole.disk_bytes + beside.disk_bytes, make)
+
+    def take(self, sequence: Sequence, piece: Piece) -> bool:
+        """Replaces the sequence's state with a peer's, and takes that back to the piece's end."""
+        slot, more = sequence.slot, piece.length - sequence.computed
+        self.reserve(piece.length)
+        if self._free_cells() < more:
+            return False
+        is_there = self._memory.load(slot, piece.state, piece.length) and (
+            self._memory.remove(slot, piece.end)
+            if piece.checkpoint is None
+            else self._memory.load(slot, piece.checkpoint, piece.end, partial=True)
+        )
+        if is_there:
+            self._keep_checkpoint(sequence, piece)
+        else:
+            self._memory.remove(slot)
+        return self._move_to(sequence, piece.end * is_there)
+
+    def keep(self, wanted: Sequence, piece: Piece) -> None:
+        """Puts a peer's whole state and its checkpoint in the store, unless they are there."""
+        super().keep(wanted, piece)
+        self._keep_checkpoint(wanted, piece)
+
+    def _keep_checkpoint(self, wanted: Sequence, piece: Piece) -> None:
+        key = wanted.packed[: piece.end * TOKEN_BYTES]
+        if piece.checkpoint and piece.end not in self._checkpoints(wanted.namespace, key):
+            self._store.put(Label(wanted.namespace, key, piece.end - 1), piece.checkpoint)
+
+    def _copy(self, slot: int, position: int) -> Piece | None:
+        idle = self._idle.get(slot)
+        key = idle.label.key if idle else self._running[slot].sequence.packed
+        rest = key[position * TOKEN_BYTES : self._length(slot) * TOKEN_BYTES]
+        state = self._memory.save(slot)
+        return None if state is None else Piece(0, position, rest, state)
 
     def _best_start(self, namespace: bytes, key: bytes) -> _Start | None:
         checkpoints = self._checkpoints(namespace, key)

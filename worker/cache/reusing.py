@@ -7,7 +7,8 @@ from tokenloom.runtime.prefix_tree import TOKEN_BYTES, common_length
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.base import KvCache
 from tokenloom.worker.cache.events import CacheEvents
-from tokenloom.worker.cache.store import Store
+from tokenloom.worker.cache.pieces import Offer, Piece
+from tokenloom.worker.cache.store import Snapshot, Store
 from tokenloom.worker.sequence import Sequence
 
 MOST_LOADED_PER_GAINED = 16  # beyond this, computing the tokens may be quicker
@@ -18,6 +19,7 @@ class ReusingCache(KvCache):
     """The base of the prefix caches, which keep state that leaves the device in a `Store`."""
 
     least_gain: int  # fewer tokens than this are not worth a step's wait
+    has_stretches = False  # which can be passed on one by one, and not only as a whole state
 
     def __init__(self, memory: Memory, store: Store, events: CacheEvents) -> None:
         super().__init__(memory)
@@ -44,9 +46,9 @@ class ReusingCache(KvCache):
         if not leaders:
             return False
         key = reusable_key(sequence)
-        enough = self._reusable(sequence.namespace, key) + self.least_gain
+        enough = self.reusable(sequence.namespace, key) + self.least_gain
         for leader in leaders:
-            shared = sequence.whole_chunks(common_length(key, leader.packed))
+            shared = leader.whole_chunks(common_length(key, leader.packed))
             if shared >= enough and self._will_offer(leader, shared):
                 sequence.follows = leader, shared
                 return True
@@ -63,8 +65,41 @@ class ReusingCache(KvCache):
             self.evict_idle()
         self._store.close(deadline)
 
-    def _reusable(self, namespace: bytes, key: bytes) -> int:
+    @property
+    def host_bytes(self) -> int:
+        """The capacity of the host tier."""
+        return self._store.host_bytes
+
+    def reusable(self, namespace: bytes, key: bytes) -> int:
+        """Returns how many of the first tokens of `key` a new sequence would get from the cache."""
         raise NotImplementedError
+
+    def offer(self, wanted: Sequence, usual_bytes: int) -> Offer | None:
+        """Finds state that would take a peer's sequence beyond its `computed`.
+
+        Where state can be cut, the piece has about `usual_bytes`.
+        """
+        raise NotImplementedError
+
+    def take(self, sequence: Sequence, piece: Piece) -> bool:
+        """Loads a peer's piece into a running sequence's slot, and moves `computed` to its end.
+
+        Returns False if there is no room, or llama.cpp refuses it. `computed` is right even then.
+        """
+        raise NotImplementedError
+
+    def keep(self, wanted: Sequence, piece: Piece) -> None:
+        """Puts a peer's piece of `wanted` in the store."""
+        raise NotImplementedError
+
+    def _offer_stored(self, snapshot: Snapshot, end: int) -> Offer:
+        def make() -> Piece | None:
+            if (state := self._store.read(snapshot)) is None:
+                self._store.drop(snapshot)
+                return None
+            return Piece(snapshot.label.start, end, snapshot.label.key[end * TOKEN_BYTES :], state)
+
+        return Offer(0, snapshot.disk_bytes, make)
 
     def _will_offer(self, leader: Sequence, length: int) -> bool:
         """Returns whether `leader` has yet to compute about `length` tokens and will share them."""

@@ -6,18 +6,27 @@ tree. A finished sequence's cells pass to a spare id, and stay until their room 
 """
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from tokenloom.runtime.prefix_tree import TOKEN_BYTES, Node, PrefixTree, pack, whole_chunks
-from tokenloom.worker.backend import Memory
+from tokenloom.runtime.prefix_tree import (
+    TOKEN_BYTES,
+    Node,
+    PrefixTree,
+    chunk_end,
+    pack,
+    whole_chunks,
+)
+from tokenloom.worker.backend import Memory, State
 from tokenloom.worker.cache.disk import Label
 from tokenloom.worker.cache.events import CacheEvents
+from tokenloom.worker.cache.pieces import Offer, Piece
 from tokenloom.worker.cache.reusing import MOST_LOADED_PER_GAINED, ReusingCache, reusable_key
 from tokenloom.worker.cache.store import Snapshot, Store
 from tokenloom.worker.sequence import Sequence
 
 _PIECE_CELLS = 1024  # that a long entry gives up at a time, since every stream waits for the copy
+_LEAST_OFFERED_CELLS = 32
 
 
 class _Published(NamedTuple):
@@ -41,6 +50,7 @@ class SharedCells(ReusingCache):
     """A prefix cache in which sequences with a common prefix share its cells on the device."""
 
     least_gain = 8
+    has_stretches = True
 
     def __init__(
         self,
@@ -67,6 +77,7 @@ class SharedCells(ReusingCache):
         self._claimed = PrefixTree[int]()  # the part that running sequences own
         self._running: dict[Sequence, _Published] = {}
         self._published_tokens = 0
+        self._cell_bytes = 0  # once a piece has shown it
         self._idle = OrderedDict[int, _Idle]()  # by id, least recently used first
 
     def claimed(self, running: Collection[Sequence]) -> int:
@@ -123,10 +134,41 @@ class SharedCells(ReusingCache):
             self._forget(owner, self._idle.pop(owner))
         super().clear()
 
-    def _reusable(self, namespace: bytes, key: bytes) -> int:
+    def reusable(self, namespace: bytes, key: bytes) -> int:
+        """Returns how much of `key` is on the device, and then in the store."""
         length, _ = self._longest(namespace, key)
         chain = self._chain(namespace, key, length)
         return chain[-1][1] if chain else length
+
+    def offer(self, wanted: Sequence, usual_bytes: int) -> Offer | None:
+        """Offers the next stretch of `wanted`, from the device or else from the store."""
+        key, start = reusable_key(wanted), wanted.computed
+        self._publish_what_helps(wanted, key)
+        length, owner = self._longest(wanted.namespace, key)
+        if length <= start:
+            chain = self._chain(wanted.namespace, key, start)
+            return self._offer_stored(*chain[0]) if chain else None
+        cells = self._cell_bytes and usual_bytes // self._cell_bytes
+        end = chunk_end(key, min(start + max(cells, _LEAST_OFFERED_CELLS), length))
+
+        def make() -> Piece | None:
+            if (state := self._save(owner, start, end)) is None:
+                return None
+            self._cell_bytes = len(state) // (end - start)
+            return Piece(start, end, b"", state)
+
+        return Offer((end - start) * self._cell_bytes, 0, make)
+
+    def take(self, sequence: Sequence, piece: Piece) -> bool:
+        """Adds a peer's stretch to the sequence's own cells."""
+        return self._has_room(piece.length - piece.start) and self._extend(
+            sequence, piece.state, piece.length, piece.end, "peer"
+        )
+
+    def keep(self, wanted: Sequence, piece: Piece) -> None:
+        """Puts a peer's stretch in the store."""
+        self._store.put(label := piece.label(wanted), piece.state)
+        self._touch_stretches(label.namespace, label.key)
 
     def _longest(self, namespace: bytes, key: bytes) -> tuple[int, int]:
         """Returns how much of `key` is on the device, and an id that owns all of that."""
@@ -247,15 +289,23 @@ class SharedCells(ReusingCache):
             cursor = end
         if start < len(key) // TOKEN_BYTES:
             gaps.append((start, len(key) // TOKEN_BYTES))
-        earlier = [next(iter(snapshots)) for _, snapshots in saved if snapshots]
-        for start, end in reversed(gaps):
-            self._memory.remove(self._scratch)
-            self._memory.copy(owner, self._scratch, start, end)
-            state = self._memory.save(self._scratch)
-            self._memory.remove(self._scratch)
-            self._store.put(Label(namespace, key[: end * TOKEN_BYTES], start), state)
-        for snapshot in reversed(earlier):  # a stretch is of no use without those before it
-            self._store.touch(snapshot)
+        for start, end in reversed([each for gap in gaps for each in _cut(key, *gap)]):
+            label = Label(namespace, key[: end * TOKEN_BYTES], start)
+            self._store.put(label, self._save(owner, start, end))
+        self._touch_stretches(namespace, key)
+
+    def _touch_stretches(self, namespace: bytes, key: bytes) -> None:
+        """Has the store drop the later stretches of `key` first, as they need the earlier."""
+        for _, snapshots in reversed(self._store.tree.match(namespace, key)):
+            if snapshots:
+                self._store.touch(next(iter(snapshots)))
+
+    def _save(self, owner: int, start: int, end: int) -> State | None:
+        self._memory.remove(self._scratch)
+        self._memory.copy(owner, self._scratch, start, end)
+        state = self._memory.save(self._scratch)
+        self._memory.remove(self._scratch)
+        return state
 
     def _chain(self, namespace: bytes, key: bytes, start: int) -> list[tuple[Snapshot, int]]:
         """Returns the snapshots that continue `key` from `start`, each with how far it reaches."""
@@ -274,15 +324,29 @@ class SharedCells(ReusingCache):
 
     def _restore(self, sequence: Sequence, snapshot: Snapshot, end: int) -> bool:
         tier, state = snapshot.tier, self._store.read(snapshot)
-        if state is not None:
-            self.reserve(snapshot.cells)
-            if self._free_cells() < snapshot.cells:
-                return False
-        if state is None or not self._memory.load(self._scratch, state, snapshot.end):
-            self._store.drop(snapshot)
+        if state is not None and not self._has_room(snapshot.cells):
+            return False
+        if state is not None and self._extend(sequence, state, snapshot.end, end, tier):
+            return True
+        self._store.drop(snapshot)
+        return False
+
+    def _has_room(self, cells: int) -> bool:
+        self.reserve(cells)
+        return self._free_cells() >= cells
+
+    def _extend(self, sequence: Sequence, state: State, length: int, end: int, tier: str) -> bool:
+        """Takes a sequence to `end`, with saved state that reaches `length`."""
+        if not self._memory.load(self._scratch, state, length):
             return False
         self._memory.copy(self._scratch, sequence.slot, sequence.computed, end)
         self._memory.remove(self._scratch)
         self._events.hits[tier] += end - sequence.computed
         sequence.computed = end
         return True
+
+
+def _cut(key: bytes, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """Cuts a stretch into those that a peer can load between two steps."""
+    while start < end:
+        yield start, (start := chunk_end(key, min(start + _PIECE_CELLS, end)))

@@ -37,6 +37,11 @@ class Snapshot:
         return self.end - self.label.start
 
     @property
+    def disk_bytes(self) -> int:
+        """How many bytes have to be read from disk to get its state."""
+        return self.size if self.state is None else 0
+
+    @property
     def tier(self) -> str:
         """The name of the tier that holds it: host or disk."""
         return "disk" if self.state is None else "host"
@@ -83,6 +88,11 @@ class Store:
     def is_enabled(self) -> bool:
         """Whether either tier has any capacity."""
         return bool(self._in_host.capacity or self._on_disk.capacity)
+
+    @property
+    def host_bytes(self) -> int:
+        """The capacity of the host tier."""
+        return self._in_host.capacity
 
     def put(self, label: Label, state: State | None) -> None:
         """Adds `state`, unless it is None, to the host tier, and evicts what no longer fits."""

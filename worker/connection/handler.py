@@ -8,6 +8,7 @@ from tokenloom.protocol.codec import Decoder, decode_abort, decode_control, deco
 from tokenloom.protocol.engine.embeddings import EmbedRequest, PooledBatch
 from tokenloom.protocol.engine.images import ImageLayout, MeasureImage
 from tokenloom.protocol.engine.requests import MessageType
+from tokenloom.protocol.engine.transfers import WarmUp
 from tokenloom.protocol.errors import MalformedFrame, StartupError
 from tokenloom.worker.connection.control import Controller
 from tokenloom.worker.engine.base import BaseEngine
@@ -17,6 +18,7 @@ _HEARTBEAT_SECONDS = 1.0
 _decode_text = Decoder[str](str)
 _decode_embed = Decoder[EmbedRequest](EmbedRequest)
 _decode_size = Decoder[MeasureImage](MeasureImage)
+_decode_warm_up = Decoder[WarmUp](WarmUp)
 
 
 class MessageHandler:
@@ -38,13 +40,14 @@ class MessageHandler:
         self._send = send
         self._is_our_router = is_our_router
         self._gateway = engine.attach(takes_reports=is_our_router)
+        self._is_handing_over = False
         self._last_said = 0.0
         self._liveness_checks: list[str] = []
 
     @property
-    def has_requests(self) -> bool:
-        """Whether any of the gateway's requests are here."""
-        return bool(self._gateway.requests)
+    def is_needed(self) -> bool:
+        """Whether any of the gateway's requests are here, or its other workers want our state."""
+        return bool(self._gateway.requests) or self._is_handing_over
 
     def handle(self, frames: list[bytes]) -> None:
         """Acts on one message from the gateway.
@@ -76,6 +79,11 @@ class MessageHandler:
                 self._liveness_checks.append(_decode_text(payload))
             case [MessageType.SET_ASIDE, payload] if self._is_our_router:
                 self.ailment = _decode_text(payload)
+            case [MessageType.HAND_OVER, payload] if self._is_our_router:
+                self._engine.hand_over(self._gateway, decode_abort(payload))
+                self._is_handing_over = True
+            case [MessageType.WARM_UP, payload] if self._is_our_router:
+                self._engine.warm_up(self._gateway, _decode_warm_up(payload))
             case _:
                 raise MalformedFrame("unknown message type")
 
@@ -98,6 +106,8 @@ class MessageHandler:
             else:
                 for row in range(len(frame.rids)):
                     self._send(encode(frame.single_row(row)))
+        if self._engine.has_handed_over(self._gateway):  # which must follow their last tokens
+            self._report(force=True)
         if self.controller.has_replies:
             for reply in self.controller.replies():
                 self._send(encode(reply))

@@ -1,5 +1,6 @@
 """What a worker's connections need of an engine, whether its model generates or embeds."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sized
 from typing import Any, Generic, Protocol, TypeVar
@@ -10,6 +11,7 @@ from tokenloom.protocol.engine.images import MeasureImage
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim
 from tokenloom.protocol.engine.reports import WorkerReport
 from tokenloom.protocol.engine.requests import TokenizedGenerateReqInput
+from tokenloom.protocol.engine.transfers import WarmUp
 from tokenloom.protocol.errors import InvalidRequest, Overloaded
 
 LONG_STEP_SECONDS = 3.0  # at worst, beyond which the routers are warned of a step
@@ -45,6 +47,11 @@ class BaseEngine(ABC, Generic[G]):
         return False
 
     @property
+    def rest_seconds(self) -> float:
+        """How long it may go without a step if it has no work, and no message comes."""
+        return math.inf
+
+    @property
     @abstractmethod
     def is_drained(self) -> bool:
         """Whether no request that has started is left."""
@@ -76,6 +83,16 @@ class BaseEngine(ABC, Generic[G]):
     @abstractmethod
     def abort(self, gateway: G, rids: list[str]) -> None:
         """Ends those of a gateway's requests that have these ids."""
+
+    def hand_over(self, gateway: G, rids: list[str]) -> None:
+        """Gives those of a router's requests back, and keeps their state for peers to fetch."""
+
+    def has_handed_over(self, gateway: G) -> bool:
+        """Says whether the next report would give requests back."""
+        return False
+
+    def warm_up(self, gateway: G, order: WarmUp) -> None:
+        """Fetches prefixes from peers, and tells the router when that is over."""
 
     @abstractmethod
     def abort_all(self, reason: str) -> None:

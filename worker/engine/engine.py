@@ -1,51 +1,29 @@
 """The worker's requests, from their arrival to their last frame."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from tokenloom.protocol.engine.adapter import PROGRESS, asks_for_progress
+from tokenloom.protocol.engine.adapter import PROGRESS, TRANSFER, asks_for_progress, names_a_peer
 from tokenloom.protocol.engine.embeddings import EmbedRequest
 from tokenloom.protocol.engine.images import MeasureImage
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
-from tokenloom.protocol.engine.reports import Prefilled, Totals, WorkerReport
+from tokenloom.protocol.engine.reports import Totals, WorkerReport
 from tokenloom.protocol.engine.requests import TokenizedGenerateReqInput
+from tokenloom.protocol.engine.transfers import WarmUp
 from tokenloom.protocol.errors import ABANDONED_STATUS, InvalidRequest, TokenloomError
 from tokenloom.protocol.request_ids import log_request
 from tokenloom.protocol.tasks import wrong_task
-from tokenloom.worker.cache.events import CacheEvents, Subscription
+from tokenloom.worker.cache.events import CacheEvents
 from tokenloom.worker.engine.base import BaseEngine, check_room, share_of_slots
+from tokenloom.worker.engine.gateway import Gateway
 from tokenloom.worker.engine.request_factory import RequestFactory
 from tokenloom.worker.engine.step import Stepper
 from tokenloom.worker.grammar.masks import BackgroundMasks
 from tokenloom.worker.scheduling.request import Request
-
-
-class Gateway:
-    """One router's or gateway's requests, and what it has yet to be told."""
-
-    def __init__(self, subscription: Subscription | None) -> None:
-        self.subscription = subscription  # None for one that takes no reports
-        self.requests: dict[str, Request] = {}
-        self.frame = BatchTokenIDOutSlim.empty()
-        self.due: dict[Request, None] = {}  # running, with tokens for the next frame
-        self.is_urgent = False
-        self.is_closing = False  # so that it is to start nothing new here
-        self.reported: object = None  # what its last report said of our room and our pace
-        self.watched: dict[Request, int] = {}  # for their progress, with the last that it was told
-
-    def take_progress(self) -> list[Prefilled]:
-        """Returns the watched prompts that have got further than it has been told."""
-        rows = []
-        for request, told in list(self.watched.items()):
-            done = min(request.computed, request.prompt_length)
-            if request.cached is not None and done > told:
-                rows.append(Prefilled(request.rid, min(request.cached, done), done))
-                self.watched[request] = done
-                if done == request.prompt_length:
-                    del self.watched[request]
-        return rows
+from tokenloom.worker.transfer.transfers import Transfers
 
 
 class Engine(BaseEngine[Gateway]):
@@ -53,6 +31,7 @@ class Engine(BaseEngine[Gateway]):
 
     def __init__(self, stepper: Stepper, factory: RequestFactory, events: CacheEvents) -> None:
         self.stepper = stepper
+        self.transfers: Transfers | None = None
         self._scheduler = stepper.scheduler
         self._factory = factory
         self._events = events
@@ -62,17 +41,24 @@ class Engine(BaseEngine[Gateway]):
         self._masks = BackgroundMasks()
         self._held: dict[Request, None] = {}  # while their masks are computed
         self._are_all_held = False
+        self._awaits_peers = False  # with nothing to compute meanwhile
         self._stepped: dict[Request, None] = {}  # since the last frame, which is when it matters
 
     @property
     def has_work(self) -> bool:
         """Whether a step would do anything."""
-        return self.decodes and self._scheduler.has_work and not self._are_all_held
+        is_waiting = self._are_all_held or self._awaits_peers
+        return self.decodes and self._scheduler.has_work and not is_waiting
 
     @property
     def awaits_thread(self) -> bool:
         """Whether a request will go on as soon as another thread is done with its grammar."""
         return self._are_all_held or (self.starts_requests and bool(self._unstarted))
+
+    @property
+    def rest_seconds(self) -> float:
+        """How long its transfers can go without a step, unless a peer sends something."""
+        return self.transfers.rest_seconds if self.transfers else math.inf
 
     @property
     def is_drained(self) -> bool:
@@ -101,8 +87,9 @@ class Engine(BaseEngine[Gateway]):
         try:
             check_room(gateway, rid, self._owners)
             is_watched = asks_for_progress(message)
-            if is_watched and gateway.subscription is None:
-                raise InvalidRequest(f"only a tokenloom router takes {PROGRESS}; leave it out")
+            if gateway.subscription is None and (is_watched or names_a_peer(message)):
+                name = PROGRESS if is_watched else TRANSFER
+                raise InvalidRequest(f"only a tokenloom router takes {name}; leave it out")
             request = gateway.requests[rid] = self._factory.accept(rid, message)
             if is_watched:
                 gateway.watched[request] = -1
@@ -126,6 +113,23 @@ class Engine(BaseEngine[Gateway]):
             if request := gateway.requests.get(rid):
                 self._abort(request, "aborted by the gateway")
 
+    def hand_over(self, gateway: Gateway, rids: list[str]) -> None:
+        """Gives requests back because this worker is leaving, which also ends its warm-ups."""
+        if self.transfers:
+            self.transfers.warm_ups.cancel()
+        for rid in rids:
+            if request := gateway.requests.get(rid):
+                self._hand_over(request)
+
+    def has_handed_over(self, gateway: Gateway) -> bool:
+        """Says whether the next report would give requests back."""
+        return bool(gateway.handed_over)
+
+    def warm_up(self, gateway: Gateway, order: WarmUp) -> None:
+        """Fetches prefixes from peers, and tells the router when that is over."""
+        if self.transfers:
+            self.transfers.warm_ups.add(order.prefixes, lambda: gateway.warmed.append(order.number))
+
     def abort_all(self, reason: str) -> None:
         """Ends every request of every gateway."""
         for request in list(self._owners):
@@ -135,6 +139,8 @@ class Engine(BaseEngine[Gateway]):
         """Empties the prefix cache and forgets the compiled grammars and encoded images."""
         if self.stepper.images:
             self.stepper.images.clear()
+        if self.transfers:
+            self.transfers.warm_ups.cancel()
         self._factory.grammars.clear()
         self._scheduler.release_finished()
         self._scheduler.cache.clear()
@@ -147,21 +153,14 @@ class Engine(BaseEngine[Gateway]):
         self._scheduler.cache.close()
 
     def step(self) -> None:
-        """Starts the requests that are ready, and runs one step."""
+        """Starts the requests that are ready, gives transfers their turn, and runs one step."""
         if self._unstarted and self.starts_requests:
             self._start_requests()
-        if self.decodes:
-            for request in [r for r in self._held if not (r.grammar and r.grammar.is_busy)]:
-                request.is_held = False
-                del self._held[request]
-            stepped = self.stepper.step()
-            self._are_all_held = bool(self._held) and not stepped
-            if self._scheduler.is_shared:
-                self._hold_dear_grammars(stepped)
-            # Tokens that a grammar has forced wait for the prompt, as any first token does.
-            self._stepped.update({r: None for r in stepped if r.computed >= r.prompt_length})
-            for request in [request for request in stepped if request.finish]:
-                self._note_progress(request)
+        if self.transfers:
+            self.transfers.take_turn()
+            self._awaits_peers = self.transfers.is_lingering
+        if self.decodes and not self._awaits_peers:
+            self._decode()
 
     def take_report(self, gateway: Gateway, force: bool = False) -> WorkerReport | None:
         """Returns a report, if one is due.
@@ -175,12 +174,16 @@ class Engine(BaseEngine[Gateway]):
         room = self._scheduler.out_of_kv, share_of_slots(slots, others, len(self._gateways))
         speed, is_slow = self.stepper.costs.speed, self.stepper.pace.is_slow
         progress = gateway.take_progress() if gateway.watched else []
-        if not (force or progress or gateway.subscription or (room, is_slow) != gateway.reported):
+        has_news = progress or gateway.subscription or gateway.handed_over or gateway.warmed
+        if not (force or has_news or (room, is_slow) != gateway.reported):
             return None
         gateway.reported = room, is_slow
         changes = gateway.subscription.take()
-        totals = self._totals()
-        return WorkerReport(0, *changes, speed, totals, *room, is_slow=is_slow, progress=progress)
+        report = WorkerReport(0, *changes, speed, self._totals(), *room, is_slow=is_slow)
+        report.progress = progress
+        report.handed_over, gateway.handed_over = gateway.handed_over, []
+        report.warmed, gateway.warmed = gateway.warmed, []
+        return report
 
     def take_frame(
         self, gateway: Gateway, only_if_urgent: bool = False
@@ -192,6 +195,8 @@ class Engine(BaseEngine[Gateway]):
         for request in self._stepped:
             self._note_progress(request)
         self._stepped.clear()
+        gateway.handed_over += gateway.handing_over
+        gateway.handing_over.clear()
         frame = gateway.frame
         if not frame.rids and (not gateway.due or (only_if_urgent and not gateway.is_urgent)):
             return None
@@ -225,10 +230,41 @@ class Engine(BaseEngine[Gateway]):
             stepper.prefilled_tokens, dict(self._events.hits), self._scheduler.preemptions
         )
         totals.encoded_images = stepper.images.count if stepper.images else 0
+        if self.transfers:
+            self.transfers.add_to(totals)
         if speculator := stepper.speculator:
             totals.spec_verify_ct = speculator.rounds
             totals.drafted_tokens, totals.accepted_tokens = speculator.drafted, speculator.accepted
         return totals
+
+    def _decode(self) -> None:
+        for request in [r for r in self._held if not (r.grammar and r.grammar.is_busy)]:
+            request.is_held = False
+            del self._held[request]
+        stepped, running = self.stepper.step(), self._scheduler.running
+        self._are_all_held = bool(self._held) and not stepped
+        if running and not stepped:
+            self._awaits_peers = all(each.is_fetching for each in running)
+        if self._scheduler.is_shared:
+            self._hold_dear_grammars([each for each in stepped if not each.transfer.hands_over])
+        # Tokens that a grammar has forced wait for the prompt, as any first token does.
+        self._stepped.update({r: None for r in stepped if r.computed >= r.prompt_length})
+        for request in [each for each in stepped if each.finish or each.transfer.hands_over]:
+            if request.finish:
+                self._note_progress(request)
+            elif request.has_unsent:
+                self._hand_over(request)
+
+    def _hand_over(self, request: Request) -> None:
+        gateway = self._owners[request]
+        if request.has_unsent:
+            request.report(gateway.frame)
+        if request not in self._unstarted:
+            self._scheduler.remove(request)
+        self._forget(request)
+        gateway.handing_over.append(request.rid)
+        if self.transfers:
+            self.transfers.expect_fetcher()
 
     def _abort(self, request: Request, reason: str) -> None:
         if request not in self._unstarted:
@@ -268,16 +304,19 @@ class Engine(BaseEngine[Gateway]):
             self._factory.grammars.release(request.compilation)
             request.compilation = None
 
+    def _forget(self, request: Request) -> Gateway:
+        gateway = self._owners.pop(request)
+        del gateway.requests[request.rid]
+        gateway.due.pop(request, None)
+        gateway.watched.pop(request, None)
+        gateway.reported = None
+        self._stop_holding(request)
+        self._stepped.pop(request, None)
+        return gateway
+
     def _note_progress(self, request: Request) -> None:
         if request.finish:
-            gateway = self._owners.pop(request)
-            del gateway.requests[request.rid]
-            gateway.due.pop(request, None)
-            gateway.watched.pop(request, None)
-            gateway.reported = None
-            self._stop_holding(request)
-            self._stepped.pop(request, None)
-            request.report(gateway.frame)
+            request.report(self._forget(request).frame)
             log_request(
                 "generated",
                 request.rid,

@@ -100,7 +100,7 @@ class ImageEncodings:
         """
         waiting: dict[_Key, list[_Waiting]] = {}
         for request in running:
-            if request.images and request.awaits_encoder:
+            if request.images and request.awaits_encoder and not request.is_fetching:
                 number = request.images.number_at(request.computed)
                 each = _Waiting(request, request.images, number)
                 waiting.setdefault(each.key, []).append(each)

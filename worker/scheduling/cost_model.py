@@ -36,7 +36,8 @@ class CostModel:
         self._at_start = copy(speed)
         # What steps with drafts have cost beyond their rows, such as for a new CUDA graph.
         self.draft_seconds = 0.0
-        self._pause_seconds = pause_seconds
+        self.pause_seconds = pause_seconds
+        self.copying_seconds = 0.0  # of that pause, which transfers have just taken
         self._cells_per_row = cells_per_row
         self._own_attention = own_attention
         self._decoding = _Line(speed.step, speed.row)
@@ -67,6 +68,10 @@ class CostModel:
         if 2 * count_rows(spans) >= LEAST_CHUNK_ROWS:
             self._prompts.fit(spans, self._spent_on_rows(seconds))
 
+    def prompt_seconds(self, start: int, end: int) -> float:
+        """Returns how long it would take to compute a prompt's tokens between two positions."""
+        return self._prompts.predict([Span[Any](None, start, end, 0)])
+
     def longest_plausible(self, rows: int, context: int) -> float:
         """Returns the seconds beyond which such a step should be taken for a hang."""
         return _PATIENCE * self._at_most(self.speed, rows, context)
@@ -88,7 +93,7 @@ class CostModel:
     def chunking(self) -> Chunking:
         """Returns how to feed prompts in, so that running answers pause no longer than allowed."""
         step, row = self.speed.step, self.speed.prefill_row
-        rows, tile = int((self._pause_seconds - step) / row), _STOCK_TILE_ROWS
+        rows, tile = int((self.pause_seconds - self.copying_seconds - step) / row), _STOCK_TILE_ROWS
         cells, pauses = self._cells_per_row, self._pauses
         if self._own_attention:
             return Chunking(max(rows, LEAST_CHUNK_ROWS), cells_per_row=cells, pauses=pauses)
@@ -100,8 +105,8 @@ class CostModel:
         return max(seconds - self.speed.step, seconds / 8)
 
     def _pauses(self, spans: Sequence[Span[Any]]) -> float:
-        for_rows = max(self._pause_seconds - self.speed.step, _LEAST_PAUSE_SECONDS)
-        return self._prompts.predict(spans) / for_rows
+        for_rows = self.pause_seconds - self.copying_seconds - self.speed.step
+        return self._prompts.predict(spans) / max(for_rows, _LEAST_PAUSE_SECONDS)
 
     def _at_most(self, speed: Speed, rows: int, context: int) -> float:
         row = max(speed.row, speed.prefill_row) * (1 + context / self._cells_per_row)

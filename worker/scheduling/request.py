@@ -11,6 +11,7 @@ from tokenloom.protocol.engine.adapter import EngineRequest
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
 from tokenloom.protocol.engine.reports import cache_namespace
 from tokenloom.protocol.engine.requests import seed_from
+from tokenloom.protocol.engine.transfers import TransferPlan
 from tokenloom.protocol.errors import InvalidRequest
 from tokenloom.runtime.tenants import Tenant
 from tokenloom.worker.backend import ImageRows
@@ -48,6 +49,8 @@ class Request(Sequence):
         prompt = asked.tokens[: self.prompt_length]
         super().__init__(prompt, cache_namespace(options), Tenant(*asked.tenant))
         self.rid = rid
+        self.transfer = asked.transfer or TransferPlan()
+        self.source = self.transfer.source if options.cache_prompt else None
         self.adapters = tuple(sorted((options.lora or {}).items()))
         self.images = PromptImages(prompt, asked.images) if asked.images else None
         self.image_edges = self.images.edges if self.images else []
@@ -132,6 +135,13 @@ class Request(Sequence):
         """
         is_first = self._sent == self._received and self.options.stream_interval is None
         return len(self.tokens) - self._sent >= (1 if is_first else self._send_interval)
+
+    @property
+    def has_unsent(self) -> bool:
+        """Whether it has any token that may be sent. Forced ones wait until the prompt is read."""
+        return len(self.tokens) > self._sent and (
+            self._sent > self._received or self.computed >= self.prompt_length
+        )
 
     @property
     def is_urgent(self) -> bool:
@@ -248,7 +258,8 @@ class Request(Sequence):
     def report(self, frame: BatchTokenIDOutSlim) -> None:
         """Adds a row to a frame, with all that it has not sent yet."""
         unsent, self._sent = self.tokens[self._sent :], len(self.tokens)
-        cached = min(self.cached or 0, self.prompt_length)
+        earlier = self.transfer.cached_tokens
+        cached = min((self.cached or 0) if earlier is None else earlier, self.prompt_length)
         frame.add_row(self.rid, unsent, self.finish, self.prompt_length, self.generated, cached)
         if rounds := self.verify_rounds:
             frame.set_last_speculation(

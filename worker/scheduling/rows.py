@@ -54,7 +54,7 @@ class RowPlanner(Generic[S]):
         spans = []
         prefilling = []
         for sequence in running:
-            if sequence.is_held:
+            if sequence.is_held or sequence.is_fetching:
                 continue
             if len(sequence.tokens) == sequence.computed + 1:
                 spans.append(Span(sequence, sequence.computed, sequence.computed + 1, 1))

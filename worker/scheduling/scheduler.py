@@ -10,6 +10,7 @@ that has had more.
 
 import math
 from collections import deque
+from collections.abc import Callable
 from typing import Generic
 
 from tokenloom.runtime.tenants import Tally, Tenant, Usage
@@ -40,6 +41,7 @@ class Scheduler(Generic[S]):
         self.preemptions = 0
         self.out_of_kv = False
         self.turns: Turns[S] | None = None  # for a worker with adapters or a projector
+        self.fetch: Callable[[S], None] | None = None  # told when one that has a source starts
         self._batch_tokens = batch_tokens
         self._scored_rows = scored_rows
         self._free_slots = list(range(slots))
@@ -222,6 +224,8 @@ class Scheduler(Generic[S]):
         if sequence.cells_ahead and not self.running:
             self.cache.reserve(sequence.cells_ahead)
         self.running.append(sequence)
+        if sequence.source and self.fetch:
+            self.fetch(sequence)
         for each in passed:
             each.overtaken += len(sequence.tokens)
 
@@ -268,4 +272,5 @@ class Scheduler(Generic[S]):
         self.cache.release(sequence, intact)
         self._free_slots.append(sequence.slot)
         sequence.computed = 0
+        sequence.source, sequence.is_fetching = None, False
         sequence.checkpoints.clear()

@@ -28,7 +28,7 @@ class Turns(Generic[S]):
         """Returns the sequences that the next step may take."""
         groups: dict[Hashable, list[S]] = {}
         for each in running:
-            if not (each.is_held or each.awaits_encoder):
+            if not (each.is_held or each.is_fetching or each.awaits_encoder):
                 adapters = each.adapters if self._by_adapters else ()
                 groups.setdefault(each if each.is_at_image else adapters, []).append(each)
         self.groups, before = len(groups), self._current

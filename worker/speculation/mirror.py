@@ -29,6 +29,10 @@ class MirroredMemory:
         """Returns whether the target still has the window that `position` attends to."""
         return self._target.has_window_at(owner, position)
 
+    def state_size(self, owner: int, partial: bool = False) -> int:
+        """Returns the size of the target's state and the head's together."""
+        return self._target.state_size(owner, partial) + self._head.state_size(owner, partial)
+
     def save(self, owner: int, partial: bool = False) -> State | None:
         """Returns the target's state, prefixed with its length and followed by the head's."""
         target, head = self._target.save(owner, partial), self._head.save(owner, partial)

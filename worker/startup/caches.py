@@ -4,7 +4,7 @@ import hashlib
 import logging
 from pathlib import Path
 
-from tokenloom.models.parts import model_parts
+from tokenloom.models.parts import model_parts, sample_of
 from tokenloom.runtime.hardware import format_size, host_cache_bytes
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.base import KvCache
@@ -13,6 +13,7 @@ from tokenloom.worker.cache.digests import file_digest
 from tokenloom.worker.cache.disk import Disk
 from tokenloom.worker.cache.events import CacheEvents
 from tokenloom.worker.cache.idle_slots import IdleSlots
+from tokenloom.worker.cache.reusing import ReusingCache
 from tokenloom.worker.cache.shared_cells import SharedCells
 from tokenloom.worker.cache.store import Store
 from tokenloom.worker.config import WorkerConfig
@@ -57,7 +58,7 @@ def open_cache(
 
     `memory` is the context's own, or its `MropePositions`, whose saved state has another format.
     """
-    view = b"" if memory is context.memory else b"mrope-1"
+    view = _view_of(context, memory)
     memory = MirroredMemory(memory, head.memory) if head else memory
     if not config.prefix_cache:
         return KvCache(memory)
@@ -88,6 +89,27 @@ def open_cache(
     return SharedCells(memory, store, events, shape.kv_tokens, shape.slots, spare_ids, least)
 
 
+def transfer_fingerprint(
+    context: Context, head: Context | None, cache: KvCache, memory: Memory, sample: bytes
+) -> str:
+    """Returns what a peer must have in common to exchange state, or nothing if none can.
+
+    The weights are known by their `sample`, as a hash of them all would delay every start.
+    """
+    if _is_remote(context) or not isinstance(cache, ReusingCache):
+        return ""
+    digest = _digest_of_format(context, head, _view_of(context, memory))
+    kind = type(cache).__name__, context.shape.keeps_old_windows
+    digest.update(repr(kind).encode() + sample)
+    if head and head.model.path != context.model.path:
+        digest.update(sample_of(head.model.path))
+    return digest.hexdigest()[:32]
+
+
+def _view_of(context: Context, memory: Memory) -> bytes:
+    return b"" if memory is context.memory else b"mrope-1"
+
+
 def _is_remote(context: Context) -> bool:
     return any(gpu.is_remote for gpu in context.model.placement.gpus)
 
@@ -104,13 +126,18 @@ def _fingerprint(context: Context, head: Context | None, view: bytes, root: Path
 
     llama.cpp would load another model's state without an error.
     """
+    digest = _digest_of_format(context, head, view)
+    for path in dict.fromkeys(each.model.path for each in (context, head) if each):
+        for part in model_parts(path):
+            digest.update(file_digest(part, root))
+    return digest.digest()[:16]
+
+
+def _digest_of_format(context: Context, head: Context | None, view: bytes) -> "hashlib._Hash":
     shape = context.shape
     streams = 1 if shape.unified else shape.slots
     layout = (STATE_VERSION, shape.kv_type, shape.flash_attention, streams, shape.shares_cells)
     digest = hashlib.sha256(repr((*layout, head is not None)).encode() + view)
     if overrides := sorted((context.model.rope | context.model.overrides).items()):
         digest.update(repr(overrides).encode())
-    for path in dict.fromkeys(each.model.path for each in (context, head) if each):
-        for part in model_parts(path):
-            digest.update(file_digest(part, root))
-    return digest.digest()[:16]
+    return digest

@@ -29,11 +29,13 @@ class Identity:
         self._header = without_tensors(path, model.overrides)
         settings = repr(sorted((model.rope | model.overrides).items())) + variant
         label = config.revision and short_hash((config.revision + variant).encode())
+        header_hash, sample = short_hash(self._header), sample_of(path)
+        self.sample = header_hash.encode() + sample  # of the file itself, whatever its label
         self.names = WorkerFacts(
             model=config.first_alias or model.name,
             name=config.name or "",
-            header_hash=label or short_hash(self._header),
-            weights_hash=label or short_hash(sample_of(path) + settings.encode()),
+            header_hash=label or header_hash,
+            weights_hash=label or short_hash(sample + settings.encode()),
         )
 
     def facts_for(self, router: RouterFacts, **own: Any) -> WorkerFacts:
@@ -43,6 +45,8 @@ class Identity:
             log.warning("upgrade the router: it ignores aliases and the template's arguments")
         if router.version < 3 and any(map(own.get, ("task", "adapters", "projector"))):
             log.warning("upgrade the router: it has no embeddings, images or adapters")
+        if router.version < 4 and config.role != "both":
+            log.warning("upgrade the router: it ignores --role")
         return structs.replace(
             self.names,
             aliases=config.aliases,

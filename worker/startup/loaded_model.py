@@ -38,12 +38,14 @@ from tokenloom.worker.scheduling.scheduler import Scheduler
 from tokenloom.worker.scheduling.turns import Turns
 from tokenloom.worker.speculation.speculator import Speculator
 from tokenloom.worker.startup.adapting import give_adapters
-from tokenloom.worker.startup.caches import keeps_idle_cells, open_cache
+from tokenloom.worker.startup.caches import keeps_idle_cells, open_cache, transfer_fingerprint
 from tokenloom.worker.startup.calibration import has_own_attention, measure_speed, warm_up
 from tokenloom.worker.startup.fitting import BARE, Fit, fit
 from tokenloom.worker.startup.identity import Identity
 from tokenloom.worker.startup.projection import open_projector
 from tokenloom.worker.startup.proposers import open_proposer
+from tokenloom.worker.transfer.network import Network
+from tokenloom.worker.transfer.transfers import Transfers
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +97,10 @@ class LoadedModel:
         if projector and projector.uses_mrope:
             backend = memory = MropePositions(backend, memory)
         cache = open_cache(context, head, config, pooled, events, memory)
+        self.kv_fingerprint = ""  # unless it can exchange state with peers
+        if config.kv_transfer:
+            sample = self._identity.sample
+            self.kv_fingerprint = transfer_fingerprint(context, head, cache, memory, sample)
         if plugins:
             backend = PluginHost(backend, plugins, tap, model.is_recurrent or not shape.unified)
         pause = config.max_pause_ms / 1000
@@ -118,6 +124,13 @@ class LoadedModel:
         )
         self.engine = Engine(stepper, factory, events)
         return_freed_memory()
+
+    def start_transfers(self, network: Network) -> Transfers:
+        """Has the engine exchange KV state with its peers. It must have a `kv_fingerprint`."""
+        stepper = self.engine.stepper
+        transfers = Transfers(self.kv_fingerprint, stepper.scheduler, stepper.costs, network)
+        self.engine.transfers = transfers
+        return transfers
 
     def overlap(self, work: Callable[[], object]) -> bool:
         """Has `work` done while a GPU computes each step, or returns False if the CPU does that.
@@ -155,6 +168,8 @@ class LoadedModel:
                 features=tuple(sorted(FEATURES)),
                 adapters=self._adapters,
                 projector=self._projector.digest if self._projector else "",
+                role=self._config.role,
+                kv_fingerprint=self.kv_fingerprint,
             )
         return ready
 

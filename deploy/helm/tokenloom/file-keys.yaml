@@ -2,23 +2,23 @@
 # A "list" may be repeated, a "switch" is true or false, and a "value" is a text or a number.
 worker:
   list: [dry_sequence_breaker, lora, override_kv, override_tensor, plugin]
-  switch: [cpu_moe, device_sampling, log_requests, model_defaults, prefix_cache]
+  switch: [cpu_moe, device_sampling, kv_transfer, log_requests, model_defaults, prefix_cache]
   value: [
     batch_tokens, chat_format, chat_template, chat_template_kwargs, default_seed, device, draft,
     draft_tokens, drain_seconds, dry_allowed_length, dry_base, dry_multiplier, dry_penalty_last_n,
     dynatemp_exponent, dynatemp_range, flash_attention, frequency_penalty, gpu_layers, gpu_share,
     host_memory_mb, image_max_tokens, image_min_tokens, kernels, kv_disk, kv_disk_mb, kv_host_mb,
-    kv_layout, kv_tokens, kv_type, log_format, log_level, main_gpu, max_model_len, max_pause_ms,
-    max_seqs, max_tokens, memory_share, min_p, mmproj, n_cpu_moe, pooling, presence_penalty,
-    reasoning, reasoning_effort, repeat_last_n, repetition_penalty, revision, rope_freq_base,
-    rope_freq_scale, rope_scale, rope_scaling, rpc, speculate, split_mode, temperature,
-    tensor_split, threads, top_k, top_n_sigma, top_p, typical_p, xtc_probability, xtc_threshold,
-    yarn_attn_factor, yarn_beta_fast, yarn_beta_slow, yarn_ext_factor, yarn_orig_ctx,
+    kv_layout, kv_listen, kv_tokens, kv_type, log_format, log_level, main_gpu, max_model_len,
+    max_pause_ms, max_seqs, max_tokens, memory_share, min_p, mmproj, n_cpu_moe, pooling,
+    presence_penalty, reasoning, reasoning_effort, repeat_last_n, repetition_penalty, revision,
+    role, rope_freq_base, rope_freq_scale, rope_scale, rope_scaling, rpc, speculate, split_mode,
+    temperature, tensor_split, threads, top_k, top_n_sigma, top_p, typical_p, xtc_probability,
+    xtc_threshold, yarn_attn_factor, yarn_beta_fast, yarn_beta_slow, yarn_ext_factor, yarn_orig_ctx,
   ]
 router:
   list: [expect]
   switch: [log_requests]
-  value: [log_format, log_level, max_requests, policy, priority_scope]
+  value: [log_format, log_level, long_prompt_tokens, max_requests, policy, priority_scope]
 frontend:
   list: [allow_origin, image_host]
   switch: [like_llama_server, log_requests, strict]
@@ -26,7 +26,7 @@ frontend:
 
 # These do not become arguments.
 top: [api_key, models, tenants, version]
-model: [aliases, cpus, gpus, idle_seconds, load, load_seconds, source, workers]
+model: [aliases, cpus, gpus, idle_seconds, load, load_seconds, prefill_workers, source, workers]
 tenant: [
   client_keys, keys, max_open_requests, models, operator, share_cache, tokens_per_minute, weight,
 ]
@@ -49,6 +49,7 @@ choices:
   pooling: [mean, cls, last, rank, "off"]
   priority_scope: [tenant, cluster]
   reasoning: [auto, "on", "off"]
+  role: [both, prefill, decode]
   rope_scaling: [none, linear, yarn]
   speculate: ["off", ngram, draft, mtp, eagle3]
   split_mode: [layer, tensor, row, none]

@@ -24,6 +24,7 @@ models:
   smol:
     source: HuggingFaceTB/SmolLM2-135M-Instruct # a repo[:quant], or a path under /models
     # name: what requests call it. Default: the key.
+    # prefill_workers: how many of its replicas read long prompts, in a Deployment of their own.
 
 # By name, with the keys of a tenant in a cluster file. They add to the tenants in `config`.
 tenants: {}

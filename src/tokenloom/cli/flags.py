@@ -28,6 +28,13 @@ ProbeFlag = Annotated[
 WorkerFlags = Annotated[WorkerConfig | None, Parameter(name="*")]
 RouterFlag = Annotated[str, Parameter(help="A router's --listen address, or several with commas.")]
 KeyFlag = Annotated[Path | None, Parameter(help="A key from `tokenloom keygen`.")]
+PrefillWorkers = Annotated[
+    int,
+    Parameter(
+        validator=validators.Number(gte=0, lte=255),
+        help="How many of the workers get --role prefill. The others then get --role decode.",
+    ),
+]
 TotalMemory = Annotated[
     int | None,
     Parameter(

@@ -18,6 +18,7 @@ from tokenloom.cli.flags import (
     KeyFlag,
     LogFlags,
     Model,
+    PrefillWorkers,
     ProbeFlag,
     RouterFlag,
     RouterFlags,
@@ -31,6 +32,7 @@ from tokenloom.frontend.http.config import FrontendConfig
 from tokenloom.launch import supervisor
 from tokenloom.launch.cluster_file.contents import ClusterFile
 from tokenloom.launch.commands import pull
+from tokenloom.launch.roles import check_split
 from tokenloom.launch.router_rules import rules_of_file, rules_without_file
 from tokenloom.protocol.chat_format import FormatName
 from tokenloom.protocol.errors import StartupError
@@ -48,6 +50,7 @@ def serve(
     *,
     config: ConfigFlag = None,
     workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=256))] = None,
+    prefill_workers: PrefillWorkers = 0,
     total_memory_mb: TotalMemory = None,
     http: bool = True,
     key: ClusterKey = None,
@@ -70,6 +73,7 @@ def serve(
     set_up_logging("serve", logs)
     if config:
         own = {"workers": workers, "total_memory_mb": total_memory_mb, "http": http, "key": key}
+        own["prefill_workers"] = prefill_workers
         _serve_file(file_reader(config, frontend, routing, settings, logs, model=model, **own))
         return
     if total_memory_mb:
@@ -81,8 +85,9 @@ def serve(
     if http:
         listen_on(frontend.host, frontend.port, "--port").close()
     settings = settings or WorkerConfig()
+    check_split(settings, workers or 1, prefill_workers)
     supervisor.Supervisor(routing, frontend if http else None, key, frontend.drain_seconds).run(
-        pull(model, with_projector=not settings.mmproj), workers, settings
+        pull(model, with_projector=not settings.mmproj), workers, settings, prefill_workers
     )
 
 

@@ -7,10 +7,11 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from tokenloom.cli.flags import ConfigFlag, Model, WorkerFlags, router_addresses
+from tokenloom.cli.flags import ConfigFlag, Model, PrefillWorkers, WorkerFlags, router_addresses
 from tokenloom.cli.given import file_reader
 from tokenloom.launch.cluster_file.contents import ClusterFile
 from tokenloom.launch.commands import as_flags
+from tokenloom.launch.roles import check_split, with_roles
 from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.limits import ROUTER_ADDRESS
 from tokenloom.protocol.transport.addresses import check_address
@@ -25,6 +26,7 @@ def ray(
     connect: tuple[str, ...] = (),
     router: str = ROUTER_ADDRESS,
     workers: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=4096))] = 1,
+    prefill_workers: PrefillWorkers = 0,
     gpus: Annotated[float, Parameter(validator=validators.Number(gte=0))] = 0,
     cpus: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
     ray_address: str = "auto",
@@ -60,6 +62,7 @@ def ray(
     if config:
         places = {"connect": connect, "router": router, "ray_address": ray_address, "key": key}
         sizes = {"workers": workers, "gpus": gpus, "cpus": cpus, "wait_seconds": wait_seconds}
+        sizes["prefill_workers"] = prefill_workers
         _run_file(file_reader(config, settings, model=model, **places, **sizes), not workers)
         return
     if not model:
@@ -70,12 +73,15 @@ def ray(
 
     ray_workers.check_gpus(gpus, "--gpus")
     settings, cpus = ray_workers.confine(settings or WorkerConfig(), cpus, gpus)
-    arguments = [f"--connect={address}" for address in router_addresses(connect)]
-    arguments += [*as_flags(settings), *([f"--key={key.absolute()}"] if key else [])]
+    check_split(settings, workers, prefill_workers * bool(workers))
+    shared = [f"--connect={address}" for address in router_addresses(connect)]
+    shared += [f"--key={key.absolute()}"] if key else []
     source = str(Path(model).absolute()) if Path(model).exists() else model
+    configs = with_roles([settings] * workers, prefill_workers)
+    arguments = [[*shared, *as_flags(each), "--", source] for each in configs]
     ray_workers.connect(ray_address)
     group = settings.name or source
-    names = ray_workers.scale(group, workers, cpus, gpus, [*arguments, "--", source], wait_seconds)
+    names = ray_workers.scale(group, cpus, gpus, arguments, wait_seconds)
     print(f"{len(names)} workers for {group}", *names, sep="\n")
 
 

@@ -34,7 +34,7 @@ def print_status(cluster: ClusterStatus) -> None:
         f"queued {cluster.queued_requests}"
     )
     tables = (
-        _table((*_WORKERS, "drafts"), map(_worker_row, cluster.workers)),
+        _table(_WORKERS, map(_worker_row, cluster.workers)),
         _table(_MODELS, (_model_row(each) for each in cluster.models if each.state)),
         _table(
             _TENANTS,
@@ -108,6 +108,7 @@ def _remarks(cluster: ClusterStatus) -> Iterator[str]:
     for worker in cluster.workers:
         ailment = "stuck" if worker.is_stalled else worker.ailment
         remarks = [ailment, "leaving" * worker.is_leaving, "outdated" * worker.is_outdated]
+        remarks.append(f"a {worker.role} worker" * (worker.role != "both"))
         if any(remarks):
             yield f"{worker.name} is {' and '.join(filter(None, remarks))}"
     if cluster.reload_problem:

@@ -1,5 +1,6 @@
 """`tokenloom serve`: start the cluster's processes, keep them running, and stop them together."""
 
+import glob
 import logging
 import signal
 import threading
@@ -15,13 +16,12 @@ import zmq
 from tokenloom.frontend.http.config import FrontendConfig
 from tokenloom.launch.commands import as_flags, check_alive, start_command
 from tokenloom.launch.restarter import MOST_FAILED_STARTS, Restarter
+from tokenloom.launch.roles import with_roles
 from tokenloom.launch.worker_plans import plan_workers
-from tokenloom.protocol import limits
 from tokenloom.protocol.errors import RouterUnavailable, StartupError
 from tokenloom.protocol.transport import addresses, sockets
 from tokenloom.router.client.blocking import BlockingRouterClient
 from tokenloom.router.config import RouterConfig
-from tokenloom.router.sockets.workers import pair_addresses
 from tokenloom.runtime.lifecycle import Stop, stop_on_signals, worker_name
 from tokenloom.runtime.probe import is_healthy
 from tokenloom.worker.config import WorkerConfig
@@ -93,7 +93,9 @@ class Supervisor:
         self._may_be_open = True  # to requests without a key; `serve` has checked that
         self._client = BlockingRouterClient(addresses.dialable(config.listen), timeout=1, key=key)
 
-    def run(self, model: Path, workers: int | None, config: WorkerConfig) -> None:
+    def run(
+        self, model: Path, workers: int | None, config: WorkerConfig, prefill_workers: int = 0
+    ) -> None:
         """Starts the processes, keeps them running until a stop signal, and then stops them all.
 
         It also ends, with an error, if a process dies during start-up, or if restarts keep failing
@@ -102,7 +104,8 @@ class Supervisor:
 
         def start_workers() -> None:
             # One at a time: each worker sees how much of the host's memory the others have left.
-            for index, plan in enumerate(plan_workers(model, workers, config)):
+            plans = with_roles(plan_workers(model, workers, config), prefill_workers)
+            for index, plan in enumerate(plans):
                 self._start_worker(model, index, plan)
 
         self._run(start_workers)
@@ -223,10 +226,12 @@ class Supervisor:
             restarter.child.stop()
 
     def _remove_socket_files(self) -> None:
-        """Deletes the ipc files that the router leaves behind if it is killed."""
+        """Deletes the ipc files that the router or a worker leaves behind if it is killed."""
         listen, handshake = self._config.listen, self._config.handshake
-        pairs = (pair_addresses(handshake, pair) for pair in range(limits.MAX_WORKERS_PER_INDEX))
-        for address in (listen, handshake, *(address for pair in pairs for address in pair)):
+        path = addresses.ipc_path(handshake)
+        patterns = [f"{glob.escape(str(path))}.{end}[0-9]*" for end in ("in", "out") if path]
+        beside = [each for pattern in patterns for each in glob.glob(pattern)]
+        for address in (listen, handshake, *(f"ipc://{each}" for each in beside)):
             addresses.remove_stale_socket(address)
 
 

@@ -22,6 +22,7 @@ from tokenloom.launch.commands import as_flags
 from tokenloom.launch.fleet.allotment import total
 from tokenloom.launch.fleet.site import ModelPlan, Plan, Process, Room, WorkerPlan
 from tokenloom.launch.fleet.surveys import Surveys
+from tokenloom.launch.roles import with_roles
 from tokenloom.protocol.survey import Survey
 from tokenloom.ray_fleet.actors import Actor, Label, labelled
 from tokenloom.ray_fleet.room import (
@@ -176,7 +177,8 @@ class RaySite:
             entry, survey = file.models[name], found.get(name)
             assert not isinstance(survey, str)
             problem = "" if count else lack_of_room(room_of(entry), nodes)
-            workers = (self._worker_plan(entry, survey),) * count
+            configs = with_roles([entry.worker] * count, entry.keys.prefill_workers)
+            workers = tuple(self._worker_plan(entry, each, survey) for each in configs)
             models[name] = ModelPlan(workers, problem, survey.task if survey else "generate")
             if 0 < count < entry.keys.workers:
                 warnings.add(
@@ -187,8 +189,10 @@ class RaySite:
         self._warnings = warnings
         return models
 
-    def _worker_plan(self, entry: ModelEntry, survey: Survey | None) -> WorkerPlan:
-        config, _ = ray_workers.confine(entry.worker, entry.keys.cpus, entry.keys.gpus)
+    def _worker_plan(
+        self, entry: ModelEntry, config: WorkerConfig, survey: Survey | None
+    ) -> WorkerPlan:
+        config, _ = ray_workers.confine(config, entry.keys.cpus, entry.keys.gpus)
         arguments = *self._shared_arguments, *as_flags(config), "--", entry.keys.source
         room, stamps = room_of(entry), sorted(survey.stamps.values()) if survey else []
         identity = hashlib.sha256(msgspec.json.encode([arguments, room, stamps])).hexdigest()[:16]
@@ -207,4 +211,4 @@ def _files_of(entry: ModelEntry) -> ModelEntry:
         override_kv=own.override_kv,
         gpu_layers=0,
     )
-    return replace(entry, keys=replace(entry.keys, workers=1), worker=config)
+    return replace(entry, keys=replace(entry.keys, workers=1, prefill_workers=0), worker=config)

@@ -47,6 +47,8 @@ _OF_WORKER: _Table = (
     (Counter, "accepted_draft_tokens", "accepted_tokens", "Draft tokens that were kept."),
     (Counter, "preemptions", "preemptions", "Requests paused for lack of KV cells."),
     (Counter, "encoded_images", "encoded_images", "Images that its projector has encoded."),
+    (Counter, "kv_fetched_bytes", "fetched_bytes", "KV state that it has taken from peers."),
+    (Counter, "kv_supplied_bytes", "supplied_bytes", "KV state that it has sent to peers."),
 )
 _OF_TENANT: _Table = (
     (Gauge, "tenant_weight", "weight", "Its share, against other tenants' weights."),
@@ -67,7 +69,7 @@ _LATENCIES = (
     ("time_to_first_token_seconds", "first_token", "From arriving to the first token."),
     ("inter_token_latency_seconds", "between_tokens", "For each later token."),
 )
-_TIERS = ("device", "host", "disk")
+_TIERS = ("device", "host", "disk", "peer")
 
 
 def render(status: ClusterStatus | None) -> bytes:
@@ -106,6 +108,13 @@ class _Collector:
                     [worker.model, worker.name, tier], worker.cached_tokens.get(tier, 0)
                 )
         yield hits
+        fetches = Counter(
+            "tokenloom_kv_fetches", "Its fetches from peers.", labels=[*labels, "outcome"]
+        )
+        for worker in status.workers:
+            for outcome, count in worker.fetches.items():
+                fetches.add_metric([worker.model, worker.name, outcome], count)
+        yield fetches
         adapted = Counter(
             "tokenloom_adapter_requests", "Requests with an adapter.", labels=["model", "adapter"]
         )

@@ -6,6 +6,7 @@ at all.
 """
 
 import struct
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from tokenloom.protocol.engine.images import INNER_CELL_BITS
@@ -18,6 +19,11 @@ Holder = TypeVar("Holder")
 def pack(tokens: list[int]) -> bytes:
     """Packs token ids into a key, with `TOKEN_BYTES` for each."""
     return struct.pack(f"<{len(tokens)}i", *tokens)
+
+
+def unpack(key: bytes) -> tuple[int, ...]:
+    """Returns the token ids in a key."""
+    return struct.unpack_from(f"<{len(key) // TOKEN_BYTES}i", key)
 
 
 def common_length(one: bytes, other: bytes) -> int:
@@ -40,10 +46,17 @@ def whole_chunks(key: bytes, length: int) -> int:
     return length
 
 
+def chunk_end(key: bytes, position: int) -> int:
+    """Returns `position`, or if that would cut a chunk of an image's cells, where that ends."""
+    while key[position * TOKEN_BYTES - 1] >= INNER_CELL_BITS:
+        position += 1
+    return position
+
+
 class Node(Generic[Holder]):
     """A stretch of tokens in the tree, with those who hold it."""
 
-    __slots__ = ("children", "edge", "end", "endings", "holders", "parent")
+    __slots__ = ("children", "edge", "end", "endings", "holders", "parent", "uses")
 
     def __init__(self, parent: "Node[Holder] | None", edge: bytes, end: int) -> None:
         self.parent = parent
@@ -52,6 +65,24 @@ class Node(Generic[Holder]):
         self.children: dict[bytes, Node[Holder]] = {}  # by their first token
         self.holders: dict[Holder, int] = {}  # to how many times each holds it
         self.endings = 0
+        self.uses = 0.0  # of each of its tokens, on average
+
+    @property
+    def key(self) -> bytes:
+        """All the packed tokens up to its end."""
+        return b"".join(reversed([node.edge for node in self.lineage()]))
+
+    def lineage(self) -> "Iterator[Node[Holder]]":
+        """Yields this stretch and each before it, back to the first."""
+        node = self
+        while node.parent:
+            yield node
+            node = node.parent
+
+    def count_use(self) -> None:
+        """Counts one use of all the tokens up to its end."""
+        for node in self.lineage():
+            node.uses += 1
 
 
 class PrefixTree(Generic[Holder]):
@@ -130,7 +161,7 @@ def _descend(node: Node[Holder], key: bytes) -> Node[Holder]:
             shared = common_length(child.edge, key[offset:])
             lower, cut = child, shared * TOKEN_BYTES
             child = node.children[first] = Node(node, lower.edge[:cut], node.end + shared)
-            child.holders = dict(lower.holders)
+            child.holders, child.uses = dict(lower.holders), lower.uses
             lower.parent, lower.edge = child, lower.edge[cut:]
             child.children[lower.edge[:TOKEN_BYTES]] = lower
         node = child
@@ -146,5 +177,7 @@ def _tidy(node: Node[Holder], parent: Node[Holder]) -> None:
         return
     (child,) = node.children.values()
     if child.holders == node.holders:
+        above, below = len(node.edge), len(child.edge)
+        child.uses = (node.uses * above + child.uses * below) / (above + below)
         child.parent, child.edge = parent, node.edge + child.edge
         parent.children[first] = child

@@ -118,7 +118,7 @@ gives JSON with:
 Takes the root, file-keys.yaml, the file, and a model's key and entry in the values. Gives JSON with
 the keys of `worker` in the values, and:
 
-  name, source, args, drainSeconds, isOnDemand, idleSeconds
+  name, source, args, drainSeconds, isOnDemand, idleSeconds, prefillWorkers
   declared   what the routers' file says of it, besides its source
   ignored    the entry's keys that mean nothing
 */}}
@@ -174,6 +174,22 @@ the keys of `worker` in the values, and:
   {{- $_ := mergeOverwrite $model (dict "resources" $cores) }}
 {{- end }}
 
+{{- $prefillWorkers := dig "prefill_workers" 0 $settings }}
+{{- if not (regexMatch "^[0-9]+$" (toJson $prefillWorkers)) }}
+  {{- fail (printf "%sprefill_workers takes a whole number from 0" $where) }}
+{{- else if not $prefillWorkers }}
+{{- else if ne (dig "role" "both" $settings) "both" }}
+  {{- fail (printf "%sprefill_workers gives each worker its role; leave out role" $where) }}
+{{- else if not (and (dig "kv_transfer" true $settings) (dig "prefix_cache" true $settings)) }}
+  {{- fail (printf "%sprefill_workers needs kv_transfer and prefix_cache; leave them on" $where) }}
+{{- else if and (not $model.autoscaling.enabled) (ge (int $prefillWorkers) (int $model.replicas)) }}
+  {{- fail (printf "%sprefill_workers are some of the workers, so give at least %d of those"
+      $where (add1 $prefillWorkers)) }}
+{{- else }}
+  {{- $_ := unset $settings "role" }}
+{{- end }}
+{{- $_ := set $model "prefillWorkers" $prefillWorkers }}
+
 {{- $isOnDemand := eq (dig "load" "" $settings) "on-demand" }}
 {{- $idleSeconds := dig "idle_seconds" 300 $settings | ceil }}
 {{- if $isOnDemand }}
@@ -196,6 +212,29 @@ the keys of `worker` in the values, and:
 {{- $_ := set $model "declared" (pick $settings "aliases" "load" "load_seconds" "lora") }}
 {{- $_ := set $model "ignored" $ignored }}
 {{- toJson $model }}
+{{- end }}
+
+{{/*
+Takes the models. Gives JSON with one for each Deployment, by its key, and with `modelKey` in each.
+A model with prefill workers has two, of which only the one that decodes follows the queue.
+*/}}
+{{- define "tokenloom.deployments" -}}
+{{- $deployments := dict }}
+{{- range $key, $model := . }}
+  {{- $_ := set $deployments $key (set $model "modelKey" $key) }}
+  {{- with $model.prefillWorkers }}
+    {{- if hasKey $ (print $key "-prefill") }}
+      {{- fail (printf "models.%s-prefill: that key is for the prefill workers of %s" $key $key) }}
+    {{- end }}
+    {{- $own := dict "replicas" . "args" (append $model.args "--role=prefill") }}
+    {{- $prefill := mergeOverwrite (deepCopy $model) $own }}
+    {{- $_ := set $prefill.autoscaling "enabled" false }}
+    {{- $_ := set $deployments (print $key "-prefill") $prefill }}
+    {{- $_ := set $model "replicas" (sub $model.replicas .) }}
+    {{- $_ := set $model "args" (append $model.args "--role=decode") }}
+  {{- end }}
+{{- end }}
+{{- toJson $deployments }}
 {{- end }}
 
 {{/*

@@ -37,7 +37,8 @@ spec:
       from: {{ toJson $peers.http }}
       {{- end }}
 ---
-# Workers only dial. The kubelet's probes are not subject to a policy.
+# Workers fetch KV state from each other, on a port that the system picks. The kubelet's probes
+# are not subject to a policy.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -45,4 +46,6 @@ metadata:
 spec:
   podSelector: { matchLabels: {{ $workers }} }
   policyTypes: [Ingress]
+  ingress:
+    - from: [{ podSelector: { matchLabels: {{ $workers }} } }]
 {{- end }}

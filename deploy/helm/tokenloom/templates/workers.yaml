@@ -1,5 +1,6 @@
 {{- $release := include "tokenloom.name" . }}
-{{- range $key, $model := (include "tokenloom.cluster" . | fromJson).models }}
+{{- $models := (include "tokenloom.cluster" . | fromJson).models }}
+{{- range $key, $model := include "tokenloom.deployments" $models | fromJson }}
 {{- $name := printf "%s-worker-%s" $release $key }}
 {{- $labels := include "tokenloom.labels" (list $ "worker" $key) }}
 {{- $scaling := $model.autoscaling }}
@@ -106,7 +107,7 @@ spec:
   minReplicas: {{ ternary 0 $scaling.minReplicas $model.isOnDemand }}
   maxReplicas: {{ ternary $scaling.maxReplicas $model.replicas $scaling.enabled }}
   {{- /* model_key is of the ServiceMonitor's making, since a name need not be a valid label. */}}
-  {{- $series := dict "service" (printf "%s-routers" $release) "model_key" $key | toJson }}
+  {{- $series := dict "service" (printf "%s-routers" $release) "model_key" $model.modelKey | toJson }}
   metrics:
     {{- if $scaling.enabled }}
     - type: External

@@ -25,6 +25,7 @@ class ModelKeys:
 
     source: str = ""
     workers: Annotated[int, Meta(ge=1, le=256)] = 1
+    prefill_workers: Annotated[int, Meta(ge=0, le=255)] = 0  # of those
     load: Literal["always", "on-demand"] = "always"
     idle_seconds: _Seconds = 300
     load_seconds: Annotated[float, Meta(gt=0, le=1e9)] = limits.LOAD_SECONDS

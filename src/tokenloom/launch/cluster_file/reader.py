@@ -19,6 +19,7 @@ from tokenloom.launch.cluster_file.tables import (
     types_of,
 )
 from tokenloom.launch.cluster_file.tenants import TenantKeys, credentials, read_tenants
+from tokenloom.launch.roles import check_split
 from tokenloom.protocol import limits
 from tokenloom.protocol.errors import StartupError
 from tokenloom.protocol.rules import ModelRule, Rules
@@ -152,6 +153,7 @@ def _entry(title: str, values: dict[str, Any]) -> ModelEntry:
         raise Mistake(where, "it needs a name, and a source: a GGUF file, a folder or a repo")
     try:
         worker = _make(WorkerConfig, values)
+        check_split(worker, keys.workers, keys.prefill_workers)
     except StartupError as error:
         raise Mistake(where, in_keys(error)) from None
     adapters = tuple(each.name for each in worker.adapters)

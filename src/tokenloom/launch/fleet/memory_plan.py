@@ -8,6 +8,7 @@ from tokenloom.launch.cluster_file.contents import ModelEntry
 from tokenloom.launch.commands import as_flags
 from tokenloom.launch.fleet.allotment import HOST, Need, allot
 from tokenloom.launch.fleet.site import ModelPlan, Plan, Room, WorkerPlan
+from tokenloom.launch.roles import with_roles
 from tokenloom.protocol.survey import Sizes, Survey
 from tokenloom.runtime.hardware import MOST_HOST_CACHE_BYTES, format_size
 
@@ -83,8 +84,9 @@ def _worker_plans(
     host_cache = given + default * min((room[HOST] - need.least[HOST]) / extra, 1)
     host_mb = int(room[HOST] / count - _PROCESS_BYTES - host_cache) >> 20
     plans = []
-    for names in survey.devices:
-        config = replace(entry.worker, threads=entry.worker.threads or max(1, threads // count))
+    shared = replace(entry.worker, threads=entry.worker.threads or max(1, threads // count))
+    configs = with_roles([shared] * count, entry.keys.prefill_workers)
+    for names, config in zip(survey.devices, configs, strict=True):
         if names and not (config.tensor_split or config.split_mode == "none"):
             config = replace(config, device=",".join(names), main_gpu=0)
         identity = repr((survey.path, survey.stamps, config))

@@ -12,12 +12,17 @@ from tokenloom.protocol.transport.keys import Key
 class Authenticator:
     """Lets in the cluster's key, and its clients' keys on the clients' socket.
 
-    It must exist before any socket binds, or libzmq lets every key in.
+    It must exist before any socket of its context binds, or libzmq lets every key in.
     """
 
-    def __init__(self, key: Key, clients: Callable[[], Container[str]]) -> None:
+    def __init__(
+        self,
+        key: Key,
+        clients: Callable[[], Container[str]] = tuple,
+        context: sockets.Context | None = None,
+    ) -> None:
         self._key, self._clients = key, clients
-        self.socket = sockets.open_socket(zmq.REP)
+        self.socket = sockets.open_socket(zmq.REP, context)
         self.socket.bind("inproc://zeromq.zap.01")
 
     def answer(self) -> None:

@@ -1,0 +1,69 @@
+"""Which prefixes a new worker starts with, and who takes those of one that is leaving."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from tokenloom.protocol import limits
+from tokenloom.protocol.engine.transfers import LEAST_FETCHED, Prefix
+from tokenloom.router.placement.cache_index import CacheIndex, Entry, reach_of
+from tokenloom.router.placement.load import Load, Standing
+from tokenloom.runtime.prefix_tree import TOKEN_BYTES, PrefixTree
+
+_MOST_PEERS = 16  # that are compared, so that a large pool's router does not pause
+_LEAST_USES = 2  # of the tokens that a new worker starts with
+
+
+def for_newcomer(index: CacheIndex, newcomer: Load, loads: Collection[Load]) -> list[Prefix]:
+    """Returns the most used prefixes that its peers have, up to the size of its KV cache."""
+    peers = sorted(filter(newcomer.can_fetch_from, loads), key=lambda each: -each.last_placed)
+    share = limits.MAX_WARM_PREFIXES // max(len(peers[:_MOST_PEERS]), 1)
+    entries = [
+        entry for peer in peers[:_MOST_PEERS] for entry in index.most_used(peer, share, _LEAST_USES)
+    ]
+    chosen, prefixes = PrefixTree[None](), []
+    room = newcomer.worker.ready.kv_cache_size_tokens or 0
+    for entry in _within_limits(sorted(entries, key=lambda each: -each.uses)):
+        before = chosen.held_tokens
+        chosen.add(entry.namespace, entry.key, None)
+        if before >= room:
+            break
+        if chosen.held_tokens > before:
+            prefixes.append(_as_prefix(entry))
+    return prefixes
+
+
+def for_heirs(index: CacheIndex, leaver: Load, loads: Collection[Load]) -> dict[Load, list[Prefix]]:
+    """Shares out the prefixes that only a leaving worker has, the most used first."""
+    heirs = [e for e in loads if e.kind.standing == Standing.WELL and e.can_fetch_from(leaver)]
+    heirs.sort(key=lambda each: (each.kind.role != leaver.kind.role, each.last_placed))
+    heirs = [each for each in heirs[:_MOST_PEERS] if each.kind.role == heirs[0].kind.role]
+    if not heirs:
+        return {}
+    entries = list(_within_limits(index.most_used(leaver, limits.MAX_WARM_PREFIXES)))
+    given, tokens, heir_of = PrefixTree[Load](), Counter[Load](), {}
+    # The longest first, so that the stretches and the checkpoints of one text stay together.
+    for entry in sorted(entries, key=lambda each: -len(each.key)):
+        length, path = len(entry.key) // TOKEN_BYTES, index.match(entry.namespace, entry.key)
+        if any(holder.kind.standing == Standing.WELL for holder in path[-1][1]):
+            continue
+        theirs = given.match(entry.namespace, entry.key)
+        lacking = {e: length - max(reach_of(e, path), reach_of(e, theirs)) for e in heirs}
+        heir = heir_of[entry] = min(heirs, key=lambda e: lacking[e] and lacking[e] + tokens[e])
+        tokens[heir] += lacking[heir]
+        given.add(entry.namespace, entry.key, heir)
+    shares: dict[Load, list[Prefix]] = {}
+    for entry in filter(heir_of.__contains__, entries):
+        shares.setdefault(heir_of[entry], []).append(_as_prefix(entry))
+    return shares
+
+
+def _within_limits(entries: list[Entry]) -> Iterator[Entry]:
+    room = limits.MAX_WARM_TOKENS * TOKEN_BYTES
+    for entry in entries:
+        if LEAST_FETCHED * TOKEN_BYTES <= len(entry.key) <= room:
+            room -= len(entry.key)
+            yield entry
+
+
+def _as_prefix(entry: Entry) -> Prefix:
+    return Prefix(entry.holder.worker.kv_address, entry.namespace, entry.key)

@@ -1,0 +1,1 @@
+"""Moving KV state between workers. Only `sockets.py` does I/O."""
