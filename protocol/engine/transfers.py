@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 Role = Literal["both", "prefill", "decode"]
 
-LEAST_FETCHED = 32  # tokens; fewer are computed in the time of a round trip
+LEAST_FETCHED = 8  # tokens
 
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
 

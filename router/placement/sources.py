@@ -27,7 +27,7 @@ def find_supply(request: Request, load: Load, path: Path) -> Supply | None:
             for peer in _some(holders)
             if load.can_fetch_from(peer) and reach_of(peer, path, have) == end
             if (supply := _supply_of(peer, request, min(end, length), path))
-            and _is_worth_waiting(supply.source, request, load, have)
+            and _is_worthwhile(supply, request, load, have)
         ]
         if supplies:
             return min(supplies, key=lambda s: (s.source.wait_seconds, len(s.peer.supplying)))
@@ -73,8 +73,11 @@ def _supply_of(peer: Load, request: Request, tokens: int, path: Path) -> Supply 
     return Supply(peer, Source(address, tokens, True, min(soonest * row, 1e9)))
 
 
-def _is_worth_waiting(source: Source, request: Request, load: Load, have: int) -> bool:
+def _is_worthwhile(supply: Supply, request: Request, load: Load, have: int) -> bool:
+    source, row = supply.source, load.speed.prefill_row
+    if (source.tokens - have) * row < supply.peer.speed.step / 2:
+        return False  # which it would take the peer even to see the question
     if load.kind.role == "decode" or request.handed_over_by:
         return True  # which is to compute no long prompt, and none twice
-    own = (load.unprefilled + source.tokens - have) * load.speed.prefill_row
+    own = (load.unprefilled + source.tokens - have) * row
     return source.wait_seconds <= PREFILL_WEIGHT * own + _UNNOTICED_SECONDS

@@ -120,9 +120,11 @@ class Backend:
         return [(row + tints[slot]) % 256 for row, slot in zip(rows, batch.slots, strict=True)]
 
 
-def new_engine(backend, adapters, takes_images):
+def new_engine(backend, adapters, takes_images, host_bytes):
     memory, events = backend.memory, CacheEvents()
-    cache = SharedCells(memory, Store(events, 2000), events, KV_TOKENS, SLOTS, range(100, 104))
+    cache = SharedCells(
+        memory, Store(events, host_bytes), events, KV_TOKENS, SLOTS, range(100, 104)
+    )
     scheduler = Scheduler(cache, SLOTS, KV_TOKENS, batch_tokens=32)
     costs = CostModel(Speed(), pause_seconds=0.25, cells_per_row=1000)
     stepper = Stepper(backend, scheduler, costs, _SAMPLER, clock=lambda: backend.seconds)

@@ -2,11 +2,15 @@
 
 import hashlib
 import itertools
+import math
 from functools import partial
+
+from msgspec import structs
 
 from tests.simulation.equipment import Equipment, size_of
 from tests.simulation.model import KV_TOKENS, SLOTS, Crash, tokenizer_of, vocabulary_of
 from tests.simulation.network import End, Process, connect
+from tests.simulation.peers import PeerLinks, is_about_transfers
 from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import Chat, Inputs, TextPrompt, ToClient
 from tokenloom.protocol.codec import Decoder, decode_output, encode
@@ -41,7 +45,13 @@ class Router(Process):
         super().__init__(world.clock)
         fixed = vocabulary_of(0) if world.is_vocabulary_fixed else None
         self.state = RouterState(
-            self, name, fixed, max_requests=world.max_requests, expect=world.expected_models
+            self,
+            name,
+            fixed,
+            world.policy,
+            world.max_requests,
+            world.expected_models,
+            long_prompt_tokens=world.long_prompt_tokens,
         )
         self._tokenizers = {self.state.models.fixed_name: tokenizer_of(0)}
         self._peers, self._workers, self._jobs = {}, {}, set()
@@ -87,6 +97,7 @@ class Router(Process):
 
         self._workers[key] = End(self, limits.FROZEN_SECONDS, None, on_close)
         ready = ReadyResponse(KV_TOKENS, max_num_seqs=SLOTS, instance_id=name, tokenloom=facts)
+        ready.kv_cache_size_tokens = KV_TOKENS
         self.later(0, lambda: key in self._workers and self._awake().worker_joined(key, ready))
         return self._workers[key], End(self, limits.FROZEN_SECONDS, on_output, lambda: None)
 
@@ -154,11 +165,15 @@ class Worker(Process):
         world.tally["workers started"] += 1
         self.name, self._started = str(world.tally["workers started"]), self.clock.now
         self._equipment, self._release = equipment or Equipment(), release or world.releases[-1]
-        self.backend, self.engine = self._equipment.start(self._release)
+        self.backend, self.engine = self._equipment.start(self._release, world.host_bytes)
         self._is_leaving = False
         self._world = world
         self._links = {}
         self._is_stepping = False
+        self.role, self._fingerprint = world.next_role(), self._equipment.fingerprint(self._release)
+        self.peers = None  # unless it takes part in transfers
+        if self._fingerprint and world.takes_part():
+            self.peers = PeerLinks(self, world, self._fingerprint, self._start_stepping)
         for number in range(len(world.routers)):
             self._join(number)
 
@@ -170,7 +185,7 @@ class Worker(Process):
         self.later(0.5, self._exit_if_idle)
 
     def _exit_if_idle(self, was_idle=False):
-        is_idle = not any(handler.has_requests for handler, *_ in self._links.values())
+        is_idle = not any(handler.is_needed for handler, *_ in self._links.values())
         self.kill() if is_idle and was_idle else self.later(0.5, self._exit_if_idle, is_idle)
 
     def _join(self, number):
@@ -183,6 +198,7 @@ class Worker(Process):
 
         def on_message(*frames):
             assert self._equipment.can_serve(*frames), "a worker got what it cannot serve"
+            assert self.peers or not is_about_transfers(*frames), "an older worker got a transfer"
             handler.handle(list(frames))
             if handler.is_drained:
                 on_close()
@@ -196,9 +212,11 @@ class Worker(Process):
             self._start_stepping()
             self.later(_RETRY_SECONDS, self._join, number)
 
-        theirs = router.accept_worker(
-            self.name, self._equipment.facts(self._release, self.clock.now - self._started)
-        )
+        facts = self._equipment.facts(self._release, self.clock.now - self._started)
+        if self.peers:
+            own = {"role": self.role, "kv_address": self.name, "kv_fingerprint": self._fingerprint}
+            facts = structs.replace(facts, **own)
+        theirs = router.accept_worker(self.name, facts)
         ours = (End(self, limits.SILENT_PEER_SECONDS, on_message, on_close) for _ in theirs)
         inward, outward = map(connect, ours, theirs)
         handler = MessageHandler(self.engine, 0, outward.send, is_our_router=True)
@@ -219,7 +237,7 @@ class Worker(Process):
         for handler, *_ in self._links.values():
             handler.flush(self.clock.now)
         self._is_stepping = False
-        if self.engine.has_work:
+        if self.engine.has_work or self.engine.rest_seconds < math.inf:
             self._start_stepping()
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 from tests.simulation.model import Release
 from tests.simulation.nodes import Client, Detokenizer, Worker
 from tests.simulation.tasks import EmbeddingFloods, MixedTasks
+from tests.simulation.transfers import RollingRestarts, Transfers
 from tests.simulation.world import Asked, World
 from tokenloom.protocol import limits
 from tokenloom.protocol.client_wire import Chunk
@@ -216,4 +217,6 @@ SCENARIOS = {
     "rollouts": Rollouts,
     "mixed-tasks": MixedTasks,
     "embedding-floods": EmbeddingFloods,
+    "transfers": Transfers,
+    "rolling-restarts": RollingRestarts,
 }

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from msgspec import structs
@@ -16,6 +17,7 @@ from tokenloom.router.core import admission, detokenizer_pool, layouts
 from tokenloom.router.core.detokenizer_pool import DetokenizerPool
 from tokenloom.router.core.dispatcher import Dispatcher
 from tokenloom.router.core.pool import Pool
+from tokenloom.router.core.state import RouterState
 from tokenloom.router.placement.placer import Placer
 from tokenloom.router.records import requests
 from tokenloom.router.records.calls import Sender
@@ -27,6 +29,8 @@ from tokenloom.worker.engine.engine import Engine
 from tokenloom.worker.scheduling import request as worker_request
 from tokenloom.worker.scheduling.pace import Pace
 from tokenloom.worker.scheduling.scheduler import Scheduler
+from tokenloom.worker.transfer import chunks
+from tokenloom.worker.transfer.fetcher import Fetcher
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +82,18 @@ def test_embeddings_images_and_adapters_keep_every_invariant():
 
 def test_a_query_does_not_wait_for_another_tenants_corpus():
     assert run("embedding-floods", 4)["embed calls answered"] > 60
+
+
+def test_transfers_and_their_faults_keep_every_invariant():
+    tally = run("transfers", 40)
+    outcomes = ["done", "missing", "late", "damaged", "unreachable", "avoided", "cancelled"]
+    assert all(tally[f"fetches {outcome}"] for outcome in outcomes), tally
+    assert tally["fetches done"] > 300 and tally["answered"] > 0.85 * 40 * 40
+    assert tally["prefill workers killed"] and tally["decode workers killed"]
+
+
+def test_a_rolling_restart_computes_next_to_nothing_again():
+    assert run("rolling-restarts", 10)["workers stopped"] >= 20
 
 
 def test_a_seed_replays_exactly():
@@ -215,6 +231,18 @@ def parts_not_told_apart_by_tenant(patch):
     patch.setattr(Sender, "tenant", lambda *_: Tenant("everyone"))
 
 
+def checksums_not_compared(patch):
+    patch.setattr(chunks, "zlib", SimpleNamespace(crc32=lambda *_: 0))
+
+
+def sources_awaited_for_ever(patch):
+    patch.setattr(Fetcher, "_lateness", lambda *_: "")
+
+
+def leaving_workers_not_waited_for(patch):
+    patch.setattr(RouterState, "_is_source", lambda *_: False)
+
+
 @pytest.mark.parametrize(
     ("scenario", "plant", "symptom"),
     [
@@ -239,6 +267,9 @@ def parts_not_told_apart_by_tenant(patch):
         ("mixed-tasks", parts_joined_as_they_come, "wrong vectors"),
         ("mixed-tasks", parts_keep_their_tenants_slots, "slot leaked"),
         ("embedding-floods", parts_not_told_apart_by_tenant, "had to wait"),
+        ("transfers", checksums_not_compared, "a splice|a gap"),
+        ("transfers", sources_awaited_for_ever, "never ended"),
+        ("rolling-restarts", leaving_workers_not_waited_for, "computed again"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, scenario, plant, symptom):

@@ -56,6 +56,8 @@ class World:
     is_vocabulary_fixed = True
     expected_models = ()
     max_requests = 1 << 20
+    policy, long_prompt_tokens = "cache-aware", 40
+    host_bytes = 2000  # of each worker, where a cell takes about 12
     asks_for_progress = True  # in every other call
 
     def __init__(self, seed, workers=None, requests=24, longest_answer=24, routers=None):
@@ -64,6 +66,7 @@ class World:
         self.tally = Counter()
         self.releases = [FIRST]
         self.unasked, self._longest_answer = requests, longest_answer
+        self.sources = {}  # by address, the links of each worker that takes part in transfers
         self.open = {}  # by inbox, its client
         self._last_ending = 0.0
         count = workers or rng.randint(1, 4)
@@ -85,6 +88,8 @@ class World:
         self.clock.run_until(lambda: not self.unasked and not self.open)
         self.clock.run_for(_SETTLING_SECONDS)
         self._check_nothing_leaked()
+        for links in self.sources.values():
+            self.tally.update(links.tally())
         return self
 
     def new_router(self):
@@ -93,6 +98,17 @@ class World:
 
     def new_worker(self, place):
         return Worker(self)
+
+    def takes_part(self):
+        """Whether the next worker has transfers, which one of the first release has not."""
+        return self.tally["workers started"] % 5 > 0
+
+    def next_role(self):
+        return "both"
+
+    def tamper(self, payload):
+        """What arrives of a message from one worker to another that fetches."""
+        return [payload]
 
     def _ask(self):
         rng = self.rng
@@ -237,6 +253,7 @@ class World:
             assert not state.dispatcher.suspects.requests, "a suspect leaked"
             assert len(state.models.pools) == len(self.expected_models or [""]), "a revision leaked"
             _check_nothing_is_charged(state)
+            assert not (state._warm_ups._open or state._warm_ups._leavers), "a warm-up leaked"
             for each in state.detokenizers.members.values():
                 assert not (each.streams or each.unanswered), "a frame leaked"
         for detokenizer in (each for group in self.detokenizers for each in group):
@@ -244,6 +261,7 @@ class World:
         for worker in self.workers:
             counters = worker.engine.counters()
             assert not (counters["num_running"] or counters["num_waiting"]), "a request leaked"
+            assert not (worker.peers and worker.peers.transfers.is_active), "a transfer leaked"
             worker.engine.flush_caches()
             if isinstance(worker.backend, Backend):
                 assert not worker.backend.memory.used, "KV cells leaked"
@@ -257,6 +275,7 @@ def _check_nothing_is_charged(state):
         assert not (placer.crowding or placer._held), "a tenant's slot leaked"
         for load in placer.loads.values():
             assert not (load.unprefilled or load.adapter_sets or load.trial), "a load leaked"
+            assert not (load.supplies or load.supplying), "a source leaked"
 
 
 def _is_answer(release, asked, replies, error):

@@ -69,5 +69,5 @@ def real_engine(path, **settings):
     config = WorkerConfig(**{"threads": 1, "kv_tokens": 1024, "max_seqs": 4} | settings)
     loaded = LoadedModel(path, config, 0)
     driver = Driver(loaded.engine)
-    driver.context = loaded.context
+    driver.context, driver.kv_fingerprint = loaded.context, loaded.kv_fingerprint
     return driver

@@ -133,7 +133,7 @@ class IdleSlots(Checkpoints):
 
     def offer(self, wanted: Sequence, usual_bytes: int) -> Offer | None:
         """Offers the whole state that has the best start, with the checkpoint that it needs."""
-        start = self._best_start(wanted.namespace, reusable_key(wanted))
+        start = self._best_start(wanted.namespace, reusable_key(wanted), is_for_peer=True)
         if start is None or start.position < wanted.computed + LEAST_GAIN:
             return None
         position, cells, checkpoint = start
@@ -186,10 +186,12 @@ class IdleSlots(Checkpoints):
         state = self._memory.save(slot)
         return None if state is None else Piece(0, position, rest, state)
 
-    def _best_start(self, namespace: bytes, key: bytes) -> _Start | None:
+    def _best_start(self, namespace: bytes, key: bytes, is_for_peer: bool = False) -> _Start | None:
         checkpoints = self._checkpoints(namespace, key)
         starts = []
         for cells, shared, is_ready in self._holders(namespace, key):
+            if is_for_peer and isinstance(cells, int):  # a copy has only the last window
+                is_ready = shared == self._length(cells) or self._length(cells) <= self._window
             position = shared if is_ready else max([0, *(n for n in checkpoints if n <= shared)])
             if position < LEAST_GAIN:
                 continue

@@ -68,7 +68,8 @@ class Fetcher:
     ) -> None:
         self.outcomes = Counter[str]()
         self.bytes = 0
-        self.kept_bytes = 0  # of those, for warm-ups
+        self.room_in_store = 0  # bytes that may still be put there for a warm-up
+        self.token_bytes = math.inf  # the fewest for a token that any piece has had
         self._fingerprint = fingerprint
         self._cache = cache
         self._costs = costs
@@ -78,7 +79,6 @@ class Fetcher:
         self._numbers = itertools.count()
         self._links = Links()
         self._loading = CopySpeed()
-        self._token_bytes = math.inf  # the fewest that any piece has had
 
     def __len__(self) -> int:
         return len(self._fetches)
@@ -97,7 +97,7 @@ class Fetcher:
         if end - start < LEAST_FETCHED:
             return
         seconds = self._costs.prompt_seconds(start, end)
-        least_bytes = self._token_bytes * (end - start) if self._token_bytes < math.inf else 0
+        least_bytes = self.token_bytes * (end - start) if self.token_bytes < math.inf else 0
         if now < link.rests_until or link.seconds_for(least_bytes, now) > _MARGIN * seconds:
             self.outcomes["avoided" if now < link.rests_until else "slow_link"] += 1
             return
@@ -167,7 +167,7 @@ class Fetcher:
             return "damaged"
         if news.bytes_per_second:
             link.bytes_per_second, link.timed_at = news.bytes_per_second, now
-        self._token_bytes = min(self._token_bytes, head.size / (head.end - head.start))
+        self.token_bytes = min(self.token_bytes, head.size / (head.end - head.start))
         seconds = link.seconds_for(head.size, now) + self._loading.seconds_for(head.size)
         self._costs.speed.fetch_row = seconds / (head.end - head.start)
         is_new, fetch.arriving_bytes = not fetch.arriving_bytes, head.size
@@ -193,8 +193,10 @@ class Fetcher:
         """Gives a piece to the cache, and returns the seconds that this took."""
         sequence, started = fetch.sequence, self._clock()
         if not fetch.is_running:
-            self._cache.keep(sequence, piece)
-            self.kept_bytes += piece.size
+            self.room_in_store -= piece.size
+            sequence.is_fetching = self.room_in_store >= 0
+            if sequence.is_fetching:
+                self._cache.keep(sequence, piece)
         elif self._cache.take(sequence, piece):
             self._loading.record(piece.size, self._clock() - started)
         else:

@@ -22,7 +22,7 @@ _LOOKS_PER_TURN = 32
 class _WarmUp:
     prefixes: deque[Prefix]
     on_done: Callable[[], None]
-    bytes_before: int | None = None  # that the fetcher had kept when this one began
+    has_begun: bool = False
 
 
 class WarmUps:
@@ -56,17 +56,24 @@ class WarmUps:
         self._fetching = [each for each in self._fetching if each.is_fetching]
         if not self._waiting:
             return
-        current, kept = self._waiting[0], self._fetcher.kept_bytes
-        current.bytes_before = kept if current.bytes_before is None else current.bytes_before
-        if kept - current.bytes_before >= _HOST_SHARE * self._cache.host_bytes:
+        current = self._waiting[0]
+        if not current.has_begun:
+            current.has_begun = True
+            self._fetcher.room_in_store = int(_HOST_SHARE * self._cache.host_bytes)
+        if self._fetcher.room_in_store <= 0:
             current.prefixes.clear()
             for sequence in self._fetching:
                 sequence.is_fetching = False
         for _ in range(min(_LOOKS_PER_TURN, len(current.prefixes))):
-            if len(self._fetching) < _AT_ONCE:
+            if len(self._fetching) < _AT_ONCE and self._has_room_for_more():
                 self._start_next(current.prefixes, allowance)
         if not (current.prefixes or self._fetching):
             self._waiting.popleft().on_done()
+
+    def _has_room_for_more(self) -> bool:
+        """Says whether the prefixes that are on their way, which are used more, leave any room."""
+        tokens = sum([each.pending for each in self._fetching])
+        return not tokens or tokens * self._fetcher.token_bytes < self._fetcher.room_in_store
 
     def _start_next(self, prefixes: deque[Prefix], allowance: Allowance) -> None:
         prefix = prefixes[0]
