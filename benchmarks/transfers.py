@@ -35,7 +35,9 @@ from tokenloom.protocol.transport.keys import generate_keys
 from tokenloom.runtime.children import Child
 from tokenloom.runtime.hardware import decoding_threads
 
-Case = Literal["prefix", "chats", "remote", "remote-encrypted", "slow-link", "restart", "split"]
+Case = Literal[
+    "prefix", "chats", "remote", "remote-encrypted", "slow-link", "pause", "restart", "split"
+]
 
 _OFF = "--no-kv-transfer"
 _GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -141,6 +143,40 @@ async def _remote(
     return seconds
 
 
+@asynccontextmanager
+async def _streams(rig: _Rig, rng: random.Random, tokens: int) -> AsyncIterator[list[float]]:
+    """Keeps streams going, and gives the times between their tokens from a second after."""
+    gaps: list[float] = []
+
+    async def stream() -> None:
+        options = {"max_new_tokens": tokens, "stream_interval": 1, **_GREEDY}
+        while True:
+            async with aclosing(rig.client.stream(_noise(rng, 16), **options)) as chunks:
+                last = None
+                async for _ in chunks:
+                    now = time.perf_counter()
+                    gaps.extend([now - last] if last else [])
+                    last = now
+
+    streams = [asyncio.create_task(stream()) for _ in range(_STREAMS)]
+    await asyncio.sleep(1)
+    gaps.clear()
+    yield gaps
+    for each in streams:
+        each.cancel()
+    await asyncio.wait(streams)
+
+
+async def _pause(model: Path, is_on: bool, rng: random.Random) -> dict[str, float]:
+    """As `_remote`, but with two streams on each worker."""
+    flags, prefix = [] if is_on else [_OFF], _noise(rng, 3000)
+    async with _rig(model, "round-robin", flags, flags) as rig:
+        await rig.first_token_seconds(prefix + _noise(rng, 8))
+        async with _streams(rig, rng, 4000) as gaps:
+            seconds = await rig.first_token_seconds(prefix + _noise(rng, 8))
+    return {"first token, s": seconds, "worst pause, ms": 1000 * max(gaps)}
+
+
 async def _restart(model: Path, is_on: bool, rng: random.Random) -> dict[str, float]:
     """Each of two workers is stopped and then replaced, while sixteen chats go on."""
     flags, systems = [] if is_on else [_OFF], [_noise(rng, 256) for _ in range(3)]
@@ -165,29 +201,11 @@ async def _restart(model: Path, is_on: bool, rng: random.Random) -> dict[str, fl
 async def _split(model: Path, is_on: bool, rng: random.Random) -> dict[str, float]:
     """Streams run beside long prompts, each of which is sent when the last has been answered."""
     roles = (["--role=decode"], ["--role=prefill"]) if is_on else ([], [])
-    gaps: list[float] = []
-
-    async def stream(client: RouterClient) -> None:
-        while True:
-            options = {"max_new_tokens": 256, "stream_interval": 1, **_GREEDY}
-            async with aclosing(client.stream(_noise(rng, 16), **options)) as chunks:
-                last = None
-                async for _ in chunks:
-                    now = time.perf_counter()
-                    gaps.extend([now - last] if last else [])
-                    last = now
-
-    async with _rig(model, "cache-aware", *roles) as rig:
-        streams = [asyncio.create_task(stream(rig.client)) for _ in range(_STREAMS)]
-        await asyncio.sleep(1)
-        gaps.clear()
+    async with _rig(model, "cache-aware", *roles) as rig, _streams(rig, rng, 256) as gaps:
         started = time.perf_counter()
         for _ in range(_LONG_PROMPTS):
             await rig.client.generate(_noise(rng, _LONG_PROMPT), max_new_tokens=8, **_GREEDY)
         seconds = time.perf_counter() - started
-        for each in streams:
-            each.cancel()
-        await asyncio.wait(streams)
     return {
         "p99 between tokens, ms": 1000 * float(np.percentile(gaps, 99)),
         "worst pause, ms": 1000 * max(gaps),
@@ -202,6 +220,7 @@ _CASES: dict[Case, Callable[[Path, bool, random.Random], Awaitable[dict[str, flo
     "remote": _remote,
     "remote-encrypted": lambda *arguments: _remote(*arguments, has_keys=True),
     "slow-link": _remote,
+    "pause": _pause,
     "restart": _restart,
     "split": _split,
 }

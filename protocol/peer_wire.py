@@ -28,6 +28,7 @@ class Want(_Message):
     piece_bytes: _Size  # that the fetcher would like to load at a time
     seconds: Annotated[float, Meta(ge=0, le=1e9)]  # after which it will have given up
     may_wait: bool = False  # for tokens that the source is still computing
+    is_probe: bool = False  # of an untimed link, so that one piece comes until that has been loaded
 
 
 class Took(_Message):

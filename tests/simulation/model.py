@@ -91,12 +91,12 @@ class Backend:
     def __init__(self, release, mixes_adapters):
         self.memory = FakeMemory(KV_TOKENS)
         self.seconds = 0.0
-        self.step_seconds = 0.01
+        self.step_seconds, self.row_seconds = 0.01, 0.0
         self.is_failing = lambda: False
         self._release, self._mixes_adapters = release, mixes_adapters
 
     def decode(self, batch, meanwhile):
-        self.seconds += self.step_seconds
+        self.seconds += self.step_seconds + self.row_seconds * len(batch.tokens)
         digests = list(map(self.memory.append, batch.slots, batch.positions, self._read(batch)))
         for slot, rid in batch.owners.items():
             kind, _, position = rid.partition("~")[0].partition("-")

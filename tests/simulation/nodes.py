@@ -166,6 +166,7 @@ class Worker(Process):
         self.name, self._started = str(world.tally["workers started"]), self.clock.now
         self._equipment, self._release = equipment or Equipment(), release or world.releases[-1]
         self.backend, self.engine = self._equipment.start(self._release, world.host_bytes)
+        self.backend.row_seconds = world.row_seconds
         self._is_leaving = False
         self._world = world
         self._links = {}

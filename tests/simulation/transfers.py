@@ -12,6 +12,8 @@ _LETTERS = "abcdefghijklmnopqrstuvwxyz"
 class Transfers(World):
     """Long prefixes move, under any policy and roles, over links that damage and lose them."""
 
+    row_seconds = 0.001
+
     def __init__(self, seed):
         self.policy = ("cache-aware", "round-robin", "least-load")[seed % 3]
         self._roles = ["both"] if seed % 2 else ["prefill", "decode", "both"]
@@ -51,7 +53,7 @@ class RollingRestarts(World):
     """Each worker is replaced in turn, under chats. Next to no token is computed a second time."""
 
     asks_for_progress = False
-    host_bytes = 1 << 20
+    host_bytes, row_seconds = 1 << 20, 0.001
 
     def __init__(self, seed):
         super().__init__(seed, workers=2 + seed % 2, requests=1, routers=1)

@@ -57,6 +57,7 @@ class World:
     expected_models = ()
     max_requests = 1 << 20
     policy, long_prompt_tokens = "cache-aware", 40
+    row_seconds = 0.0  # that each row adds to a step, as a worker times it
     host_bytes = 2000  # of each worker, where a cell takes about 12
     asks_for_progress = True  # in every other call
 

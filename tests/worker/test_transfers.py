@@ -153,7 +153,7 @@ def test_a_link_that_is_slower_than_computing_is_dropped_at_once_and_tried_again
     assert fetch(peers) == 0 and peers.a.engine.counters()["supplied_bytes"] == supplied
     assert peers.b.report().speed.fetch_row == pytest.approx(0.0012, rel=0.1)
     peers.bytes_per_second *= 4
-    peers.now += 61
+    peers.now += 6
     assert fetch(peers) == 299
 
 

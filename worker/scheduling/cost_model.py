@@ -1,7 +1,6 @@
 """What steps cost on this worker, measured as it runs."""
 
 from collections.abc import Sequence
-from copy import copy
 from typing import Any
 
 from tokenloom.protocol.engine.reports import Speed
@@ -33,7 +32,7 @@ class CostModel:
         `own_attention` says that our kernel computes attention, and not llama.cpp's.
         """
         self.speed = speed
-        self._at_start = copy(speed)
+        self._at_start = Speed(speed.step, speed.row, min(speed.row, speed.prefill_row))
         # What steps with drafts have cost beyond their rows, such as for a new CUDA graph.
         self.draft_seconds = 0.0
         self.pause_seconds = pause_seconds

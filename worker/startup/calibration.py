@@ -22,7 +22,8 @@ def measure_speed(context: Context) -> Speed:
     one = _step_seconds(context, 1, _HURRIED_SECONDS)  # twice at least, as the first step is slow
     several = _step_seconds(context, rows, _HURRIED_SECONDS, least=1)
     row = min(max((several - one) / max(rows - 1, 1), one / 200), one * 0.9)
-    return Speed(one - row, row, row)
+    # So few rows hide their cost behind reading the weights, which a prompt's many rows cannot.
+    return Speed(one - row, row, max(several / rows, row))
 
 
 def has_own_attention(context: Context) -> bool:

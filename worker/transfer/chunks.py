@@ -19,7 +19,7 @@ from tokenloom.worker.cache.pieces import Piece
 
 CHUNK_BYTES = 256 << 10
 
-_LEAST_TIMED, _MOST_TIMED = 4, 15  # chunks, of whose speeds the median is the link's
+_LEAST_TIMED, _MOST_TIMED = 3, 15  # chunks, of whose speeds the median is the link's
 _IDLE_SECONDS = 5.0  # after which the link is timed afresh
 _NEWS_SECONDS = 0.02
 
@@ -121,8 +121,8 @@ class Assembler:
         if end > partial.head.size or partial.checksum != chunk.checksum:
             raise MalformedFrame("a chunk's checksum is wrong")
         partial.buffer[partial.filled : end], partial.filled = chunk.data, end
-        if len(chunk.data) == CHUNK_BYTES:  # which was ready, and so waited only for the link
-            self._speeds.append(CHUNK_BYTES / max(gap, 1e-6))
+        if 2 * len(chunk.data) >= CHUNK_BYTES:  # which was ready, and so waited only for the link
+            self._speeds.append(len(chunk.data) / max(gap, 1e-6))
 
     def _news_of(self, partial: _Partial, now: float) -> Iterator[News]:
         head, left = partial.head, partial.head.size - partial.filled

@@ -114,7 +114,8 @@ class Fetcher:
         self._fetches[fetch.number], sequence.is_fetching = fetch, True
         what = self._fingerprint, sequence.namespace, fetch.key, start
         how = self._loading.piece_bytes(allowance), min(wait + patience, 1e9), source.is_computing
-        self._network.ask(source.address, Want(fetch.number, *what, *how))
+        want = Want(fetch.number, *what, *how, is_probe=not link.is_timed(now))
+        self._network.ask(source.address, want)
 
     def hear(self, address: str, news: News) -> None:
         """Takes a source's news of a fetch."""
@@ -217,7 +218,9 @@ class Fetcher:
         self._network.ask(fetch.address, Close(fetch.number))
         self.outcomes[outcome] += 1
         if outcome == "done":
-            fetch.link.rest_seconds = 0.0
+            fetch.link.rest_seconds = fetch.link.times_too_slow = 0
+        elif outcome == "slow_link":
+            fetch.link.times_too_slow += 1
         elif outcome in _FAULTS and fetch.link.rest(self._clock()):
             log.warning(
                 "computing what the worker at %r has, for %g seconds: %s",

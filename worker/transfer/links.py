@@ -5,7 +5,8 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 _MOST_REMEMBERED = 4096
-_FRESH_SECONDS = 60.0  # of a speed, after which a link that was too slow is tried again
+# Of a speed. One that was too slow may have been a hiccup, and so is soon timed again at first.
+_FRESH_SECONDS, _FRESH_AFTER_SLOW = 60.0, {1: 5.0, 2: 15.0}
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 5.0, 300.0
 
 
@@ -15,12 +16,17 @@ class Link:
 
     bytes_per_second: float = math.inf
     timed_at: float = -math.inf
+    times_too_slow: int = 0  # in a row
     rest_seconds: float = 0.0  # after its latest fault, doubled by each in a row
     rests_until: float = -math.inf
 
+    def is_timed(self, now: float) -> bool:
+        """Says whether its speed has been measured lately."""
+        return now - self.timed_at < _FRESH_AFTER_SLOW.get(self.times_too_slow, _FRESH_SECONDS)
+
     def seconds_for(self, size: float, now: float) -> float:
         """Returns how long so many bytes would take, or 0 if it has not been timed lately."""
-        return size / self.bytes_per_second if now - self.timed_at < _FRESH_SECONDS else 0.0
+        return size / self.bytes_per_second if self.is_timed(now) else 0.0
 
     def rest(self, now: float) -> bool:
         """Has it avoided for a while after a fault. Returns False if it is being avoided."""

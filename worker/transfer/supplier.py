@@ -67,6 +67,7 @@ class Supplier:
                 self._open(fetcher, message)
             case Took() if order and order.unloaded:
                 self._unloaded_bytes -= order.unloaded.popleft()
+                order.want.is_probe = False
             case Close() if order:
                 self._close(order)
             case None:
@@ -103,7 +104,8 @@ class Supplier:
     def _serve(self, order: _Order, allowance: Allowance, spent: float) -> None:
         """Sends an order's next piece if it can, or says that there is none."""
         is_full = 2 * self._unloaded_bytes > limits.MAX_TRANSFER_BYTES
-        if order.is_done or is_full or sum(order.unloaded) >= _WINDOW_BYTES:
+        window = 1 if order.want.is_probe else _WINDOW_BYTES
+        if order.is_done or is_full or sum(order.unloaded) >= window:
             return
         is_coming = order.want.may_wait and self._is_coming(order)
         if is_coming and not self._cache.has_stretches:
