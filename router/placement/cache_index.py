@@ -13,12 +13,12 @@ Path = list[tuple[int, dict[Load, int]]]  # a prompt's stretches: where each end
 
 
 class Entry(NamedTuple):
-    """A prefix that a worker has reported, and how many requests its tokens have had on average."""
+    """A prefix that a worker has reported, and how often its tokens were reused, on average."""
 
     holder: Load
     namespace: bytes
     key: bytes
-    uses: float
+    hits: float
 
 
 class _Entry(NamedTuple):
@@ -48,28 +48,28 @@ class CacheIndex:
         """Returns the stretches of a prompt that are known, from its start."""
         return self._tree.match(namespace, key)
 
-    def most_used(self, worker: Load, count: int, least_uses: int = 0) -> list[Entry]:
+    def most_used(self, worker: Load, count: int, only_reused: bool = False) -> list[Entry]:
         """Returns a worker's most used entries, and of equals the latest.
 
-        Each is cut where its tokens have had fewer than `least_uses` requests.
+        With `only_reused`, each is cut after the last token that a second request has had.
         """
         found: dict[Node[Load], tuple[float, bytes]] = {}
         for entry in reversed(self._reported.get(worker, _Holdings()).entries.values()):
-            used = [node for node in entry.node.lineage() if node.uses >= least_uses]
+            used = [node for node in entry.node.lineage() if node.hits or not only_reused]
             if used and used[0] not in found:
-                uses = sum([node.uses * len(node.edge) for node in used]) / TOKEN_BYTES
-                found[used[0]] = uses / used[0].end, entry.namespace
+                hits = sum([node.hits * len(node.edge) for node in used]) / TOKEN_BYTES
+                found[used[0]] = hits / used[0].end, entry.namespace
         return [
-            Entry(worker, namespace, node.key, uses)
-            for node, (uses, namespace) in heapq.nlargest(count, found.items(), lambda e: e[1][0])
+            Entry(worker, namespace, node.key, hits)
+            for node, (hits, namespace) in heapq.nlargest(count, found.items(), lambda e: e[1][0])
         ]
 
     def add_request(self, request: Request, worker: Load) -> None:
         """Counts a running request's prompt as held by its worker."""
         node = self._tree.add(request.namespace, request.key, worker)
         self._in_flight[request] = node, worker
-        if not request.attempt:
-            node.count_use()
+        for each in () if request.attempt else node.lineage():
+            each.hits += len(each.holders) > 1 or each.holders[worker] > 1
 
     def remove_request(self, request: Request) -> None:
         """Stops counting a request's prompt. The worker reports whatever it keeps."""

@@ -10,7 +10,6 @@ from tokenloom.router.placement.load import Load, Standing
 from tokenloom.runtime.prefix_tree import TOKEN_BYTES, PrefixTree
 
 _MOST_PEERS = 16  # that are compared, so that a large pool's router does not pause
-_LEAST_USES = 2  # of the tokens that a new worker starts with
 
 
 def for_newcomer(index: CacheIndex, newcomer: Load, loads: Collection[Load]) -> list[Prefix]:
@@ -18,11 +17,13 @@ def for_newcomer(index: CacheIndex, newcomer: Load, loads: Collection[Load]) -> 
     peers = sorted(filter(newcomer.can_fetch_from, loads), key=lambda each: -each.last_placed)
     share = limits.MAX_WARM_PREFIXES // max(len(peers[:_MOST_PEERS]), 1)
     entries = [
-        entry for peer in peers[:_MOST_PEERS] for entry in index.most_used(peer, share, _LEAST_USES)
+        entry
+        for peer in peers[:_MOST_PEERS]
+        for entry in index.most_used(peer, share, only_reused=True)
     ]
     chosen, prefixes = PrefixTree[None](), []
     room = newcomer.worker.ready.kv_cache_size_tokens or 0
-    for entry in _within_limits(sorted(entries, key=lambda each: -each.uses)):
+    for entry in _within_limits(sorted(entries, key=lambda each: -each.hits)):
         before = chosen.held_tokens
         chosen.add(entry.namespace, entry.key, None)
         if before >= room:
@@ -44,7 +45,7 @@ def for_heirs(index: CacheIndex, leaver: Load, loads: Collection[Load]) -> dict[
     # The longest first, so that the stretches and the checkpoints of one text stay together.
     for entry in sorted(entries, key=lambda each: -len(each.key)):
         length, path = len(entry.key) // TOKEN_BYTES, index.match(entry.namespace, entry.key)
-        if any(holder.kind.standing == Standing.WELL for holder in path[-1][1]):
+        if not path or any(holder.kind.standing == Standing.WELL for holder in path[-1][1]):
             continue
         theirs = given.match(entry.namespace, entry.key)
         lacking = {e: length - max(reach_of(e, path), reach_of(e, theirs)) for e in heirs}

@@ -132,6 +132,29 @@ def test_the_chart_knows_every_key_of_a_cluster_file():
     assert set(keys["tenant"]) == types_of(TenantKeys).keys()
 
 
+def test_prefill_workers_get_a_deployment_of_their_own(bare):
+    def roles_and_replicas(objects):
+        names = [name for kind, name in objects if kind == "Deployment" and "worker" in name]
+        return {
+            (settings.name, settings.role): objects["Deployment", name]["spec"].get("replicas")
+            for name in names
+            for settings in [parsed(objects, name)["config"]]
+        }
+
+    split = MODEL + "workers = 5\nprefill_workers = 2\n"
+    assert roles_and_replicas(render(*bare(split))) == {("a", "prefill"): 2, ("a", "decode"): 3}
+    objects = render(*bare(split, worker={"autoscaling": {"enabled": True}}))
+    assert roles_and_replicas(objects) == {("a", "prefill"): 2, ("a", "decode"): None}
+    scaled = [name for kind, name in objects if kind == "HorizontalPodAutoscaler"]
+    assert scaled == ["tokenloom-worker-a"]
+
+
+def test_workers_may_fetch_from_each_other_and_nobody_else_from_them(bare):
+    objects = render(*bare(MODEL, networkPolicy={"enabled": True}))
+    policy = objects["NetworkPolicy", "tokenloom-worker"]["spec"]
+    assert policy["ingress"] == [{"from": [{"podSelector": policy["podSelector"]}]}]
+
+
 def test_each_process_gets_what_our_own_reader_makes_of_the_file(bare, tmp_path):
     objects, file = render(*bare(FILE)), read(FILE, tmp_path)
     workers = {name for kind, name in objects if kind == "Deployment" and "worker" in name}
@@ -235,6 +258,9 @@ def test_an_on_demand_model_scales_from_zero(bare, scaling, most, targets):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        (MODEL + "prefill_workers = 2", "so give at least 3"),
+        (MODEL + "prefill_workers = 1\nrole = 'decode'", "leave out role"),
+        (MODEL + "prefill_workers = -1", "whole number from 0"),
         ("cluster.toml", "use --set-file"),
         ("[tenants.a]\nkeys = [hush]", "not valid TOML: see line 2"),
         ("version = 2", "reads version 1"),

@@ -108,6 +108,10 @@ def test_workers_are_placed_restarted_and_removed_and_no_request_is_lost(
     assert {"--gpu-share=0.5", "--memory-share=1.0"} <= set(on_half.cmdline())
     assert scale(0).returncode == 0
 
+    assert scale(2, "--prefill-workers=1").returncode == 0
+    cluster.wait_for(lambda status: {w.role for w in status.workers} == {"prefill", "decode"})
+    assert scale(0).returncode == 0
+
 
 def test_a_files_models_take_turns_reload_and_outlive_their_launcher(nodes, cluster, tiny_model):
     nodes.add_node(num_cpus=2, num_gpus=1, **SMALL)
@@ -180,6 +184,10 @@ def test_a_files_models_take_turns_reload_and_outlive_their_launcher(nodes, clus
         launcher.send_signal(signal.SIGHUP)
         cluster.wait_for(lambda status: [each.max_seqs for each in status.workers] == [3])
     assert set(answers) == {8}
+
+    write("workers = 2\nprefill_workers = 1")
+    client.reload()
+    cluster.wait_for(lambda status: {w.role for w in status.workers} == {"prefill", "decode"})
 
     launcher.terminate()
     assert launcher.wait() == 0 and ask() == 8

@@ -145,6 +145,7 @@ def test_paths_are_relative_to_the_file(read, tmp_path):
         (MODEL + "weight = 1", r"put it under \[tenants.NAME\]"),
         (MODEL + 'workers = "two"', 'workers must be a whole number, not "two"'),
         (MODEL + "workers = 0", "workers must be a whole number of at least 1, not 0"),
+        (MODEL + "prefill_workers = 1", "prefill_workers are some of the workers, so give at"),
         (MODEL + "idle_seconds = nan", "idle_seconds must be a number"),
         (MODEL + 'load = "lazy"', 'load must be "always" or "on-demand", not "lazy"'),
         (MODEL + "max_seqs = 999", r"\[models.chat\]: max_seqs must be from 1 to 256"),

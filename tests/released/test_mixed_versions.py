@@ -91,6 +91,18 @@ def test_both_workers_serve_a_router_and_agree(mixed, router):
     assert len({done.text for done in answers}) == 1
 
 
+def test_only_todays_worker_takes_part_in_transfers(mixed):
+    prompt = list(range(200))
+    for cluster in mixed.routers.values():
+        with ThreadPoolExecutor(80) as threads:  # more than one worker's slots
+            ask = partial(cluster.client.generate, max_new_tokens=50, **SEEDED)
+            answers = list(threads.map(ask, [prompt] * 80))
+        assert {version_of(mixed, done.origin.worker) for done in answers} == {"old", "new"}
+    workers = mixed.routers["new"].client.status().workers
+    assert {version_of(mixed, each.name) for each in workers if each.kv_address} == {"new"}
+    assert not any(each.fetches or each.supplied_bytes for each in workers)
+
+
 def test_a_newer_option_goes_to_the_newer_worker_and_is_never_ignored(mixed):
     def ask(router):
         return mixed.routers[router].client.chat(HISTORY, n=8, max_new_tokens=2, typical_p=0.5)

@@ -43,7 +43,7 @@ class Equipment(NamedTuple):
     def fingerprint(self, release):
         return f"weights {release.weights}" * (self.task == "generate")
 
-    def start(self, release, host_bytes):
+    def start(self, release, world):
         """Returns a backend and its engine."""
         if self.task != "generate":
             pooler = Pooler(release, self.task)
@@ -51,7 +51,8 @@ class Equipment(NamedTuple):
             costs = CostModel(Speed(), _PAUSE_SECONDS, cells_per_row=1000)
             return pooler, EmbeddingEngine(pooler, shape, costs, lambda: pooler.seconds)
         backend = Backend(release, self.mixes_adapters)
-        engine = new_engine(backend, self._offered, self.has_projector, host_bytes)
+        backend.row_seconds = world.row_seconds
+        engine = new_engine(backend, self._offered, self.has_projector, world.host_bytes)
         if self.has_projector or not self.mixes_adapters:
             engine.stepper.scheduler.turns = Turns(_PAUSE_SECONDS, not self.mixes_adapters)
         if self.has_projector:

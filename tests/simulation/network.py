@@ -7,7 +7,8 @@ from collections import deque
 
 
 class Clock:
-    def __init__(self, rng):
+    def __init__(self, rng, is_jittery=True):
+        self.is_jittery = is_jittery  # so that now and then a message is late
         self.now = 0.0
         self.rng = rng
         self.trace = 0  # a checksum of every message and its time
@@ -107,7 +108,9 @@ class End:
 
     def _in_order(self, action, *arguments):
         clock = self._clock
-        delay = 0.001 if clock.rng.random() < 0.97 else clock.rng.random() * 0.3
+        delay = (
+            clock.rng.random() * 0.3 if clock.is_jittery and clock.rng.random() >= 0.97 else 0.001
+        )
         self._busy_until = max(self._busy_until + 1e-7, clock.now + delay)
         clock.after(self._busy_until - clock.now, action, *arguments)
 

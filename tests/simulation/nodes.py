@@ -8,7 +8,7 @@ from functools import partial
 from msgspec import structs
 
 from tests.simulation.equipment import Equipment, size_of
-from tests.simulation.model import KV_TOKENS, SLOTS, Crash, tokenizer_of, vocabulary_of
+from tests.simulation.model import Crash, tokenizer_of, vocabulary_of
 from tests.simulation.network import End, Process, connect
 from tests.simulation.peers import PeerLinks, is_about_transfers
 from tokenloom.protocol import limits
@@ -53,6 +53,7 @@ class Router(Process):
             world.expected_models,
             long_prompt_tokens=world.long_prompt_tokens,
         )
+        self._sizes = world.slots, world.kv_tokens
         self._tokenizers = {self.state.models.fixed_name: tokenizer_of(0)}
         self._peers, self._workers, self._jobs = {}, {}, set()
         self._numbers = itertools.count()
@@ -96,8 +97,9 @@ class Router(Process):
             self._awake().worker_lost(key)
 
         self._workers[key] = End(self, limits.FROZEN_SECONDS, None, on_close)
-        ready = ReadyResponse(KV_TOKENS, max_num_seqs=SLOTS, instance_id=name, tokenloom=facts)
-        ready.kv_cache_size_tokens = KV_TOKENS
+        slots, cells = self._sizes
+        ready = ReadyResponse(cells, max_num_seqs=slots, instance_id=name, tokenloom=facts)
+        ready.kv_cache_size_tokens, ready.max_num_batched_tokens = cells, min(cells // 4, 512)
         self.later(0, lambda: key in self._workers and self._awake().worker_joined(key, ready))
         return self._workers[key], End(self, limits.FROZEN_SECONDS, on_output, lambda: None)
 
@@ -160,13 +162,14 @@ def _tokenized(tokenizer, prompt, settings):
 
 
 class Worker(Process):
+    links = PeerLinks
+
     def __init__(self, world, equipment=None, release=None):
         super().__init__(world.clock)
         world.tally["workers started"] += 1
         self.name, self._started = str(world.tally["workers started"]), self.clock.now
         self._equipment, self._release = equipment or Equipment(), release or world.releases[-1]
-        self.backend, self.engine = self._equipment.start(self._release, world.host_bytes)
-        self.backend.row_seconds = world.row_seconds
+        self.backend, self.engine = self._equipment.start(self._release, world)
         self._is_leaving = False
         self._world = world
         self._links = {}
@@ -174,7 +177,7 @@ class Worker(Process):
         self.role, self._fingerprint = world.next_role(), self._equipment.fingerprint(self._release)
         self.peers = None  # unless it takes part in transfers
         if self._fingerprint and world.takes_part():
-            self.peers = PeerLinks(self, world, self._fingerprint, self._start_stepping)
+            self.peers = self.links(self, world, self._fingerprint, self._start_stepping)
         for number in range(len(world.routers)):
             self._join(number)
 

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 from msgspec import structs
 
+from tests.simulation.scale import Costs, Scale
 from tests.simulation.scenarios import SCENARIOS
 from tests.simulation.world import World
 from tokenloom.protocol.engine.images import cell_ids
-from tokenloom.protocol.engine.reports import cache_namespace
+from tokenloom.protocol.engine.reports import Speed, cache_namespace
 from tokenloom.protocol.options import GenerationOptions
 from tokenloom.router.client.calls import Calls
 from tokenloom.router.core import admission, detokenizer_pool, layouts
@@ -94,6 +95,12 @@ def test_transfers_and_their_faults_keep_every_invariant():
 
 def test_a_rolling_restart_computes_next_to_nothing_again():
     assert run("rolling-restarts", 10)["workers stopped"] >= 20
+
+
+def test_the_run_that_is_timed_counts_what_is_computed_twice():
+    costs = Costs(Speed(0.005, 0.0005, 0.001), 23_000, 1e-5, 1e9)
+    off, on = (Scale(costs, 3, "round-robin", has).measure(12, True)[0] for has in (False, True))
+    assert on < 1.1 and off > 1.3
 
 
 def test_a_seed_replays_exactly():

@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import chain
 from typing import NamedTuple
 
-from tests.simulation.model import FIRST, Backend, expected_answer
+from tests.simulation.model import FIRST, KV_TOKENS, SLOTS, Backend, expected_answer
 from tests.simulation.network import Clock
 from tests.simulation.nodes import Client, Detokenizer, Router, Worker
 from tokenloom.protocol.client_wire import (
@@ -58,6 +58,7 @@ class World:
     max_requests = 1 << 20
     policy, long_prompt_tokens = "cache-aware", 40
     row_seconds = 0.0  # that each row adds to a step, as a worker times it
+    slots, kv_tokens = SLOTS, KV_TOKENS
     host_bytes = 2000  # of each worker, where a cell takes about 12
     asks_for_progress = True  # in every other call
 

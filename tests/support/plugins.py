@@ -7,6 +7,7 @@ from pathlib import Path
 from tokenloom.worker import process
 from tokenloom.worker.plugins import Plugin, Veto
 from tokenloom.worker.startup.loaded_model import LoadedModel
+from tokenloom.worker.transfer import links, supplier
 
 VETO_BEFORE, VETO_AFTER, BREAK, BREAK_AND_VETO = 1, 2, 3, 4
 
@@ -106,3 +107,27 @@ class Steady(Plugin):
 
     def before_decode(self, rows):
         time.sleep(0.01)
+
+
+def faulty_source(path):
+    """Does to what a peer fetches as a file says: `flip`, `silent` or `die`."""
+    split = supplier.split
+
+    def planted(*arguments):
+        fault = Path(path).read_text()
+        for number, message in enumerate(split(*arguments)):
+            if number and fault == "die":
+                os._exit(9)
+            is_flipped = number and fault == "flip"
+            yield message[:-1] + bytes([message[-1] ^ 1]) if is_flipped else message
+
+    serve = supplier.Supplier._serve
+    supplier.split = planted
+    supplier.Supplier._serve = lambda *a: Path(path).read_text() == "silent" or serve(*a)
+    return Plugin()
+
+
+def forgiving_fetcher():
+    """So that a test need not wait while a faulty source is avoided."""
+    links._LONGEST_REST_SECONDS = 0
+    return Plugin()

@@ -56,7 +56,7 @@ def chunk_end(key: bytes, position: int) -> int:
 class Node(Generic[Holder]):
     """A stretch of tokens in the tree, with those who hold it."""
 
-    __slots__ = ("children", "edge", "end", "endings", "holders", "parent", "uses")
+    __slots__ = ("children", "edge", "end", "endings", "hits", "holders", "parent")
 
     def __init__(self, parent: "Node[Holder] | None", edge: bytes, end: int) -> None:
         self.parent = parent
@@ -65,7 +65,7 @@ class Node(Generic[Holder]):
         self.children: dict[bytes, Node[Holder]] = {}  # by their first token
         self.holders: dict[Holder, int] = {}  # to how many times each holds it
         self.endings = 0
-        self.uses = 0.0  # of each of its tokens, on average
+        self.hits = 0.0  # on each of its tokens, on average, for a tree's user to count
 
     @property
     def key(self) -> bytes:
@@ -78,11 +78,6 @@ class Node(Generic[Holder]):
         while node.parent:
             yield node
             node = node.parent
-
-    def count_use(self) -> None:
-        """Counts one use of all the tokens up to its end."""
-        for node in self.lineage():
-            node.uses += 1
 
 
 class PrefixTree(Generic[Holder]):
@@ -161,7 +156,7 @@ def _descend(node: Node[Holder], key: bytes) -> Node[Holder]:
             shared = common_length(child.edge, key[offset:])
             lower, cut = child, shared * TOKEN_BYTES
             child = node.children[first] = Node(node, lower.edge[:cut], node.end + shared)
-            child.holders, child.uses = dict(lower.holders), lower.uses
+            child.holders, child.hits = dict(lower.holders), lower.hits
             lower.parent, lower.edge = child, lower.edge[cut:]
             child.children[lower.edge[:TOKEN_BYTES]] = lower
         node = child
@@ -178,6 +173,6 @@ def _tidy(node: Node[Holder], parent: Node[Holder]) -> None:
     (child,) = node.children.values()
     if child.holders == node.holders:
         above, below = len(node.edge), len(child.edge)
-        child.uses = (node.uses * above + child.uses * below) / (above + below)
+        child.hits = (node.hits * above + child.hits * below) / (above + below)
         child.parent, child.edge = parent, node.edge + child.edge
         parent.children[first] = child
