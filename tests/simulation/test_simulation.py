@@ -100,7 +100,7 @@ def test_a_rolling_restart_computes_next_to_nothing_again():
 def test_the_run_that_is_timed_counts_what_is_computed_twice():
     costs = Costs(Speed(0.005, 0.0005, 0.001), 23_000, 1e-5, 1e9)
     off, on = (Scale(costs, 3, "round-robin", has).measure(12, True)[0] for has in (False, True))
-    assert on < 1.1 and off > 1.3
+    assert 1 <= on < 1.2 and off > 1.5
 
 
 def test_a_seed_replays_exactly():
