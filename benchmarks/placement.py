@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenloom.protocol.client_wire import Generate, TokenPrompt
 from tokenloom.protocol.codec import encode
-from tokenloom.protocol.engine.handshake import ReadyResponse
+from tokenloom.protocol.engine.handshake import ReadyResponse, WorkerFacts
 from tokenloom.protocol.engine.reports import Speed, Stored, Totals, WorkerReport, cache_namespace
 from tokenloom.protocol.options import CallOptions, GenerationOptions
 from tokenloom.router.placement.placer import Placer
@@ -31,9 +31,9 @@ def main() -> None:
         return systems[chat % len(systems)] + own.tolist()
 
     for number in range(_WORKERS):
-        worker = Worker(
-            WorkerKey(number, b""), ReadyResponse(8192, max_num_seqs=32), "model", "model"
-        )
+        facts = WorkerFacts(kv_address=f"tcp://host-{number}:1", kv_fingerprint="the same")
+        ready = ReadyResponse(8192, max_num_seqs=32, kv_cache_size_tokens=65_536, tokenloom=facts)
+        worker = Worker(WorkerKey(number, b""), ready, "model", "model")
         placer.add_worker(worker)
         chats = range(number * _CHATS_EACH, (number + 1) * _CHATS_EACH)
         stored = [Stored(chat, cache_namespace(options), pack(history(chat)), 0) for chat in chats]

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from tokenloom.protocol import limits
 
 _Position = Annotated[int, Meta(ge=0, lt=2**31)]
-_Size = Annotated[int, Meta(ge=0, le=limits.MAX_TRANSFER_BYTES)]
+_Size = Annotated[int, Meta(ge=0, le=limits.MAX_PIECE_BYTES)]
 
 
 class _Message(Struct, array_like=True, tag=True):
@@ -26,7 +26,7 @@ class Want(_Message):
     key: bytes
     start: _Position
     piece_bytes: _Size  # that the fetcher would like to load at a time
-    seconds: Annotated[float, Meta(ge=0, le=1e9)]  # after which it will have given up
+    seconds: Annotated[float, Meta(ge=0, le=1e9)]  # without a word from it, after which it is gone
     may_wait: bool = False  # for tokens that the source is still computing
     is_probe: bool = False  # of an untimed link, so that one piece comes until that has been loaded
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +15,12 @@ from tokenloom.protocol.limits import MAX_NAME_LENGTH
 from tokenloom.protocol.options import GenerationOptions
 from tokenloom.protocol.sampling_defaults import SAMPLING_KEYS, Defaults
 from tokenloom.protocol.template_args import read_template_args, write_template_args
-from tokenloom.protocol.transport.addresses import check_address, is_host_and_port
+from tokenloom.protocol.transport.addresses import (
+    DNS_SCHEME,
+    check_address,
+    is_host_and_port,
+    is_local,
+)
 from tokenloom.runtime.flags import comma_separated
 from tokenloom.worker.adapter_flags import AdapterFlag, read_adapter_flags
 from tokenloom.worker.overrides import metadata_overrides, tensor_overrides
@@ -269,6 +274,15 @@ class WorkerConfig:
         for is_wrong, message in conflicts:
             if is_wrong:
                 raise StartupError(message)
+
+    def check_exposure(self, has_key: bool, routers: Iterable[str]) -> None:
+        """Raises `StartupError` if `kv_listen` alone would open the cluster to the network."""
+        is_open = any(each.startswith(DNS_SCHEME) or not is_local(each) for each in routers)
+        if self.kv_listen and not (has_key or is_open or is_local(self.kv_listen)):
+            raise StartupError(
+                f"anybody who can reach {self.kv_listen} could read cached state; make keys with "
+                "`tokenloom keygen` and give --key"
+            )
 
     @property
     def aliases(self) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Which workers hold which prefixes: what they have reported, and what they are working on."""
 
 import heapq
+import itertools
 from typing import NamedTuple
 
 from tokenloom.protocol import limits
@@ -48,13 +49,16 @@ class CacheIndex:
         """Returns the stretches of a prompt that are known, from its start."""
         return self._tree.match(namespace, key)
 
-    def most_used(self, worker: Load, count: int, only_reused: bool = False) -> list[Entry]:
-        """Returns a worker's most used entries, and of equals the latest.
+    def most_used(
+        self, worker: Load, count: int, among: int, only_reused: bool = False
+    ) -> list[Entry]:
+        """Returns the most used of a worker's latest `among` entries, and of equals the later.
 
         With `only_reused`, each is cut after the last token that a second request has had.
         """
         found: dict[Node[Load], tuple[float, bytes]] = {}
-        for entry in reversed(self._reported.get(worker, _Holdings()).entries.values()):
+        entries = self._reported.get(worker, _Holdings()).entries.values()
+        for entry in itertools.islice(reversed(entries), among):
             used = [node for node in entry.node.lineage() if node.hits or not only_reused]
             if used and used[0] not in found:
                 hits = sum([node.hits * len(node.edge) for node in used]) / TOKEN_BYTES

@@ -61,6 +61,8 @@ class Eligible(NamedTuple):
 
     def suited(self, request: Request, is_long: bool) -> "Eligible":
         """Keeps those whose role suits a prompt best, and of those any that can load its state."""
+        if any(kind.standing != Standing.WELL for kind in self.kinds):
+            return self  # one that is leaving may be the only one that still takes it
         ranks = _RANKS_FOR_LONG if is_long else _RANKS_FOR_SHORT
         theirs = request.handed_over_by
 

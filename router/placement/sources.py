@@ -19,12 +19,15 @@ _UNNOTICED_SECONDS = 0.1
 def find_supply(request: Request, load: Load, path: Path) -> Supply | None:
     """Picks the peer with the longest prefix that `load` lacks and would not compute sooner."""
     have, length = reach_of(load, path), len(request.key) // TOKEN_BYTES - 1
+    seen = {load}
     for end, holders in reversed(path):
         if min(end, length) - have < LEAST_FETCHED:
             break
+        peers = [peer for peer in _some(holders) if peer not in seen]
+        seen.update(peers)
         supplies = [
             supply
-            for peer in _some(holders)
+            for peer in peers
             if load.can_fetch_from(peer) and reach_of(peer, path, have) == end
             if (supply := _supply_of(peer, request, min(end, length), path))
             and _is_worthwhile(supply, request, load, have)

@@ -1,5 +1,6 @@
 """Which prefixes a new worker starts with, and who takes those of one that is leaving."""
 
+import heapq
 from collections import Counter
 from collections.abc import Collection, Iterator
 
@@ -9,18 +10,17 @@ from tokenloom.router.placement.cache_index import CacheIndex, Entry, reach_of
 from tokenloom.router.placement.load import Load, Standing
 from tokenloom.runtime.prefix_tree import TOKEN_BYTES, PrefixTree
 
-_MOST_PEERS = 16  # that are compared, so that a large pool's router does not pause
+_MOST_PEERS, _MOST_ENTRIES = 16, 4096  # that are compared, so that the router does not pause
 
 
 def for_newcomer(index: CacheIndex, newcomer: Load, loads: Collection[Load]) -> list[Prefix]:
     """Returns the most used prefixes that its peers have, up to the size of its KV cache."""
-    peers = sorted(filter(newcomer.can_fetch_from, loads), key=lambda each: -each.last_placed)
-    share = limits.MAX_WARM_PREFIXES // max(len(peers[:_MOST_PEERS]), 1)
-    entries = [
-        entry
-        for peer in peers[:_MOST_PEERS]
-        for entry in index.most_used(peer, share, only_reused=True)
-    ]
+    used = (each for each in loads if each.last_placed and newcomer.can_fetch_from(each))
+    peers = heapq.nlargest(_MOST_PEERS, used, key=lambda each: each.last_placed)
+    entries: list[Entry] = []
+    for peer in peers:
+        shares = limits.MAX_WARM_PREFIXES // len(peers), _MOST_ENTRIES // len(peers)
+        entries += index.most_used(peer, *shares, only_reused=True)
     chosen, prefixes = PrefixTree[None](), []
     room = newcomer.worker.ready.kv_cache_size_tokens or 0
     for entry in _within_limits(sorted(entries, key=lambda each: -each.hits)):
@@ -40,7 +40,7 @@ def for_heirs(index: CacheIndex, leaver: Load, loads: Collection[Load]) -> dict[
     heirs = [each for each in heirs[:_MOST_PEERS] if each.kind.role == heirs[0].kind.role]
     if not heirs:
         return {}
-    entries = list(_within_limits(index.most_used(leaver, limits.MAX_WARM_PREFIXES)))
+    entries = list(_within_limits(index.most_used(leaver, limits.MAX_WARM_PREFIXES, _MOST_ENTRIES)))
     given, tokens, heir_of = PrefixTree[Load](), Counter[Load](), {}
     # The longest first, so that the stretches and the checkpoints of one text stay together.
     for entry in sorted(entries, key=lambda each: -len(each.key)):

@@ -230,6 +230,7 @@ def test_long_prompts_go_to_a_prefill_worker_and_either_kind_does_both_alone(clu
         (["--workers=2", "--prefill-workers=1", "--role=decode"], "leave out --role"),
         (["--role=prefill", "--no-kv-transfer"], "leave them on"),
         (["--kv-listen=somewhere"], "write tcp://HOST:PORT"),
+        (["--kv-listen=tcp://0.0.0.0:*"], "give --key"),
         (["--long-prompt-tokens=0"], "at least 1"),
     ],
 )

@@ -183,6 +183,16 @@ def test_when_either_kind_is_lost_the_other_does_both(lost, length):
     assert pool.place(text(0, length)) == (1 - lost, None)
 
 
+def test_when_both_kinds_are_leaving_a_request_stays_with_the_one_that_took_it():
+    pool = Pool("decode", "prefill")
+    pool.place(text(0, 10))
+    pool.tell(Drain(98, "0"))
+    pool.wait(1)
+    assert pool.place(text(1, 10))[0] == 1
+    pool.tell(Drain(99, "1"))
+    assert pool.recalled[1] == []
+
+
 def test_a_prefill_worker_keeps_an_answer_whose_state_no_other_can_load():
     pool = Pool("prefill")
     pool.add(1, role="decode", kv_fingerprint="another")

@@ -98,6 +98,8 @@ class _WithVectors(World):
 class MixedTasks(_WithVectors):
     """Three models, on workers that have different files, with all the trouble of `World`."""
 
+    row_seconds = 0.001  # so that prefixes are worth fetching
+
     def __init__(self, seed):
         chat = Equipment("chat", mixes_adapters=seed % 2 == 0)
         chats = [

@@ -79,6 +79,7 @@ def test_embeddings_images_and_adapters_keep_every_invariant():
     assert tally["answered with images"] > 200 and tally["answered with adapters"] > 200
     assert tally["calls spread over workers"] > 20 and tally["embedder rollouts"]
     assert tally["migrations"] > 50 and tally["workers killed"] > 20
+    assert tally["fetches done"] > 20
 
 
 def test_a_query_does_not_wait_for_another_tenants_corpus():

@@ -10,13 +10,16 @@ import pytest
 from llama_cpp import mtmd_cpp as mtmd
 
 from tests.support.driver import real_engine
+from tests.support.peers import Peers, planned
 from tests.support.tiny_models import write_gguf
 from tests.support.tiny_projectors import CONTROLS, picture, saved, write_projector
 from tokenloom.protocol.engine.images import MeasureImage
 from tokenloom.router.core.layouts import with_cells
 from tokenloom.router.tokenizer.jobs import PlacedImage
 from tokenloom.runtime.prefix_tree import pack
+from tokenloom.worker.cache import shared_cells
 from tokenloom.worker.llama.projector import _Encoding
+from tokenloom.worker.transfer.copying import CopySpeed
 
 NEW_TOKENS = 10
 CASES = {
@@ -83,6 +86,19 @@ class Case:
 @pytest.fixture(scope="module", params=CASES)
 def case(request, tmp_path_factory):
     return Case(tmp_path_factory.mktemp("images"), *CASES[request.param])
+
+
+def test_an_images_cells_are_fetched_from_a_peer_and_not_encoded_again(case, monkeypatch):
+    monkeypatch.setattr(shared_cells, "_LEAST_OFFERED_CELLS", 7)  # so that cuts fall in the images
+    monkeypatch.setattr(CopySpeed, "piece_bytes", lambda *_: 0)
+    peers = Peers()
+    source, fetcher = (peers.join(name, case.start()) for name in "ab")
+    prompt = [text(0, 20), picture(1), text(1, 5), picture(2), text(2, 20)]
+    case.ask(source, prompt)
+    rid = case.add(fetcher, prompt, **planned("a", 1000)["custom_params"])
+    peers.run()
+    assert case.check(fetcher, rid, prompt) <= 8
+    assert not fetcher.engine.counters()["encoded_images"]
 
 
 def llama_cpps_logprobs(case, prompt, answer):

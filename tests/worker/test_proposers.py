@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.clockwork_models import eagle3_pair, mtp_model, orbit
 from tests.support.driver import real_engine
+from tests.support.peers import Peers, planned
 from tests.support.tiny_models import write_gguf
 from tokenloom.protocol.errors import StartupError
 from tokenloom.worker.errors import Eagle3SessionError, MtpSessionError, Unknown
@@ -83,6 +84,16 @@ def test_no_proposer_changes_an_answer(tmp_path, name, kv_tokens, caplog):
     assert bool(counters["preemptions"]) == (kv_tokens == 160)
     assert "random" in name or 0 < acceptance(drafting) < 1
     assert "going on without" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["mtp", "eagle3"])
+def test_a_heads_cells_are_fetched_with_the_targets(tmp_path, name):
+    (target, settings), peers = build(name, tmp_path), Peers()
+    for each in "ab":
+        driver = peers.join(each, real_engine(target, draft_tokens=4, **settings))
+        rid = peers.answer(each, orbit(100), **GREEDY, **planned("a", 99 * (each == "b")))
+    assert driver.cached(rid) == 99 and driver.tokens(rid) == orbit(41, start=100)
+    assert acceptance(driver) == 1
 
 
 @pytest.mark.parametrize("layout", ["pooled", "compact"])

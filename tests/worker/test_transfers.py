@@ -9,12 +9,12 @@ from tests.support.driver import generate_message
 from tests.support.fake_engine import Rig
 from tests.support.fake_memory import FakeMemory
 from tests.support.peers import Peers, planned
-from tokenloom.protocol import limits
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.engine.reports import NAMESPACE_BYTES
 from tokenloom.protocol.engine.transfers import Prefix, WarmUp
 from tokenloom.protocol.peer_wire import Chunk, Done, ToFetcher
 from tokenloom.runtime.prefix_tree import pack
+from tokenloom.worker.cache.reusing import ReusingCache
 from tokenloom.worker.transfer import supplier
 from tokenloom.worker.transfer.chunks import CHUNK_BYTES, digest_of
 
@@ -92,7 +92,8 @@ def test_what_is_damaged_never_reaches_the_model(peers, damage, victim):
     # The first piece is five messages, and those that came whole are kept.
     whole = victim > 4 or (victim == 4 and len(damage(b"x")) == 2)
     assert fetch(peers) == 32 * whole and peers.loads == whole
-    assert outcomes(peers.b) == {"damaged": 1}
+    is_stuck = victim == 4 and not damage(b"x")  # since no other piece follows until it is loaded
+    assert outcomes(peers.b) == {"late" if is_stuck else "damaged": 1}
 
 
 def test_state_of_other_tokens_is_refused_though_its_checksums_are_right(peers, monkeypatch):
@@ -157,6 +158,17 @@ def test_a_link_that_is_slower_than_computing_is_dropped_at_once_and_tried_again
     assert fetch(peers) == 299
 
 
+def test_a_fetchers_own_long_steps_are_not_held_against_its_source(peers):
+    peers.b.add("r", PROMPT, **planned("a", 299)).step()
+    while not peers.b.tokens("r"):
+        peers.frozen = {"b"}
+        for _ in range(80):  # in which the source answers, and waits
+            peers.turn()
+        peers.frozen = set()
+        peers.turn()
+    assert peers.b.cached("r") == 299
+
+
 def test_every_message_is_bounded(peers):
     sizes = []
     peers.tamper = lambda payload: sizes.append(len(payload)) or [payload]
@@ -174,7 +186,7 @@ def test_a_source_sends_no_more_than_its_window_to_a_fetcher_that_loads_nothing(
 def test_a_fetcher_holds_no_more_than_its_limit(peers, monkeypatch):
     def limited(payload):
         if isinstance(decode(payload), Done):  # by when the source has sent all
-            monkeypatch.setattr(limits, "MAX_TRANSFER_BYTES", 2 << 20)
+            monkeypatch.setattr(ReusingCache, "transit_bytes", 2 << 20)
         return [payload]
 
     peers.tamper = limited

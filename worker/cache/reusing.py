@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection
 
+from tokenloom.protocol import limits
 from tokenloom.runtime.prefix_tree import TOKEN_BYTES, common_length
 from tokenloom.worker.backend import Memory
 from tokenloom.worker.cache.base import KvCache
@@ -69,6 +70,11 @@ class ReusingCache(KvCache):
     def host_bytes(self) -> int:
         """The capacity of the host tier."""
         return self._store.host_bytes
+
+    @property
+    def transit_bytes(self) -> int:
+        """The most state that may be on its way to peers, and again from them."""
+        return min(max(self.host_bytes // 2, limits.LEAST_TRANSIT_BYTES), limits.MAX_PIECE_BYTES)
 
     def reusable(self, namespace: bytes, key: bytes) -> int:
         """Returns how many of the first tokens of `key` a new sequence would get from the cache."""

@@ -42,7 +42,7 @@ class Scheduler(Generic[S]):
         self.out_of_kv = False
         self.turns: Turns[S] | None = None  # for a worker with adapters or a projector
         self.fetch: Callable[[S], None] | None = None  # told when one that has a source starts
-        self._batch_tokens = batch_tokens
+        self.batch_tokens = batch_tokens
         self._scored_rows = scored_rows
         self._free_slots = list(range(slots))
         self._finished: list[S] = []  # they still hold their slots
@@ -74,7 +74,7 @@ class Scheduler(Generic[S]):
         self.waiting.append(sequence)
         self._present.add(sequence.tenant, 1)
         if self._latest not in (None, sequence.tenant):
-            self._shared_for = _COMPANY_STEPS * self._batch_tokens
+            self._shared_for = _COMPANY_STEPS * self.batch_tokens
         self._latest = sequence.tenant
 
     def remove(self, sequence: S, intact: bool = True) -> None:
@@ -126,7 +126,7 @@ class Scheduler(Generic[S]):
     def spare_rows(self, spans: list[Span[S]]) -> int:
         """Returns how many more rows, each with logits, the step could take."""
         return min(
-            self._batch_tokens - count_rows(spans),
+            self.batch_tokens - count_rows(spans),
             self._scored_rows + len(spans) - sum([span.outputs or 1 for span in spans]),
             self.kv_tokens - self._claimed(),
         )
@@ -176,7 +176,7 @@ class Scheduler(Generic[S]):
             if end > sequence.charged:
                 cost = (end - start) * (1 + end / self._cells_per_row)
                 rows[sequence.tenant] = rows.get(sequence.tenant, 0) + cost
-        self._usage.memory = self._batch_tokens * (_MEMORY_STEPS if len(self._present) > 1 else 1)
+        self._usage.memory = self.batch_tokens * (_MEMORY_STEPS if len(self._present) > 1 else 1)
         for tenant, cost in rows.items():
             self._usage.charge(tenant, cost)
         if self._shared_for > 0:

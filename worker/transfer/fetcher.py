@@ -10,7 +10,6 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tokenloom.protocol import limits
 from tokenloom.protocol.engine.transfers import LEAST_FETCHED, Source
 from tokenloom.protocol.peer_wire import Close, Done, Took, Want
 from tokenloom.runtime.prefix_tree import TOKEN_BYTES, whole_chunks
@@ -79,6 +78,7 @@ class Fetcher:
         self._numbers = itertools.count()
         self._links = Links()
         self._loading = CopySpeed()
+        self._last_turn = 0.0
 
     def __len__(self) -> int:
         return len(self._fetches)
@@ -111,6 +111,7 @@ class Fetcher:
             heard_at=now,
             reached=start,
         )
+        self._last_turn = self._last_turn if self._fetches else now
         self._fetches[fetch.number], sequence.is_fetching = fetch, True
         what = self._fingerprint, sequence.namespace, fetch.key, start
         how = self._loading.piece_bytes(allowance), min(wait + patience, 1e9), source.is_computing
@@ -142,8 +143,9 @@ class Fetcher:
 
     def take_turn(self, allowance: Allowance) -> None:
         """Loads the pieces that there is time for, and ends the fetches that are over."""
-        spent = 0.0
+        spent, away = 0.0, self._clock() - self._last_turn
         for fetch in list(self._fetches.values()):
+            fetch.deadline += away * bool(fetch.pieces)  # it may have waited for our own step
             while fetch.sequence.is_fetching and fetch.pieces:
                 seconds = self._loading.seconds_for(fetch.pieces[0].size) * fetch.is_running
                 if seconds > allowance.longest:
@@ -156,10 +158,14 @@ class Fetcher:
                 self._close(fetch, "cancelled")
             elif not fetch.pieces and (outcome := fetch.outcome or self._lateness(fetch)):
                 self._close(fetch, outcome)
+        self._last_turn = self._clock()
 
     def _lateness(self, fetch: _Fetch) -> str:
-        is_late = self._clock() > min(fetch.deadline, fetch.heard_at + fetch.patience)
-        return "late" if is_late else ""
+        now = self._clock()
+        if now <= min(fetch.deadline, fetch.heard_at + fetch.patience):
+            return ""
+        # A peer that keeps sending is not at fault, as when several fetches share its link.
+        return "slow_link" if now - fetch.heard_at < fetch.patience / 2 else "late"
 
     def _judge(self, fetch: _Fetch, news: Arriving) -> str:
         """Returns why a piece that is on its way is not worth waiting for, if it is not."""
@@ -172,7 +178,7 @@ class Fetcher:
         seconds = link.seconds_for(head.size, now) + self._loading.seconds_for(head.size)
         self._costs.speed.fetch_row = seconds / (head.end - head.start)
         is_new, fetch.arriving_bytes = not fetch.arriving_bytes, head.size
-        if is_new and self._held_bytes() > limits.MAX_TRANSFER_BYTES:
+        if is_new and self._held_bytes() > self._cache.transit_bytes:
             return "too_large"
         to_compute = (head.end - fetch.reached) * fetch.token_seconds
         return "slow_link" if link.seconds_for(news.bytes_left, now) > _MARGIN * to_compute else ""

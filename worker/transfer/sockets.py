@@ -184,7 +184,9 @@ class PeerSockets:
                 self._events.append(Asked(fetcher, None))
 
     def _queue(self, fetcher: bytes, number: int, messages: Iterator[bytes]) -> None:
-        self._unsent.setdefault((fetcher, number), _Unsent()).runs.append(messages)
+        # Refusals too wait here, for a peer that may ask for ever and read nothing.
+        if (fetcher, number) in self._unsent or len(self._unsent) < 2 * limits.MAX_SUPPLIED_FETCHES:
+            self._unsent.setdefault((fetcher, number), _Unsent()).runs.append(messages)
 
     def _withdraw(self, fetcher: bytes, number: int) -> None:
         self._unsent.pop((fetcher, number), None)

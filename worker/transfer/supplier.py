@@ -28,7 +28,7 @@ class _Order:
     fetcher: bytes
     want: Want
     wanted: Sequence  # whose `computed` is how far the pieces have got
-    arrived: float
+    heard_at: float
     unloaded: deque[int] = field(default_factory=deque)  # the sizes of its pieces
     is_done: bool = False
 
@@ -67,7 +67,7 @@ class Supplier:
                 self._open(fetcher, message)
             case Took() if order and order.unloaded:
                 self._unloaded_bytes -= order.unloaded.popleft()
-                order.want.is_probe = False
+                order.want.is_probe, order.heard_at = False, self._clock()
             case Close() if order:
                 self._close(order)
             case None:
@@ -78,7 +78,7 @@ class Supplier:
         """Sends the pieces that there is time for. The fetches take turns."""
         started, self.has_work = self._clock(), False
         for order in list(self._orders.values()):
-            if started - order.arrived > order.want.seconds:
+            if started - order.heard_at > order.want.seconds:
                 self._close(order)
         turns, spent = deque(self._orders.items()), 0.0
         while turns and not self.has_work:
@@ -103,9 +103,8 @@ class Supplier:
 
     def _serve(self, order: _Order, allowance: Allowance, spent: float) -> None:
         """Sends an order's next piece if it can, or says that there is none."""
-        is_full = 2 * self._unloaded_bytes > limits.MAX_TRANSFER_BYTES
         window = 1 if order.want.is_probe else _WINDOW_BYTES
-        if order.is_done or is_full or sum(order.unloaded) >= window:
+        if order.is_done or sum(order.unloaded) >= window:
             return
         is_coming = order.want.may_wait and self._is_coming(order)
         if is_coming and not self._cache.has_stretches:
@@ -117,9 +116,11 @@ class Supplier:
             return
         seconds = self._saving.seconds_for(offer.device_bytes)
         seconds += offer.disk_bytes / _DISK_BYTES_PER_SECOND
-        size = offer.device_bytes + offer.disk_bytes
-        if seconds > allowance.longest or 2 * size > limits.MAX_TRANSFER_BYTES:
+        size, most = offer.device_bytes + offer.disk_bytes, self._cache.transit_bytes
+        if seconds > allowance.longest or size > most:
             self._finish(order, "too_large")
+        elif self._unloaded_bytes + size > most:
+            pass  # until a peer has loaded something
         elif not allowance.has_time(spent, seconds):
             self.has_work = True
         else:
@@ -133,7 +134,7 @@ class Supplier:
         if self._cache.should_wait(wanted, prefilling):
             return True
         is_untouched = wanted.computed == order.want.start
-        return (is_untouched and self._clock() - order.arrived < _ROUTER_SECONDS) or any(
+        return (is_untouched and self._clock() - order.heard_at < _ROUTER_SECONDS) or any(
             common_length(each.packed, order.want.key) >= wanted.computed + LEAST_FETCHED
             for each in scheduler.waiting
             if each.namespace == wanted.namespace and _leads(each) and not each.follows
@@ -142,7 +143,7 @@ class Supplier:
     def _send(self, order: _Order, offer: Offer) -> None:
         want, started = order.want, self._clock()
         piece = offer.make()
-        if piece is None or 2 * piece.size > limits.MAX_TRANSFER_BYTES:
+        if piece is None or piece.size > self._cache.transit_bytes:
             self._finish(order, "missing" if piece is None else "too_large")
             return
         self._saving.record(offer.device_bytes, self._clock() - started)

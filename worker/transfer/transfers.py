@@ -75,7 +75,8 @@ class Transfers:
 
     def expect_fetcher(self) -> None:
         """Says that a request has been handed over, so that a peer is about to ask for it."""
-        if not self._count_streams():
+        full_step = self._scheduler.batch_tokens * self._costs.speed.prefill_row
+        if full_step > 4 * _LINGER_SECONDS and not self._count_streams():
             self._lingers_until = self._clock() + _LINGER_SECONDS
 
     def take_turn(self) -> None:

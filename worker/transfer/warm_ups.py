@@ -15,7 +15,7 @@ from tokenloom.worker.transfer.fetcher import Fetcher
 _HOST_SHARE = 0.5  # that one warm-up may fill, so that this worker's own entries stay
 _AT_ONCE = 8  # prefixes, since each waits for a step of its source's and one of ours
 _SOURCES_STEP_SECONDS = 1.0
-_LOOKS_PER_TURN = 32
+_KEY_BYTES_PER_TURN = 128 << 10  # that are looked at, while streams wait
 
 
 @dataclass(slots=True)
@@ -64,27 +64,31 @@ class WarmUps:
             current.prefixes.clear()
             for sequence in self._fetching:
                 sequence.is_fetching = False
-        for _ in range(min(_LOOKS_PER_TURN, len(current.prefixes))):
-            if len(self._fetching) < _AT_ONCE and self._has_room_for_more():
-                self._start_next(current.prefixes, allowance)
+        looked_at = 0
+        while current.prefixes and looked_at < _KEY_BYTES_PER_TURN and self._has_room_for_more():
+            if not self._start(current.prefixes[0], allowance):
+                break
+            looked_at += len(current.prefixes.popleft().key)
         if not (current.prefixes or self._fetching):
             self._waiting.popleft().on_done()
 
     def _has_room_for_more(self) -> bool:
         """Says whether the prefixes that are on their way, which are used more, leave any room."""
+        if len(self._fetching) >= _AT_ONCE:
+            return False
         tokens = sum([each.pending for each in self._fetching])
         return not tokens or tokens * self._fetcher.token_bytes < self._fetcher.room_in_store
 
-    def _start_next(self, prefixes: deque[Prefix], allowance: Allowance) -> None:
-        prefix = prefixes[0]
+    def _start(self, prefix: Prefix, allowance: Allowance) -> bool:
+        """Fetches what is lacking of a prefix, unless some of that is on its way for another."""
         wanted = Sequence.wanting(prefix.namespace, prefix.key)
         wanted.computed = self._cache.reusable(prefix.namespace, prefix.key)
         if any(_overlap(wanted, each) for each in self._fetching):
-            return  # until what they share has come
-        prefixes.popleft()
+            return False
         source = Source(prefix.address, wanted.first_output, wait_seconds=_SOURCES_STEP_SECONDS)
         self._fetcher.begin(wanted, source, allowance, is_running=False)
         self._fetching += [wanted] * wanted.is_fetching
+        return True
 
 
 def _overlap(wanted: Sequence, other: Sequence) -> bool:

@@ -85,6 +85,7 @@ def serve(
     if http:
         listen_on(frontend.host, frontend.port, "--port").close()
     settings = settings or WorkerConfig()
+    settings.check_exposure(bool(key), [dialable(routing.handshake)])
     check_split(settings, workers or 1, prefill_workers)
     supervisor.Supervisor(routing, frontend if http else None, key, frontend.drain_seconds).run(
         pull(model, with_projector=not settings.mmproj), workers, settings, prefill_workers
@@ -241,6 +242,7 @@ def worker(
     from tokenloom.worker.process import Worker
 
     config = config or WorkerConfig()
+    config.check_exposure(bool(loaded_key), addresses)
     path = resolve_model(model, with_projector=not config.mmproj)
     loaded = Worker(path, config, engine_index, loaded_key)
     if probe:
