@@ -270,7 +270,7 @@ class Dispatcher:
             self._withdraw(request, abort)
             request.begin_attempt()
             request.call.receipt.moves += 1
-            request.state = Queued(now)
+            request.state, request.is_recalled = Queued(now), False
             self._detokenizers.move(request, old_rid)
             error = fit_or_refuse(request, pool)
             pool.placer.enqueue(request)

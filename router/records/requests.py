@@ -125,6 +125,7 @@ class Request:
         self.watched_until = 0  # tokens of its answer, before which a loss puts it on trial
         self.paid_for = len(output)  # tokens of its answer that count against its tenant
         self.cached_tokens: int | None = None  # as its latest worker counted them
+        self.is_recalled = False  # its worker has been told to give it back
         self.handed_over_by = ""  # the `kv_fingerprint` of the last worker that gave it back
         self.attempt = -1
         self.begin_attempt()
@@ -160,7 +161,6 @@ class Request:
         options, length = self.source.options, len(self.source.tokens)
         self.attempt += 1
         self.rid = attempt_id(self.name, self.attempt)
-        self.is_recalled = False  # its worker has been told to give it back
         self.key = self.source.prompt  # the packed prompt, and then the answer so far
         context = tokens_needed(length, options.max_new_tokens)
         features = FEATURES.intersection(options.given())

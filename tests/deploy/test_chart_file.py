@@ -68,6 +68,7 @@ operator = true
 """
 CHAT, LARGE = "tokenloom-worker-chat", "tokenloom-worker-org-large-v1-0-82e3b74d"
 MODEL = '[models.a]\nsource = "owner/repo"\n'
+WITH_A_KEY = 'api_key = "secret"\n' + MODEL
 
 
 @pytest.fixture
@@ -141,7 +142,7 @@ def test_prefill_workers_get_a_deployment_of_their_own(bare):
             for settings in [parsed(objects, name)["config"]]
         }
 
-    split = MODEL + "workers = 5\nprefill_workers = 2\n"
+    split = WITH_A_KEY + "workers = 5\nprefill_workers = 2\n"
     assert roles_and_replicas(render(*bare(split))) == {("a", "prefill"): 2, ("a", "decode"): 3}
     objects = render(*bare(split, worker={"autoscaling": {"enabled": True}}))
     assert roles_and_replicas(objects) == {("a", "prefill"): 2, ("a", "decode"): None}
@@ -150,7 +151,7 @@ def test_prefill_workers_get_a_deployment_of_their_own(bare):
 
 
 def test_workers_may_fetch_from_each_other_and_nobody_else_from_them(bare):
-    objects = render(*bare(MODEL, networkPolicy={"enabled": True}))
+    objects = render(*bare(WITH_A_KEY, networkPolicy={"enabled": True}))
     policy = objects["NetworkPolicy", "tokenloom-worker"]["spec"]
     assert policy["ingress"] == [{"from": [{"podSelector": policy["podSelector"]}]}]
 

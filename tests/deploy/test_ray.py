@@ -185,7 +185,8 @@ def test_a_files_models_take_turns_reload_and_outlive_their_launcher(nodes, clus
         cluster.wait_for(lambda status: [each.max_seqs for each in status.workers] == [3])
     assert set(answers) == {8}
 
-    write("workers = 2\nprefill_workers = 1")
+    top = path.read_text().partition("[models")[0]
+    path.write_text(top + '[models.chat]\nload = "always"\nworkers = 2\nprefill_workers = 1')
     client.reload()
     cluster.wait_for(lambda status: {w.role for w in status.workers} == {"prefill", "decode"})
 

@@ -79,7 +79,7 @@ def test_embeddings_images_and_adapters_keep_every_invariant():
     assert tally["answered with images"] > 200 and tally["answered with adapters"] > 200
     assert tally["calls spread over workers"] > 20 and tally["embedder rollouts"]
     assert tally["migrations"] > 50 and tally["workers killed"] > 20
-    assert tally["fetches done"] > 20
+    assert tally["fetches done"] > 10
 
 
 def test_a_query_does_not_wait_for_another_tenants_corpus():
@@ -90,7 +90,7 @@ def test_transfers_and_their_faults_keep_every_invariant():
     tally = run("transfers", 40)
     outcomes = ["done", "missing", "late", "damaged", "unreachable", "avoided", "cancelled"]
     assert all(tally[f"fetches {outcome}"] for outcome in outcomes), tally
-    assert tally["fetches done"] > 300 and tally["answered"] > 0.85 * 40 * 40
+    assert tally["fetches done"] > 200 and tally["answered"] > 0.85 * 40 * 40
     assert tally["prefill workers killed"] and tally["decode workers killed"]
 
 

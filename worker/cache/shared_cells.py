@@ -13,7 +13,6 @@ from tokenloom.runtime.prefix_tree import (
     TOKEN_BYTES,
     Node,
     PrefixTree,
-    chunk_end,
     pack,
     whole_chunks,
 )
@@ -27,6 +26,7 @@ from tokenloom.worker.sequence import Sequence
 
 _PIECE_CELLS = 1024  # that a long entry gives up at a time, since every stream waits for the copy
 _LEAST_OFFERED_CELLS = 32
+_SIGN_BIT = 0x80  # in a packed token's last byte
 
 
 class _Published(NamedTuple):
@@ -149,7 +149,7 @@ class SharedCells(ReusingCache):
             chain = self._chain(wanted.namespace, key, start)
             return self._offer_stored(*chain[0]) if chain else None
         cells = self._cell_bytes and usual_bytes // self._cell_bytes
-        end = chunk_end(key, min(start + max(cells, _LEAST_OFFERED_CELLS), length))
+        end = _end_near(key, start + max(cells, _LEAST_OFFERED_CELLS), length)
 
         def make() -> Piece | None:
             if (state := self._save(owner, start, end)) is None:
@@ -349,4 +349,14 @@ class SharedCells(ReusingCache):
 def _cut(key: bytes, start: int, end: int) -> Iterator[tuple[int, int]]:
     """Cuts a stretch into those that a peer can load between two steps."""
     while start < end:
-        yield start, (start := chunk_end(key, min(start + _PIECE_CELLS, end)))
+        yield start, (start := _end_near(key, start + _PIECE_CELLS, end))
+
+
+def _end_near(key: bytes, position: int, most: int) -> int:
+    """Returns the first place from `position` to `most` that follows text, and no image's cell.
+
+    With M-RoPE, state that ends in a cell cannot be told from state that ends too soon.
+    """
+    while position < most and key[position * TOKEN_BYTES - 1] & _SIGN_BIT:
+        position += 1
+    return min(position, most)

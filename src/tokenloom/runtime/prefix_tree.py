@@ -46,13 +46,6 @@ def whole_chunks(key: bytes, length: int) -> int:
     return length
 
 
-def chunk_end(key: bytes, position: int) -> int:
-    """Returns `position`, or if that would cut a chunk of an image's cells, where that ends."""
-    while key[position * TOKEN_BYTES - 1] >= INNER_CELL_BITS:
-        position += 1
-    return position
-
-
 class Node(Generic[Holder]):
     """A stretch of tokens in the tree, with those who hold it."""
 
