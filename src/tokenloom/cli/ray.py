@@ -73,7 +73,7 @@ def ray(
 
     ray_workers.check_gpus(gpus, "--gpus")
     settings, cpus = ray_workers.confine(settings or WorkerConfig(), cpus, gpus)
-    check_split(settings, workers, prefill_workers * bool(workers))
+    check_split(settings, workers, prefill_workers)
     shared = [f"--connect={address}" for address in router_addresses(connect)]
     shared += [f"--key={key.absolute()}"] if key else []
     source = str(Path(model).absolute()) if Path(model).exists() else model

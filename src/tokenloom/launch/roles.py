@@ -8,7 +8,7 @@ from tokenloom.worker.config import WorkerConfig
 
 def check_split(config: WorkerConfig, workers: int, prefill_workers: int) -> None:
     """Raises `StartupError` unless so many of a model's workers can be kept for long prompts."""
-    if not prefill_workers:
+    if not (workers and prefill_workers):  # none at all is how Ray's are removed
         return
     if prefill_workers >= workers:
         raise StartupError(
