@@ -11,6 +11,7 @@ from tokenloom.protocol.codec import encode
 from tokenloom.protocol.engine.handshake import ReadyResponse, WorkerFacts
 from tokenloom.protocol.engine.reports import Speed, Stored, Totals, WorkerReport, cache_namespace
 from tokenloom.protocol.options import CallOptions, GenerationOptions
+from tokenloom.router.core.accounts import Accounts
 from tokenloom.router.placement.placer import Placer
 from tokenloom.router.records.calls import Sender, read_call
 from tokenloom.router.records.prompts import decode_peer
@@ -39,13 +40,13 @@ def main() -> None:
         stored = [Stored(chat, cache_namespace(options), pack(history(chat)), 0) for chat in chats]
         placer.take_report(worker, WorkerReport(0, stored, [], Speed(), Totals()))
 
-    seconds, at_home, running = [], 0, deque()
+    seconds, at_home, running, accounts = [], 0, deque(), Accounts()
     for trial in range(_TRIALS):
         chat = rng.randrange(_WORKERS * _CHATS_EACH)
         tokens = history(chat) + rng.choices(range(50_000), k=_PROMPT - _CACHED)
         payload = encode(Generate.of(trial, TokenPrompt(tokens), CallOptions(), options))
         started = time.perf_counter()
-        call = read_call(Sender(b"", "client"), decode_peer(payload), size=0, now=0)
+        call = read_call(Sender(b"", "client"), decode_peer(payload), 0, accounts.identify, 0)
         request = Request(
             str(trial), TokenizedCall(call, "model", call.task.prompt, options), 0, []
         )
