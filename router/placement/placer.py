@@ -15,7 +15,13 @@ from tokenloom.protocol.engine.transfers import TransferPlan
 from tokenloom.router.placement.cache_index import CacheIndex, Path, reach_of
 from tokenloom.router.placement.fair_queue import FairQueue
 from tokenloom.router.placement.load import Eligible, Kind, Load, Standing
-from tokenloom.router.placement.sources import PREFILL_WEIGHT, find_supply, prefill_cost
+from tokenloom.router.placement.sources import (
+    PREFILL_WEIGHT,
+    begin_fetch,
+    end_fetch,
+    plan_for,
+    prefill_cost,
+)
 from tokenloom.router.records.requests import Request
 from tokenloom.router.records.workers import Worker
 from tokenloom.runtime.prefix_tree import TOKEN_BYTES
@@ -188,7 +194,7 @@ class Placer:
         request, load, uncached = placement
         self.dequeue(request)
         if load.worker.kv_address and request.may_transfer and len(self.loads) > 1:
-            uncached = self._plan_fetch(request, load)
+            uncached = begin_fetch(request, load, self.index.match(request.namespace, request.key))
         self._running += 1
         self._held.add(request.call.tenant, 1)
         self._placed += 1
@@ -207,18 +213,7 @@ class Placer:
 
     def plan_transfer(self, request: Request, worker: Worker) -> TransferPlan | None:
         """Returns what a request's worker is to be told of transfers, if anything."""
-        load = self.loads[worker]
-        if not (worker.kv_address and request.may_transfer):
-            return None
-        supply, hands_over = load.supplies.get(request), False
-        if worker.role == "prefill":
-            next_ones = Eligible.among(self._kinds, request.needs).kinds
-            hands_over = not request.has_passed_prefill and any(
-                e.role != "prefill" and e.kv_fingerprint == worker.kv_fingerprint for e in next_ones
-            )
-        cached = request.cached_tokens if request.handed_over_by else None
-        plan = TransferPlan(supply.source if supply else None, hands_over, cached)
-        return None if plan == TransferPlan() else plan
+        return plan_for(request, self.loads[worker], self._kinds)
 
     def charge(self, request: Request) -> None:
         """Counts an answer's tokens against its tenant, up to some way beyond the latest."""
@@ -231,7 +226,7 @@ class Placer:
         load = self.loads[worker]
         load.unprefilled -= load.requests[request]
         load.requests[request] = 0
-        _end_fetch(request, load)
+        end_fetch(request, load)
 
     def end_trial(self, request: Request, worker: Worker) -> None:
         """Offers a worker's slots again, if it was kept for this request's trial."""
@@ -250,20 +245,11 @@ class Placer:
         self._running -= 1
         self._held.add(request.call.tenant, -1)
         self.index.remove_request(request)
-        _end_fetch(request, load)
+        end_fetch(request, load)
         self.end_trial(request, worker)
 
     def _is_indexed(self, load: Load) -> bool:
         return self._policy == "cache-aware" or bool(load.worker.kv_address)
-
-    def _plan_fetch(self, request: Request, load: Load) -> int:
-        """Notes any peer that is to supply a prefix, and returns the tokens left to compute."""
-        path = self.index.match(request.namespace, request.key)
-        if supply := find_supply(request, load, path):
-            load.supplies[request] = supply
-            supply.peer.supplying.add(request)
-        have = supply.source.tokens if supply else reach_of(load, path)
-        return len(request.key) // TOKEN_BYTES - have
 
     def _resize(self, load: Load, slots: int) -> None:
         self.slots += slots - load.slots
@@ -449,11 +435,6 @@ def _is_over(
     # Those beyond the window are taken to be like those in it.
     turns = (ahead[deferral.load] + 1) * max(1, waiting / _WINDOW)
     return turns * deferral.turn_seconds + now - request.queued_since >= deferral.saved_seconds
-
-
-def _end_fetch(request: Request, load: Load) -> None:
-    if supply := load.supplies.pop(request, None):
-        supply.peer.supplying.remove(request)
 
 
 def _by_load(load: Load) -> tuple[float, int]:

@@ -1,11 +1,12 @@
 """From which worker another should fetch a request's prefix, and whether that is worth the wait."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable
 
-from tokenloom.protocol.engine.transfers import LEAST_FETCHED, Source
+from tokenloom.protocol.engine.transfers import LEAST_FETCHED, Source, TransferPlan
 from tokenloom.router.placement.cache_index import Path, reach_of
-from tokenloom.router.placement.load import Load, Supply
+from tokenloom.router.placement.load import Eligible, Kind, Load, Supply
 from tokenloom.router.records.requests import Decoding, Request
 from tokenloom.runtime.prefix_tree import TOKEN_BYTES, common_length
 
@@ -16,7 +17,47 @@ _LEAST_FETCH_COST = 0.25  # against computing: a copy takes both workers' time, 
 _UNNOTICED_SECONDS = 0.1
 
 
-def find_supply(request: Request, load: Load, path: Path) -> Supply | None:
+def begin_fetch(request: Request, load: Load, path: Path) -> int:
+    """Notes any peer that is to supply a prefix, and returns the tokens left to compute."""
+    if supply := _find_supply(request, load, path):
+        load.supplies[request] = supply
+        supply.peer.supplying.add(request)
+    have = supply.source.tokens if supply else reach_of(load, path)
+    return len(request.key) // TOKEN_BYTES - have
+
+
+def end_fetch(request: Request, load: Load) -> None:
+    """Notes that a request needs nothing more of any peer."""
+    if supply := load.supplies.pop(request, None):
+        supply.peer.supplying.remove(request)
+
+
+def plan_for(request: Request, load: Load, kinds: Counter[Kind]) -> TransferPlan | None:
+    """Returns what a request's worker is to be told, in a pool of these kinds, if anything."""
+    worker, hands_over = load.worker, False
+    if not (worker.kv_address and request.may_transfer):
+        return None
+    if worker.role == "prefill" and not request.has_passed_prefill:
+        hands_over = any(
+            kind.role != "prefill" and kind.kv_fingerprint == worker.kv_fingerprint
+            for kind in Eligible.among(kinds, request.needs).kinds
+        )
+    supply = load.supplies.get(request)
+    cached = request.cached_tokens if request.handed_over_by else None
+    plan = TransferPlan(supply.source if supply else None, hands_over, cached)
+    return None if plan == TransferPlan() else plan
+
+
+def prefill_cost(load: Load, path: Path, have: int, length: int) -> float:
+    """Returns how many tokens it would take `load` as long to compute as to get a whole prompt."""
+    end, holders = path[-1] if path else (0, {})
+    if end - have < LEAST_FETCHED or not any(map(load.can_fetch_from, _some(holders))):
+        return length - have
+    cost = min(max(load.speed.fetch_row / load.speed.prefill_row, _LEAST_FETCH_COST), 1)
+    return length - end + (end - have) * cost
+
+
+def _find_supply(request: Request, load: Load, path: Path) -> Supply | None:
     """Picks the peer with the longest prefix that `load` lacks and would not compute sooner."""
     have, length = reach_of(load, path), len(request.key) // TOKEN_BYTES - 1
     seen = {load}
@@ -35,15 +76,6 @@ def find_supply(request: Request, load: Load, path: Path) -> Supply | None:
         if supplies:
             return min(supplies, key=lambda s: (s.source.wait_seconds, len(s.peer.supplying)))
     return None
-
-
-def prefill_cost(load: Load, path: Path, have: int, length: int) -> float:
-    """Returns how many tokens it would take `load` as long to compute as to get a whole prompt."""
-    end, holders = path[-1] if path else (0, {})
-    if end - have < LEAST_FETCHED or not any(map(load.can_fetch_from, _some(holders))):
-        return length - have
-    cost = min(max(load.speed.fetch_row / load.speed.prefill_row, _LEAST_FETCH_COST), 1)
-    return length - end + (end - have) * cost
 
 
 def _some(holders: dict[Load, int]) -> Iterable[Load]:

@@ -36,6 +36,7 @@ from tokenloom.router.records.workers import WorkerKey
 log = logging.getLogger(__name__)
 
 _MAX_INVITATIONS = 4096
+_MAX_EARLY_REPORTS = 32  # of 4 MiB each, which is more than a router tracks for one worker
 _MAX_CAPACITY = 2**31
 
 _decode_status = Decoder[EngineStatus](EngineStatus)
@@ -80,7 +81,9 @@ class WorkerSockets:
         self._state = state
         self._watch = watch
         self._pairs: list[_SocketPair] = []
-        self._invited: dict[WorkerKey, None] = {}  # sent to a pair, not yet arrived; oldest first
+        # Sent to a pair and not yet arrived, oldest first. A worker's first reports, of its speed
+        # and all its cache, come on another connection and may overtake its ready response.
+        self._invited: dict[WorkerKey, list[WorkerReport]] = {}
         self._handshake = sockets.open_socket(zmq.ROUTER)
         self._handshake.router_handover = True  # an engine may keep this socket open for good
         sockets.expect_heartbeats(self._handshake, limits.FROZEN_SECONDS)
@@ -140,7 +143,7 @@ class WorkerSockets:
         key = next((key for key in free if key not in self._invited), free[0])
         if key.pair == len(self._pairs):
             self._add_pair()
-        self._invited[key] = None
+        self._invited[key] = []
         if len(self._invited) > _MAX_INVITATIONS:
             del self._invited[next(iter(self._invited))]
         return self._pairs[key.pair]
@@ -153,9 +156,10 @@ class WorkerSockets:
         if not all(0 <= size < _MAX_CAPACITY for size in sizes):
             raise MalformedFrame("a ready response has an impossible capacity")
         key = WorkerKey(pair.number, identity.bytes)
-        self._invited.pop(key, None)
         pair.workers[sockets.connection_of(payload)] = key
         self._state.worker_joined(key, ready)
+        for report in self._invited.pop(key, ()):
+            self._state.worker_report(key, report)
 
     def _on_disconnect(self, pair: _SocketPair) -> None:
         for _, connection in pair.monitor.events():
@@ -172,7 +176,9 @@ class WorkerSockets:
         if not isinstance(message, BatchTokenIDOutSlim | WorkerReport | PooledBatch | ImageLayout):
             return
         key = WorkerKey(pair.number, engine_identity(message.engine_index % 2**16))
-        if isinstance(message, WorkerReport):
+        if isinstance(message, WorkerReport) and self._is_on_its_way(key):
+            self._invited[key].append(message)
+        elif isinstance(message, WorkerReport):
             self._state.worker_report(key, message)
         elif isinstance(message, PooledBatch):
             self._state.worker_vectors(key, message)
@@ -182,6 +188,10 @@ class WorkerSockets:
             if message.input_top_logprobs_val and not self._is_ours(key):
                 decode_output(payload)  # or a client would be the first to find it malformed
             self._state.worker_frame(key, message, payload)
+
+    def _is_on_its_way(self, key: WorkerKey) -> bool:
+        has_room = key in self._invited and len(self._invited[key]) < _MAX_EARLY_REPORTS
+        return has_room and key not in self._state.models.workers
 
     def _is_ours(self, key: WorkerKey) -> bool:
         worker = self._state.models.workers.get(key)

@@ -8,6 +8,7 @@ from tests.support.plain_wire import PlainEngine
 from tokenloom import InvalidRequest, RequestFailed
 from tokenloom.protocol.codec import encode
 from tokenloom.protocol.engine.outputs import BatchTokenIDOutSlim, FinishDetails
+from tokenloom.protocol.engine.reports import Speed, Totals, WorkerReport
 
 
 def test_the_router_serves_from_a_plain_engine(cluster, tiny_model):
@@ -54,3 +55,14 @@ def test_the_router_serves_from_a_plain_engine(cluster, tiny_model):
             assert (prompt, sampling[0], sampling[20]) == (list(b"HiHel"), 2, None)
             successor.emit(rid, list(b"lo"), finish="length", prompt_tokens=5)
             assert (answer.result().text, answer.result().prompt_tokens) == ("Hello", 2)
+
+
+def test_a_report_that_overtakes_the_ready_response_is_not_lost(cluster, tiny_model):
+    def report(engine):
+        engine.output.send(encode(WorkerReport(0, [], [], Speed(), Totals(prefilled_tokens=7))))
+        engine.output.send(b"by which we know that the router has read the report")
+        cluster.wait_for(lambda status: status.malformed_frames)
+
+    cluster.router("--model", tiny_model)
+    with PlainEngine(cluster.handshake, before_ready=report):
+        assert cluster.ready().workers[0].prefilled_tokens == 7

@@ -206,6 +206,8 @@ def test_long_prompts_go_to_a_prefill_worker_and_either_kind_does_both_alone(clu
     assert (prefill.prefilled_tokens, prefill.generated_tokens) == (200, 1)
     assert decode.prefilled_tokens == 99 + 20 and decode.cached_tokens["peer"] == 200
     assert done.cached_tokens == 0 and not client.status().migrations
+    assert done.input_token_logprobs[1] == long
+    assert len(done.output_token_logprobs) == done.completion_tokens
     assert (
         f"{prefill.name} is a prefill worker"
         in run_cli("status", "--router", cluster.listen).stdout

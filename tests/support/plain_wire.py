@@ -88,7 +88,7 @@ class PlainFrontend(_Peer):
 class PlainEngine(_Peer):
     """Joins a router. The test decides what it answers."""
 
-    def __init__(self, address, index=0, **ready):
+    def __init__(self, address, index=0, before_ready=lambda _: None, **ready):
         super().__init__()
         handshake, self.input = self._socket(zmq.DEALER), self._socket(zmq.DEALER)
         handshake.identity = self.input.identity = index.to_bytes(2, "little")
@@ -99,6 +99,7 @@ class PlainEngine(_Peer):
         handshake.send(encode({"status": "READY", "local": True, "headless": True}))
         self.input.connect(addresses["inputs"][0])
         self.output.connect(addresses["outputs"][0])
+        before_ready(self)
         self.input.send(encode({"max_model_len": 512, "num_gpu_blocks": 64, **ready}))
 
     def receive(self):
