@@ -9,7 +9,7 @@ from tokenloom.protocol.codec import Decoder, decode_request, encode
 from tokenloom.protocol.engine.adapter import names_a_peer
 from tokenloom.protocol.engine.requests import MessageType
 from tokenloom.protocol.errors import MalformedFrame
-from tokenloom.protocol.peer_wire import Close, ToSource, Want
+from tokenloom.protocol.peer_wire import ToSource, Want
 from tokenloom.worker.transfer.chunks import Assembler
 from tokenloom.worker.transfer.network import Asked, Heard, SourceLost
 from tokenloom.worker.transfer.transfers import Transfers
@@ -46,10 +46,7 @@ class PeerLinks:
             self._dial(address)
         if address in self._sources:
             end, assembler = self._sources[address]
-            if isinstance(message, Want):
-                assembler.open(message.number)
-            elif isinstance(message, Close):
-                assembler.close(message.number)
+            assembler.note_sent(message)
             end.send(encode(message))
 
     def answer(self, fetcher, number, messages):

@@ -7,7 +7,6 @@ from msgspec import to_builtins
 from tokenloom.protocol.engine.adapter import TRANSFER
 from tokenloom.protocol.engine.transfers import Source, TransferPlan
 from tokenloom.protocol.errors import MalformedFrame
-from tokenloom.protocol.peer_wire import Close, Want
 from tokenloom.worker.transfer.chunks import Assembler
 from tokenloom.worker.transfer.network import Asked, Heard, SourceLost
 from tokenloom.worker.transfer.transfers import Transfers
@@ -78,11 +77,7 @@ class _End:
         self._busy_until = 0.0
 
     def ask(self, address, message):
-        assembler = self._assemblers.setdefault(address, Assembler())
-        if isinstance(message, Want):
-            assembler.open(message.number)
-        elif isinstance(message, Close):
-            assembler.close(message.number)
+        self._assemblers.setdefault(address, Assembler()).note_sent(message)
         if source := self._peers._ends.get(address):
             source._events.append(Asked(self._name.encode(), message))
         else:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.errors import MalformedFrame
-from tokenloom.protocol.peer_wire import Chunk, Done, PieceHead, ToFetcher
+from tokenloom.protocol.peer_wire import Chunk, Close, Done, PieceHead, ToFetcher, ToSource, Want
 from tokenloom.runtime.prefix_tree import TOKEN_BYTES
 from tokenloom.worker.cache.pieces import Piece
 
@@ -87,13 +87,12 @@ class Assembler:
         self._speeds = deque[float](maxlen=_MOST_TIMED)
         self._last_at = -math.inf
 
-    def open(self, number: int) -> None:
-        """Expects the pieces of a fetch."""
-        self._open[number] = None
-
-    def close(self, number: int) -> None:
-        """Drops all that has come, and is still to come, for a fetch."""
-        self._open.pop(number, None)
+    def note_sent(self, message: ToSource) -> None:
+        """Expects a fetch's pieces from its `Want` on, and drops them from its `Close` on."""
+        if isinstance(message, Want):
+            self._open[message.number] = None
+        elif isinstance(message, Close):
+            self._open.pop(message.number, None)
 
     def read(self, payload: bytes, now: float) -> list[News]:
         """Takes a message, and returns any news. Raises `MalformedFrame` if it is damaged."""

@@ -19,7 +19,7 @@ from tokenloom.protocol import limits
 from tokenloom.protocol.codec import Decoder, encode
 from tokenloom.protocol.dropped import DroppedFrames
 from tokenloom.protocol.errors import MalformedFrame, StartupError
-from tokenloom.protocol.peer_wire import Close, ToSource, Want
+from tokenloom.protocol.peer_wire import ToSource, Want
 from tokenloom.protocol.transport import addresses, sockets
 from tokenloom.protocol.transport.authentication import Authenticator
 from tokenloom.protocol.transport.keys import Key
@@ -210,10 +210,7 @@ class PeerSockets:
             self._dial(address)
         if source := self._sources.get(address):
             self._sources.move_to_end(address)
-            if isinstance(message, Want):
-                source.assembler.open(message.number)
-            elif isinstance(message, Close):
-                source.assembler.close(message.number)
+            source.assembler.note_sent(message)
             if not sockets.try_send(source.socket, encode(message)):
                 self._lose(address)
 
