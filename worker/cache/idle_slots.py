@@ -189,9 +189,7 @@ class IdleSlots(Checkpoints):
     def _best_start(self, namespace: bytes, key: bytes, is_for_peer: bool = False) -> _Start | None:
         checkpoints = self._checkpoints(namespace, key)
         starts = []
-        for cells, shared, is_ready in self._holders(namespace, key):
-            if is_for_peer and isinstance(cells, int):  # a copy has only the last window
-                is_ready = shared == self._length(cells) or self._length(cells) <= self._window
+        for cells, shared, is_ready in self._holders(namespace, key, is_for_peer):
             position = shared if is_ready else max([0, *(n for n in checkpoints if n <= shared)])
             if position < LEAST_GAIN:
                 continue
@@ -201,7 +199,9 @@ class IdleSlots(Checkpoints):
             starts = list(filter(self._takes_over, starts))
         return max(starts, key=self._merit, default=None)
 
-    def _holders(self, namespace: bytes, key: bytes) -> Iterator[tuple[int | Snapshot, int, bool]]:
+    def _holders(
+        self, namespace: bytes, key: bytes, is_for_peer: bool
+    ) -> Iterator[tuple[int | Snapshot, int, bool]]:
         """Yields each slot or snapshot that has cells of `key`.
 
         With each comes how many it has, and whether its partial state suits that many.
@@ -209,14 +209,21 @@ class IdleSlots(Checkpoints):
         in_slots = {slot: end for end, slots in self._slots.match(namespace, key) for slot in slots}
         for slot, end in in_slots.items():
             shared = whole_chunks(key, min(end, length := self._length(slot)))
-            can_cut = bool(self._window) and self._memory.has_window_at(slot, shared)
-            yield slot, shared, shared == length or can_cut
+            if is_for_peer:
+                yield slot, shared, self._copy_suits(shared, length)
+            else:
+                can_cut = bool(self._window) and self._memory.has_window_at(slot, shared)
+                yield slot, shared, shared == length or can_cut
         stored = {
             each: end for end, found in self._store.tree.match(namespace, key) for each in found
         }
         for snapshot, shared in stored.items():
             if not snapshot.label.start:
-                yield snapshot, shared, shared == snapshot.end or snapshot.end <= self._window
+                yield snapshot, shared, self._copy_suits(shared, snapshot.end)
+
+    def _copy_suits(self, position: int, length: int) -> bool:
+        """Says whether saved state, which has only its last window, can resume at `position`."""
+        return position == length or length <= self._window
 
     def _merit(self, start: _Start) -> tuple[int, bool, bool]:
         gain = start.position - (self.least_gain if isinstance(start.cells, Snapshot) else 0)
