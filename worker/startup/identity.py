@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +26,30 @@ class Identity:
     ) -> None:
         """`variant` has whatever else changes every answer, and so makes another revision."""
         self._model, self._config, self._started = model, config, started
+        self._path = path
         # Read now, because an upgrade may put another file at the same path.
         self._header = without_tensors(path, model.overrides)
         settings = repr(sorted((model.rope | model.overrides).items())) + variant
         label = config.revision and short_hash((config.revision + variant).encode())
-        header_hash, sample = short_hash(self._header), sample_of(path)
-        self.sample = header_hash.encode() + sample  # of the file itself, whatever its label
         self.names = WorkerFacts(
             model=config.first_alias or model.name,
             name=config.name or "",
-            header_hash=label or header_hash,
-            weights_hash=label or short_hash(sample + settings.encode()),
+            header_hash=label or self._header_hash,
+            weights_hash=label or short_hash(self._weights_sample + settings.encode()),
         )
+
+    @property
+    def sample(self) -> bytes:
+        """Digests of the file itself, whatever its label. It must be read at start-up."""
+        return self._header_hash.encode() + self._weights_sample
+
+    @cached_property
+    def _header_hash(self) -> str:
+        return short_hash(self._header)
+
+    @cached_property
+    def _weights_sample(self) -> bytes:
+        return sample_of(self._path)
 
     def facts_for(self, router: RouterFacts, **own: Any) -> WorkerFacts:
         """Returns the facts for one of our routers, with those that only its task has."""
