@@ -18,10 +18,12 @@ from tokenloom.launch.commands import as_flags, check_alive, start_command
 from tokenloom.launch.restarter import MOST_FAILED_STARTS, Restarter
 from tokenloom.launch.roles import with_roles
 from tokenloom.launch.worker_plans import plan_workers
+from tokenloom.protocol import limits
 from tokenloom.protocol.errors import RouterUnavailable, StartupError
 from tokenloom.protocol.transport import addresses, sockets
 from tokenloom.router.client.blocking import BlockingRouterClient
 from tokenloom.router.config import RouterConfig
+from tokenloom.router.sockets.workers import pair_addresses
 from tokenloom.runtime.lifecycle import Stop, stop_on_signals, worker_name
 from tokenloom.runtime.probe import is_healthy
 from tokenloom.worker.config import WorkerConfig
@@ -228,9 +230,10 @@ class Supervisor:
     def _remove_socket_files(self) -> None:
         """Deletes the ipc files that the router or a worker leaves behind if it is killed."""
         listen, handshake = self._config.listen, self._config.handshake
-        path = addresses.ipc_path(handshake)
-        patterns = [f"{glob.escape(str(path))}.{end}[0-9]*" for end in ("in", "out") if path]
-        beside = [each for pattern in patterns for each in glob.glob(pattern)]
+        pairs = (pair_addresses(handshake, pair) for pair in range(limits.MAX_WORKERS_PER_INDEX))
+        paths = filter(None, (addresses.ipc_path(address) for pair in pairs for address in pair))
+        # A worker's own socket is named after the one of these that it joined.
+        beside = {each for path in paths for each in glob.glob(f"{glob.escape(str(path))}*")}
         for address in (listen, handshake, *(f"ipc://{each}" for each in beside)):
             addresses.remove_stale_socket(address)
 
