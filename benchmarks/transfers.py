@@ -27,7 +27,7 @@ import numpy as np
 from tokenloom import RouterClient
 from tokenloom.bench.ours import Cluster
 from tokenloom.bench.rounds import run_round
-from tokenloom.bench.workloads import Turn, Workload, catalogue
+from tokenloom.bench.workloads import Turn, Workload, catalogue, noise
 from tokenloom.cli.flags import DEFAULT_MODEL
 from tokenloom.launch.commands import check_alive, start_command
 from tokenloom.models.resolve import resolve_model
@@ -100,10 +100,6 @@ async def _rig(
             yield rig
 
 
-def _noise(rng: random.Random, length: int) -> list[int]:
-    return rng.choices(range(300, 20_000), k=length)
-
-
 async def _computed(rig: _Rig, workload: Workload, rng: random.Random) -> dict[str, float]:
     """Runs a workload, and counts what was computed by the workers' own counters."""
     before = await rig.prefilled()
@@ -115,8 +111,8 @@ async def _computed(rig: _Rig, workload: Workload, rng: random.Random) -> dict[s
 
 async def _prefix(model: Path, is_on: bool, rng: random.Random) -> dict[str, float]:
     """Sixteen requests with one cold prefix arrive together, and go to two workers in turn."""
-    prefix, flags = _noise(rng, 1500), [] if is_on else [_OFF]
-    chats = [[Turn(prefix + _noise(rng, 16), 16)] for _ in range(16)]
+    prefix, flags = noise(rng, 1500), [] if is_on else [_OFF]
+    chats = [[Turn(prefix + noise(rng, 16), 16)] for _ in range(16)]
     workload = Workload(name="", make=lambda *_: chats, at_once=16, kind="shared")
     async with _rig(model, "round-robin", flags, flags) as rig:
         return await _computed(rig, workload, rng)
@@ -137,9 +133,9 @@ async def _remote(
     flags, seconds = [] if is_on else [_OFF], {}
     async with _rig(model, "round-robin", flags, flags, has_keys=has_keys) as rig:
         for name in ("first token, new link, s", "first token, known link, s"):
-            prefix = _noise(rng, 3000)
-            await rig.first_token_seconds(prefix + _noise(rng, 8))
-            seconds[name] = await rig.first_token_seconds(prefix + _noise(rng, 8))
+            prefix = noise(rng, 3000)
+            await rig.first_token_seconds(prefix + noise(rng, 8))
+            seconds[name] = await rig.first_token_seconds(prefix + noise(rng, 8))
     return seconds
 
 
@@ -151,7 +147,7 @@ async def _streams(rig: _Rig, rng: random.Random, tokens: int) -> AsyncIterator[
     async def stream() -> None:
         options = {"max_new_tokens": tokens, "stream_interval": 1, **_GREEDY}
         while True:
-            async with aclosing(rig.client.stream(_noise(rng, 16), **options)) as chunks:
+            async with aclosing(rig.client.stream(noise(rng, 16), **options)) as chunks:
                 last = None
                 async for _ in chunks:
                     now = time.perf_counter()
@@ -169,19 +165,19 @@ async def _streams(rig: _Rig, rng: random.Random, tokens: int) -> AsyncIterator[
 
 async def _pause(model: Path, is_on: bool, rng: random.Random) -> dict[str, float]:
     """As `_remote`, but with two streams on each worker."""
-    flags, prefix = [] if is_on else [_OFF], _noise(rng, 3000)
+    flags, prefix = [] if is_on else [_OFF], noise(rng, 3000)
     async with _rig(model, "round-robin", flags, flags) as rig:
-        await rig.first_token_seconds(prefix + _noise(rng, 8))
+        await rig.first_token_seconds(prefix + noise(rng, 8))
         async with _streams(rig, rng, 4000) as gaps:
-            seconds = await rig.first_token_seconds(prefix + _noise(rng, 8))
+            seconds = await rig.first_token_seconds(prefix + noise(rng, 8))
     return {"first token, s": seconds, "worst pause, ms": 1000 * max(gaps)}
 
 
 async def _restart(model: Path, is_on: bool, rng: random.Random) -> dict[str, float]:
     """Each of two workers is stopped and then replaced, while sixteen chats go on."""
-    flags, systems = [] if is_on else [_OFF], [_noise(rng, 256) for _ in range(3)]
-    openings = [rng.choice(systems) + _noise(rng, 100) for _ in range(16)]
-    chats = [[Turn(each, 32), *(Turn(_noise(rng, 32), 32) for _ in range(11))] for each in openings]
+    flags, systems = [] if is_on else [_OFF], [noise(rng, 256) for _ in range(3)]
+    openings = [rng.choice(systems) + noise(rng, 100) for _ in range(16)]
+    chats = [[Turn(each, 32), *(Turn(noise(rng, 32), 32) for _ in range(11))] for each in openings]
     workload = Workload(name="", make=lambda *_: chats, at_once=16, kind="shared")
     async with _rig(model, "cache-aware", flags, flags) as rig:
         running = asyncio.create_task(_computed(rig, workload, rng))
@@ -204,7 +200,7 @@ async def _split(model: Path, is_on: bool, rng: random.Random) -> dict[str, floa
     async with _rig(model, "cache-aware", *roles) as rig, _streams(rig, rng, 256) as gaps:
         started = time.perf_counter()
         for _ in range(_LONG_PROMPTS):
-            await rig.client.generate(_noise(rng, _LONG_PROMPT), max_new_tokens=8, **_GREEDY)
+            await rig.client.generate(noise(rng, _LONG_PROMPT), max_new_tokens=8, **_GREEDY)
         seconds = time.perf_counter() - started
     return {
         "p99 between tokens, ms": 1000 * float(np.percentile(gaps, 99)),

@@ -93,7 +93,8 @@ def catalogue(streams: tuple[int, ...]) -> list[Workload]:
     ]
 
 
-def _noise(rng: random.Random, length: int) -> list[int]:
+def noise(rng: random.Random, length: int) -> list[int]:
+    """Returns random tokens, which any vocabulary has and no cache does."""
     return rng.choices(_TOKEN_IDS, k=length)
 
 
@@ -103,23 +104,23 @@ def _answer_length(streams: int) -> int:
 
 
 def _unshared(streams: int, rng: random.Random, _: Encode) -> list[Chat]:
-    return [[Turn(_noise(rng, 16), _answer_length(streams))] for _ in range(streams)]
+    return [[Turn(noise(rng, 16), _answer_length(streams))] for _ in range(streams)]
 
 
 def _prefill(rng: random.Random, _: Encode) -> list[Chat]:
-    return [[Turn(_noise(rng, 512), 1)]]
+    return [[Turn(noise(rng, 512), 1)]]
 
 
 def _prefix(rng: random.Random, _: Encode) -> list[Chat]:
-    prefix = _noise(rng, 1024)
-    return [[Turn(prefix + _noise(rng, rng.randint(16, 32)), 32)] for _ in range(32)]
+    prefix = noise(rng, 1024)
+    return [[Turn(prefix + noise(rng, rng.randint(16, 32)), 32)] for _ in range(32)]
 
 
 def _chats(count: int, rng: random.Random, _: Encode) -> list[Chat]:
-    systems = [_noise(rng, 256) for _ in range(3)]
+    systems = [noise(rng, 256) for _ in range(3)]
     return [
         [
-            Turn(opening + _noise(rng, rng.randint(24, 40)), 24)
+            Turn(opening + noise(rng, rng.randint(24, 40)), 24)
             for opening in (rng.choice(systems), [], [])
         ]
         for _ in range(count)
@@ -134,8 +135,8 @@ def _long_chats(rng: random.Random, _: Encode) -> list[Chat]:
     """
     return [
         [
-            Turn(_noise(rng, 288), 24),
-            *(Turn(_noise(rng, rng.randint(24, 40)), 24, (chat + n) % 2 * 2) for n in range(3)),
+            Turn(noise(rng, 288), 24),
+            *(Turn(noise(rng, rng.randint(24, 40)), 24, (chat + n) % 2 * 2) for n in range(3)),
         ]
         for chat in range(6)
     ]
@@ -143,11 +144,11 @@ def _long_chats(rng: random.Random, _: Encode) -> list[Chat]:
 
 def _pause(rng: random.Random, _: Encode) -> list[Chat]:
     """Makes a long answer, and a long prompt that starts once that is under way and ends both."""
-    return [[Turn(_noise(rng, 16), 2000)], [Turn(_noise(rng, 3000), 1)]]
+    return [[Turn(noise(rng, 16), 2000)], [Turn(noise(rng, 3000), 1)]]
 
 
 def _pressure(rng: random.Random, _: Encode) -> list[Chat]:
-    return [[Turn(_noise(rng, 32), 96)] for _ in range(16)]
+    return [[Turn(noise(rng, 32), 96)] for _ in range(16)]
 
 
 def _copy(streams: int, rng: random.Random, encode: Encode) -> list[Chat]:
