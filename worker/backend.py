@@ -88,7 +88,7 @@ class Memory(Protocol):
     def has_window_at(self, owner: int, position: int) -> bool:
         """Returns whether sliding-window layers still have the cells that `position` attends to."""
 
-    def state_size(self, owner: int, partial: bool = False) -> int:
+    def state_size(self, owner: int) -> int:
         """Returns about how many bytes `save` would copy."""
 
     def save(self, owner: int, partial: bool = False) -> State | None:

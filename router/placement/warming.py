@@ -24,10 +24,9 @@ def for_newcomer(index: CacheIndex, newcomer: Load, loads: Collection[Load]) -> 
     chosen, prefixes = PrefixTree[None](), []
     room = newcomer.worker.ready.kv_cache_size_tokens or 0
     for entry in _within_limits(sorted(entries, key=lambda each: -each.hits)):
-        before = chosen.held_tokens
-        chosen.add(entry.namespace, entry.key, None)
-        if before >= room:
+        if (before := chosen.held_tokens) >= room:
             break
+        chosen.add(entry.namespace, entry.key, None)
         if chosen.held_tokens > before:
             prefixes.append(_as_prefix(entry))
     return prefixes

@@ -64,9 +64,9 @@ class MropePositions:
         """Returns whether sliding-window layers still have the cells that a token attends to."""
         return self._memory.has_window_at(owner, self._position(owner, position))
 
-    def state_size(self, owner: int, partial: bool = False) -> int:
+    def state_size(self, owner: int) -> int:
         """Returns the size of `owner`'s state, without the short list of its chunks."""
-        return self._memory.state_size(owner, partial)
+        return self._memory.state_size(owner)
 
     def save(self, owner: int, partial: bool = False) -> State | None:
         """Returns `owner`'s state, after the length of a list of its chunks and that list."""

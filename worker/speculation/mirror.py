@@ -29,9 +29,9 @@ class MirroredMemory:
         """Returns whether the target still has the window that `position` attends to."""
         return self._target.has_window_at(owner, position)
 
-    def state_size(self, owner: int, partial: bool = False) -> int:
+    def state_size(self, owner: int) -> int:
         """Returns the size of the target's state and the head's together."""
-        return self._target.state_size(owner, partial) + self._head.state_size(owner, partial)
+        return self._target.state_size(owner) + self._head.state_size(owner)
 
     def save(self, owner: int, partial: bool = False) -> State | None:
         """Returns the target's state, prefixed with its length and followed by the head's."""

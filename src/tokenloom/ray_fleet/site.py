@@ -211,4 +211,4 @@ def _files_of(entry: ModelEntry) -> ModelEntry:
         override_kv=own.override_kv,
         gpu_layers=0,
     )
-    return replace(entry, keys=replace(entry.keys, workers=1, prefill_workers=0), worker=config)
+    return replace(entry, keys=replace(entry.keys, workers=1), worker=config)
